@@ -1,0 +1,1 @@
+"""One node: start its ranks, watch them, and leave nothing behind."""

@@ -1,0 +1,30 @@
+"""The program that runs on each node. It is run by path, so that the user's `launcher.py` in the
+working directory cannot be mistaken for us.
+
+    RUN_DIR               a guard and an agent for the job stored there
+    -                     the same, for a job given on stdin; it ends when stdin closes
+    --agent ORDERS NEWS   the agent itself, with the descriptors that lead to its guard
+"""
+
+import os
+import sys
+
+
+def main() -> int:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(here)]
+    sys.path.append(os.path.dirname(os.path.dirname(here)))
+    if sys.argv[1] == "--agent":
+        from launcher.agent.agent import serve
+
+        return serve(int(sys.argv[2]), int(sys.argv[3]))
+    from launcher.agent.here import stand_guard
+
+    return stand_guard(sys.argv[1])
+
+
+if __name__ == "__main__":
+    code = main()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # someone is waiting, and a plugin's thread must not keep them

@@ -1,0 +1,54 @@
+"""Start an agent process. It imports next to nothing, so that `launch` can do this first and read
+its config while the agent loads."""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+
+AGENT_COMMAND = (sys.executable, os.path.join(os.path.dirname(__file__), "__main__.py"))
+SIGNALS = frozenset(signal.Signals[f"SIG{name}"] for name in "TERM INT HUP QUIT USR1 USR2".split())
+
+
+def raise_descriptor_limit() -> tuple[int, int]:
+    """Returns the old limits, which are the ones that ranks should get."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 20)), hard))
+    return soft, hard
+
+
+def start_shielded(command: list[str], **options: object) -> "subprocess.Popen[bytes]":
+    """In its own session, with signals blocked until it has handlers for them."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        return subprocess.Popen(command, start_new_session=True, **options)  # type: ignore
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class AgentProcess:
+    """An agent that waits for orders, and exits if `orders` is closed without any."""
+
+    spare: "AgentProcess | None" = None
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    def __init__(self, stdin: int | None = None) -> None:
+        reader, writer = os.pipe()
+        kind = socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_DGRAM
+        self.news, theirs = socket.socketpair(socket.AF_UNIX, kind)
+        self.orders = os.fdopen(writer, "wb")
+        with theirs:
+            fds = [reader, theirs.fileno()]
+            command = [*AGENT_COMMAND, "--agent", *map(str, fds)]
+            self.popen = start_shielded(command, stdin=stdin, pass_fds=fds)
+        os.close(reader)
+
+    def dismiss(self) -> None:
+        self.popen.kill()
+        self.popen.wait()
+        self.orders.close()
+        self.news.close()

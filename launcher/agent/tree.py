@@ -1,0 +1,78 @@
+"""Find and signal the processes below us."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import psutil
+
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
+
+
+def descendants(spare: Collection[int] = ()) -> list[psutil.Process]:
+    """Those that belong to the job. Ranks have sessions of their own, so whatever is in ours was
+    started by a plugin or by the user's shell."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error, OSError):
+            ours = process.pid in spare or os.getsid(process.pid) == os.getsid(0)
+            # A zombie with threads is a live process whose main thread has exited.
+            if not ours and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
+                found.append(process)
+    return found
+
+
+def send(processes: Iterable[psutil.Process], number: int) -> None:
+    """psutil checks that each id still belongs to the same process."""
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def behind_shells(process: psutil.Process) -> list[psutil.Process]:
+    """A process and, if it is a shell, what it runs: a shell does not pass signals on."""
+    try:
+        children = process.children() if os.path.basename(process.exe()) in _SHELLS else []
+    except psutil.Error:
+        children = []
+    return [process, *(each for child in children for each in behind_shells(child))]
+
+
+def is_stopped(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
+
+
+def catches(process: psutil.Process, number: int) -> bool:
+    with contextlib.suppress(OSError):
+        for line in Path(f"/proc/{process.pid}/status").read_text(errors="replace").splitlines():
+            if line.startswith("SigCgt:"):
+                return bool(int(line.split()[1], 16) >> (number - 1) & 1)
+    return False
+
+
+def wake_and_send(processes: Collection[psutil.Process], number: int) -> None:
+    send(processes, number)
+    send(filter(is_stopped, processes), signal.SIGCONT)
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory in our cgroup, v1 or v2."""
+    total = 0
+    with contextlib.suppress(OSError):
+        for entry in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = entry.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            root = Path("/sys/fs/cgroup", "memory" if controllers else "")
+            name = "memory.oom_control" if controllers else "memory.events"
+            # In a container, our own cgroup is mounted at the root.
+            own = root / path.lstrip("/")
+            places = (own, *own.parents[: len(own.parts) - len(root.parts)])
+            file = next((place / name for place in places if (place / name).exists()), None)
+            lines = file.read_text().splitlines() if file else []
+            total += sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
+    return total

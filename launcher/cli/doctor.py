@@ -1,0 +1,111 @@
+"""`launch doctor`"""
+
+import os
+import resource
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+
+from launcher import api
+from launcher.cli.parsers import Parser
+from launcher.config.compose import compose
+from launcher.config.interpolate import EXAMPLES
+from launcher.config.overrides import expand
+from launcher.config.schema import Config
+from launcher.coordinator import network
+from launcher.errors import LaunchError
+from launcher.hookspecs import Accelerator, Finding
+from launcher.planning.prepare import prepare
+from launcher.registry import installed
+from launcher.store.listen import resolve
+
+_CHECK = str(EXAMPLES / "collective.py")
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("doctor")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as job.python=...")
+    overrides = parser.parse_args(arguments).overrides
+    config = compose(installed(), expand(overrides, False)[0], command=[_CHECK])
+    config, problems = prepare(config, installed()).config, 0
+    for check in (_plugins(config), _network(), _limits(), _collective(overrides)):
+        for finding in check:
+            print(f"{'PROBLEM' if finding.fix else 'ok':<8} {finding.text}", flush=True)
+            if finding.fix:
+                problems += 1
+                print(f"{'':<8} fix: {finding.fix}")
+    return int(problems > 0)
+
+
+def _plugins(config: Config) -> Iterator[Finding]:
+    registry = installed()
+    yield Finding(f"plugins: {', '.join(name for name, _ in registry.manager.list_name_plugin())}")
+    for name, why in registry.broken.items():
+        yield Finding(f"the plugin {name} failed to load: {why}", "Repair or uninstall it.")
+    for provider in registry.all():
+        try:
+            if isinstance(provider, Accelerator):
+                found = provider.discover(config, os.environ)
+                why = f" ({found.missing})" if found.missing else ""
+                yield Finding(f"{provider.unit}s: {len(found.devices)}{why}")
+                provider.check_free(found.devices)
+            yield from provider.examine(config)
+        except Exception as error:
+            fix = (
+                "Do as it says." if isinstance(error, LaunchError) else "Tell the plugin's authors."
+            )
+            yield Finding(f"{provider.group}={provider.name}: {error}", fix)
+
+
+def _network() -> Iterator[Finding]:
+    name, interfaces = socket.gethostname(), network.interfaces()
+    outward = [
+        address for address in network.reachable_addresses() if not network.is_loopback(address)
+    ]
+    yield Finding(
+        f"addresses: {', '.join(f'{a} ({interfaces[a]})' for a in outward) or 'loopback only'}"
+    )
+    try:
+        addresses = [address for _, address in resolve(name)]
+        trouble = "resolves only to loopback" if all(map(network.is_loopback, addresses)) else ""
+    except LaunchError:
+        trouble = "does not resolve"
+    if trouble and outward:
+        yield Finding(
+            f"the host name {name} {trouble}; launch copes, but other programs may not",
+            f"Add `{outward[0]} {name}` to /etc/hosts, or give store.endpoint as an address.",
+        )
+    else:
+        yield Finding(f"host name: {name}")
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    if missing := set(filter(None, chosen.split(","))) - set(interfaces.values()):
+        fix = f"Unset it, or choose from: {', '.join(sorted(set(interfaces.values())))}."
+        yield Finding(f"GLOO_SOCKET_IFNAME names {', '.join(missing)}, which has no address", fix)
+
+
+def _limits() -> Iterator[Finding]:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    fix = "Raise it with `ulimit -n 65536`: gloo opens a socket to every other rank."
+    yield Finding(
+        f"open files: {soft} (hard limit {hard})", fix if min(soft, hard) < 1024 else None
+    )
+    if os.path.isdir("/dev/shm"):
+        free = shutil.disk_usage("/dev/shm").free
+        fix = "DataLoader workers and NCCL need more: start the container with --shm-size=8g."
+        yield Finding(f"shared memory: {free / 2**30:.1f} GiB free", fix if free < 2**30 else None)
+
+
+def _collective(overrides: list[str]) -> Iterator[Finding]:
+    with tempfile.TemporaryDirectory() as folder:
+        fixed = ["backend=local", "accelerator=cpu", "topology.processes_per_node=2"]
+        fixed += [f"run.dir={folder}/run", "timeouts.job=2m", "logs.console=none"]
+        try:
+            result = api.run([_CHECK], overrides=[*overrides, *fixed])
+            yield Finding((result.run_dir / "attempt_0/0/stdout.log").read_text().splitlines()[-1])
+        except api.JobFailed as failure:
+            cause = failure.report.cause
+            assert cause
+            yield Finding(
+                f"a two-rank collective failed: {cause.summary}", cause.advice or "See above."
+            )

@@ -1,0 +1,40 @@
+"""`launch logs`"""
+
+import dataclasses
+import time
+
+from launcher.cli.parsers import Parser
+from launcher.config.schema import Logs
+from launcher.errors import LaunchError
+from launcher.runs.console import Console
+from launcher.runs.directory import RunDir
+from launcher.runs.follow import Follower
+from launcher.runs.state import RunState
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("logs", run_dir=True)
+    parser.add_argument("--rank", type=int, help="one rank, without a prefix")
+    parser.add_argument("--attempt", type=int, help="one attempt; default: all, in order")
+    parser.add_argument("--follow", "-f", action="store_true", help="until the run ends")
+    options = parser.parse_args(arguments)
+    run, logs = RunDir.find(options.run), Logs()
+    started = [event for event in run.read_events()[0] if event["event"] == "attempt_started"]
+    if options.rank is not None:
+        size = max((sum(node["processes"] for node in e["nodes"]) for e in started), default=0)
+        if options.rank < 0 or 0 < size <= options.rank:
+            raise LaunchError(
+                f"this run has no rank {options.rank}. Its ranks are 0 to {size - 1}."
+            )
+        logs = dataclasses.replace(logs, console=f"{options.rank}:all", prefix="")
+    if options.attempt not in (None, *run.attempts()) and not options.follow:
+        raise LaunchError(f"this run has no attempt {options.attempt}. It has {run.attempts()}.")
+    console, state = Console.standard(), RunState(run)
+    console.quiet_when_closed = True
+    follower = Follower(run, console, logs, narrate=options.rank is None)
+    follower.only_attempt = options.attempt
+    while options.follow and console.sinks[1] and not state.is_over():
+        if not follower.step():
+            time.sleep(0.1)
+    follower.step(final=True)
+    return 0

@@ -1,0 +1,52 @@
+"""Pick the subcommand, and turn bad input into one message."""
+
+import importlib
+import os
+import sys
+
+from launcher.agent.process import AgentProcess
+
+SUBCOMMANDS = {
+    "plan": "Show what would run, and start nothing.",
+    "status": "Say how a run is doing.",
+    "logs": "Print or follow a run's output.",
+    "report": "Print a run's verdict again, or write it as a web page.",
+    "cancel": "End a run.",
+    "dump": "Collect stacks and flight-recorder dumps from a running job.",
+    "analyze": "Give a verdict from flight-recorder dumps, ours or anyone's.",
+    "doctor": "Check that this machine can run jobs.",
+    "list": "List recipes and plugins.",
+    "completion": "Print a shell completion script.",
+}
+
+
+def main() -> int:
+    for fd in (0, 1, 2):  # if one is closed, the next file that we open would take its place
+        try:
+            os.fstat(fd)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+    name, arguments = "run", sys.argv[1:]
+    if arguments and arguments[0] in SUBCOMMANDS:
+        name, *arguments = arguments
+    elif arguments and arguments[0] not in ("-h", "--help", "--version"):
+        AgentProcess.spare = AgentProcess()
+
+    from launcher.errors import LaunchError
+
+    try:
+        code: int = importlib.import_module(f"launcher.cli.{name}").main(arguments)
+        if sys.stdout:
+            sys.stdout.flush()
+        return code
+    except LaunchError as error:
+        print(f"launch: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
+    finally:
+        if AgentProcess.spare:
+            AgentProcess.spare.dismiss()

@@ -1,0 +1,91 @@
+"""`launch plan`: show what would run, and start nothing."""
+
+import json
+import shlex
+
+from launcher.cli import arguments as command_line
+from launcher.config.overrides import Override
+from launcher.planning.model import Plan
+from launcher.planning.prepare import preview
+from launcher.planning.survey import Shortage
+from launcher.registry import installed
+from launcher.runs.redact import Redactor
+from launcher.worker.ranges import compress
+
+_ROWS = 32
+_PLUMBING = {"LAUNCH_OBSERVERS", "LAUNCH_AGENT", "LAUNCH_RANK_DIR", "TORCHELASTIC_ERROR_FILE", "ROLE_RANK", "RANK"}  # fmt: skip
+
+
+def main(arguments: list[str]) -> int:
+    invocation = command_line.parse(arguments, ("--multirun", "--json", "--help", "-h"))
+    if invocation.switches & {"--help", "-h"}:
+        print("usage: launch plan [--json] ARGUMENTS\n\nShows what `launch ARGUMENTS` would run.")
+        return 0
+    try:
+        plans = [
+            (o, Redactor(job.config), preview(job, installed())) for o, job in invocation.jobs()
+        ]
+    except Shortage as shortage:
+        raise command_line.with_ways_out(shortage, arguments) from None
+    for overrides, redact, plan in plans:
+        if "--json" in invocation.switches:
+            print(json.dumps(redact(plan.to_json())))  # a line for each job of a sweep
+            continue
+        if invocation.translated:
+            print(
+                redact.text(
+                    f"The same as: launch {_words([*invocation.translated, *overrides])} -- ...\n"
+                )
+            )
+        elif len(plans) > 1:
+            print(redact.text(f"\n== {_words(overrides)}"))
+        _print(plan, redact)
+    return 0
+
+
+def _words(overrides: list[Override]) -> str:
+    return shlex.join(map(str, overrides))
+
+
+def _print(plan: Plan, redact: Redactor) -> None:
+    from launcher.cli.tables import show
+
+    nodes = f"{len(plan.hosts)} node{'s' * (len(plan.hosts) != 1)}"
+    print(f"{plan.world_size} rank{'s' * (plan.world_size != 1)} on {nodes}")
+    print(
+        f"backend {plan.backend}, accelerator {plan.accelerator}, framework {'+'.join(plan.frameworks)}, store {plan.store}"
+    )
+    print(f"python: {plan.python or 'none; the command is run as it is'}")
+    print(f"start:  {f'cold, because {plan.cold_because}' if plan.cold_because else 'warm'}")
+    print(f"cwd:    {plan.cwd}\n")
+    shown = plan.ranks if len(plan.ranks) <= _ROWS else (*plan.ranks[: _ROWS - 1], plan.ranks[-1])
+    first = plan.ranks[0].env
+    common = {k: v for k, v in first.items() if all(rank.env.get(k) == v for rank in plan.ranks)}
+
+    def assignments(env: dict[str, str]) -> list[str]:
+        return [f"{k}={shlex.quote(v)}" for k, v in redact(env).items() if k not in _PLUMBING]
+
+    rows: list[tuple[object, ...]] = [
+        (
+            rank.rank,
+            rank.node,
+            rank.local_rank,
+            (",".join(map(str, rank.devices)) or "-")
+            + f" (CPUs {compress(rank.cpus)})" * bool(rank.cpus),
+            shlex.join(redact(rank.command)),
+            " ".join(assignments({k: v for k, v in rank.env.items() if k not in common})),
+        )
+        for rank in shown
+    ]
+    if len(shown) < len(plan.ranks):
+        rows.insert(
+            -1, ("...", "", "", "", f"{len(plan.ranks) - len(shown)} more; --json has all", "")
+        )
+    show(("rank", "node", "local", "devices", "command", "its own variables"), rows)
+    print("\nVariables of every rank:")
+    print(
+        "\n".join(f"  {line}" for line in assignments(common) + [f"unset {n}" for n in plan.unset])
+    )
+    if plan.request:
+        print(f"\nWhat backend={plan.backend} submits:\n\n{redact.text(plan.request)}")
+    print("\n" + "\n".join(plan.notes))

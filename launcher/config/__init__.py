@@ -1,0 +1,1 @@
+"""The typed schema, and how YAML and overrides become an instance of it."""

@@ -1,0 +1,158 @@
+"""Defaults, recipes, a job file and overrides, merged in that order and checked."""
+
+import copy
+import threading
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.defaults_list import create_defaults_list
+from hydra.core.override_parser.types import Override as HydraOverride
+from hydra.core.override_parser.types import OverrideType, ValueType
+from hydra.errors import HydraException
+from omegaconf.errors import OmegaConfBaseException
+
+from launcher.config import interpolate, schema, sources, yamlfile
+from launcher.config.overrides import Override
+from launcher.config.schema import GROUPS, Config
+from launcher.config.validate import Validator
+from launcher.errors import LaunchError
+from launcher.registry import Registry
+
+_LOCK = threading.Lock()  # the ANTLR parsers behind Hydra and OmegaConf share their caches
+_FREE_FORM = ("job.args", "job.env")
+
+
+@dataclass
+class Layers:
+    """The merged tree, and where each key was last set."""
+
+    tree: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+
+    def set(self, key: str, value: Any, origin: str) -> None:
+        if key in GROUPS and isinstance(value, str):
+            key = f"{key}.name"
+        if isinstance(value, dict) and key not in ("logs.console", "logs.file"):
+            for name, item in value.items():
+                self.set(f"{key}.{name}", item, origin)
+            return
+        if value is None and (key in schema.sections() or key in _FREE_FORM):
+            return  # a heading with everything under it commented out
+        branch, name = self.branch(key)
+        branch[name] = value
+        self.origins[key] = origin
+
+    def branch(self, key: str) -> tuple[dict[str, Any], str]:
+        *parents, name = key.split(".", 2 if key.startswith(_FREE_FORM) else -1)
+        branch = self.tree
+        for parent in parents:
+            if not isinstance(branch.get(parent), dict):
+                branch[parent] = {}
+            branch = branch[parent]
+        return branch, name
+
+    def add(self, document: yamlfile.Document, package: str = "") -> None:
+        def walk(value: Any, key: str) -> None:
+            if isinstance(value, dict) and value and key not in ("logs.console", "logs.file"):
+                for name, item in value.items():
+                    walk(item, f"{key}.{name}")
+            else:
+                self.set(f"{package}.{key}".lstrip("."), value, document.origins.get(key, ""))
+
+        for key, value in document.data.items():
+            if key != "defaults":
+                walk(value, key)
+
+
+def compose(
+    registry: Registry,
+    overrides: Sequence[Override],
+    job_file: Path | None = None,
+    command: Sequence[str] = (),
+    implied: Sequence[Override] = (),
+) -> Config:
+    """`command` replaces `job.command`, and is not interpolated. `implied` overrides come first."""
+    with _LOCK:
+        layers = _merge(registry, [*implied, *overrides], job_file)
+        if command:
+            layers.set("job.command", [], "")
+        validator = Validator(registry, layers.origins)
+        validator.check_keys(layers.tree)
+        tree = _resolve(_with_defaults(layers.tree), validator)
+    if command:
+        tree["job"]["command"] = list(command)
+    return validator.build(tree)
+
+
+def _merge(registry: Registry, overrides: Sequence[Override], job_file: Path | None) -> Layers:
+    repository = sources.Repository(registry, job_file)
+    chosen = [
+        HydraOverride(
+            type=OverrideType.ADD if each.key == "recipe" else OverrideType.CHANGE,
+            key_or_group=each.key,
+            value_type=ValueType.ELEMENT,
+            _value=each.value if isinstance(each.value, list) else str(each.value),
+        )
+        for each in {each.key: each for each in overrides}.values()
+        if each.key in (*GROUPS, "recipe") and not each.delete
+    ]
+    if job_file:
+        chosen.append(HydraOverride(OverrideType.ADD, sources.JOB_FILE, ValueType.ELEMENT, "_job_"))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found = create_defaults_list(repository, "config", chosen, False, False).defaults
+    except (HydraException, OmegaConfBaseException, ValueError, RecursionError) as error:
+        problem = " ".join(str(error).split())
+        raise LaunchError(f"cannot follow the `defaults` lists: {problem}") from None
+
+    layers = Layers()
+    ours = [entry for entry in found if not str(entry.config_path).startswith(("recipe/", "file/"))]
+    for entry in ours:
+        layers.add(repository.documents[str(entry.config_path)], entry.package or "")
+    if sources.user_defaults().is_file():
+        picked = {g: layers.tree[g]["name"] for g in GROUPS if _picked(g, repository)}
+        layers.add(yamlfile.read(sources.user_defaults()))
+        for group, name in picked.items():
+            layers.set(group, name, "")
+    for entry in found:
+        if entry not in ours:
+            layers.add(repository.documents[str(entry.config_path)], entry.package or "")
+    for override in overrides:
+        if override.delete:
+            branch, name = layers.branch(override.key)
+            if name not in branch:
+                raise LaunchError(f"{override}: nothing sets {override.key}. Leave it out.")
+            del branch[name]
+        elif override.key != "recipe":
+            layers.set(override.key, copy.deepcopy(override.value), "")
+    for key, value in registry.surroundings(frozenset(layers.origins)).items():
+        layers.set(key, value, "")
+    return layers
+
+
+def _picked(group: str, repository: sources.Repository) -> bool:
+    """Whether a recipe chose from the group, which then outranks the user's defaults file."""
+    lists = (document.data.get("defaults") or [] for document in repository.documents.values())
+    return any(f"override /{group}" in entry for each in lists for entry in each)
+
+
+def _with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
+    full = {}
+    for name, kind in schema.sections().items():
+        defaults = {key: getattr(kind(), key) for key in schema.keys(kind)}
+        full[name] = defaults | tree.get(name, {})
+    return full
+
+
+def _resolve(tree: dict[str, Any], validator: Validator) -> dict[str, Any]:
+    prefix = tree["logs"].pop("prefix")  # the console fills this one in
+    try:
+        tree = interpolate.resolve(tree)
+    except interpolate.Unresolved as error:
+        raise validator.error(error.key, f"cannot resolve {error.key}: {error}.") from None
+    tree["logs"]["prefix"] = prefix
+    return tree

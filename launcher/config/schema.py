@@ -1,0 +1,195 @@
+"""Every config key, with its type, default and line of documentation."""
+
+import copy
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from launcher.config import values
+from launcher.config.values import Duration, Limit, Positive, SignalName, Words
+
+GROUPS = ("backend", "accelerator", "framework", "store")
+Kind = Literal[
+    "exception", "exit", "signal", "out_of_memory", "early_exit", "hang", "mismatch", "timeout",
+    "node_lost", "preempted", "cancelled", "start_failed",
+]  # fmt: skip
+
+
+def option(default: Any, doc: str) -> Any:
+    """A dataclass field that is a config key."""
+    return dataclasses.field(default_factory=lambda: copy.copy(default), metadata={"doc": doc})
+
+
+def _section(kind: type) -> Any:
+    return dataclasses.field(default_factory=kind)
+
+
+def _warm_start(value: Any) -> str:
+    try:
+        return "auto" if value == "auto" else values.text(values.boolean(value))
+    except ValueError:
+        raise ValueError("Choose from: auto, true, false.") from None
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, list):
+        return [values.text(item) for item in value]
+    return value if value is None or isinstance(value, bool) else values.text(value)
+
+
+@dataclass(frozen=True)
+class Topology:
+    nodes: Annotated[str, values.node_range] = option("1", "Number of nodes, or `MIN:MAX`.")
+    processes_per_node: Annotated[int | str, values.process_count] = option(
+        1, "Ranks on each node, or `auto`: as many as its devices allow."
+    )
+    devices_per_process: Positive = option(1, "GPUs, chips or virtual CPU devices for each rank.")
+    node_rank: int | None = option(None, "This node's place in the job; assigned when unset.")
+    address: str | None = option(
+        None, "The address by which others reach this node; by default, from the route to them."
+    )
+
+    @property
+    def min_nodes(self) -> int:
+        return int(self.nodes.split(":")[0])
+
+    @property
+    def max_nodes(self) -> int:
+        return int(self.nodes.split(":")[-1])
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str | None = option(None, "Names the run directory; by default, after the program.")
+    command: Words = option([], "A `.py` file, `-m module` or any program, with its arguments.")
+    args: dict[str, Annotated[Any, _argument]] = option(
+        {}, "Flags to append: `lr: 0.1` gives `--lr 0.1`, `true` a bare flag, `false` nothing."
+    )
+    env: dict[str, str | None] = option({}, "Variables for every rank; `null` unsets one.")
+    cwd: str = option(".", "The ranks' working directory.")
+    python: str | None = option(
+        None, "The ranks' interpreter; by default `$PYTHON_EXEC`, or the one that runs `launch`."
+    )
+    interpret: bool = option(True, "Run a `.py` file with `job.python`, rather than execute it.")
+    wrapper: Words = option([], "A command around each rank, such as a profiler.")
+    warm_start: Annotated[str, _warm_start] = option(
+        "auto", "`auto`: warm where possible. `true`: refuse a job that cannot be. `false`: cold."
+    )
+    snapshot: bool = option(False, "Run a copy of the code, made when the job is submitted.")
+    stop_signals: list[SignalName] = option(
+        ["TERM", "INT", "HUP", "QUIT"], "Signals that end the job; the others are only passed on."
+    )
+
+
+@dataclass(frozen=True)
+class Run:
+    dir: str | None = option(None, "The run directory; by default a new one under `run.root`.")
+    root: str = option("runs", "Where new run directories go.")
+    id: str | None = option(None, "`LAUNCH_RUN_ID`; by default a new one.")
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    init: Duration = option(900, "How long to wait for nodes to arrive, and for JAX to start.")
+    settle: Duration = option(3, "With `MIN:MAX` nodes, how long to wait for more after MIN.")
+    barrier: Limit = option(
+        None, "torch's collective timeout and JAX's exit barrier, where the script sets none."
+    )
+    heartbeat: Duration = option(60, "A node that is silent for this long is lost.")
+    shutdown: Duration = option(30, "Time to save work between the first signal and KILL.")
+    stall: Limit = option(60, "Print who waits for whom after this long, and carry on.")
+    hang: Limit = option(None, "End the attempt when ranks have waited for this long.")
+    silence: Limit = option(None, "End the attempt after this long with no output or collective.")
+    job: Limit = option(None, "End the job after this long.")
+
+
+@dataclass(frozen=True)
+class Logs:
+    console: Annotated[str, values.routing] = option(
+        "all", "Streams to show: `all`, `none`, `stdout`, `stderr`, or by rank, `0:1,1:3`."
+    )
+    file: Annotated[str, values.routing] = option(
+        "all", "Streams whose files are kept after a job that succeeded, in the same form."
+    )
+    by: Literal["rank", "local_rank"] = option("rank", "Which number those mappings go by.")
+    prefix: str = option("[rank ${rank}] ", "Put before each console line.")
+    filter_stdout: list[str] = option([], "Copy lines with any of these to `filtered_stdout.log`.")
+    filter_stderr: list[str] = option([], "Copy lines with any of these to `filtered_stderr.log`.")
+
+
+@dataclass(frozen=True)
+class Restart:
+    max: int = option(0, "How many times to restart all ranks after a failure.")
+    kinds: list[Kind] = option([], "Restart only after these kinds of failure; empty means any.")
+    exit_codes: list[int] = option([], "Restart only after these exit codes; empty means any.")
+    repeats: Positive | None = option(
+        3, "Give up when this many attempts in a row raise the same error while starting."
+    )
+
+
+@dataclass(frozen=True)
+class FlightRecorder:
+    enabled: bool = option(True, "Record collectives for gloo, NCCL and HCCL.")
+    size: Positive = option(2000, "How many collectives each rank remembers.")
+    dump_on_timeout: bool = option(True, "NCCL and HCCL: the watchdog writes a dump.")
+    pipe: bool = option(False, "NCCL and HCCL: make a pipe that asks for a dump when written to.")
+    timing: bool = option(False, "NCCL and HCCL: time each collective on the device.")
+    heartbeat: Limit = option(None, "NCCL and HCCL: abort a rank whose watchdog is stuck so long.")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of a group. Keys that belong to the chosen plugin are kept in `extra`."""
+
+    name: str = "auto"
+    extra: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class AcceleratorChoice(Choice):
+    count: int | None = option(None, "Devices on each node, to plan for hardware that is not here.")
+    visibility: Literal["all", "own"] = option(
+        "all", "`all`: every rank sees the node's devices. `own`: only its own."
+    )
+    shortage: Literal["error", "shrink", "share"] = option(
+        "error", "With too few devices: refuse, start fewer processes, or share devices."
+    )
+    bind_cpus: bool = option(False, "Bind each rank to the CPUs near its devices (CUDA).")
+
+
+@dataclass(frozen=True)
+class StoreChoice(Choice):
+    endpoint: Annotated[str | None, values.meeting_point] = option(
+        None, "Where nodes meet: `HOST:PORT`, a path that all can see, or `env://`."
+    )
+    serve: bool | None = option(None, "Whether this node is the endpoint; found out when unset.")
+    secret_file: str | None = option(
+        None, "A file that all nodes see, holding the job's secret; made if it is missing."
+    )
+
+
+@dataclass(frozen=True)
+class Config:
+    topology: Topology = _section(Topology)
+    job: Program = _section(Program)
+    run: Run = _section(Run)
+    timeouts: Timeouts = _section(Timeouts)
+    logs: Logs = _section(Logs)
+    restart: Restart = _section(Restart)
+    flight_recorder: FlightRecorder = _section(FlightRecorder)
+    backend: Choice = _section(Choice)
+    accelerator: AcceleratorChoice = _section(AcceleratorChoice)
+    framework: Choice = _section(Choice)
+    store: StoreChoice = _section(StoreChoice)
+
+
+def keys(kind: Any) -> dict[str, "dataclasses.Field[Any]"]:
+    """The config keys of a section, or of a plugin's options."""
+    fields = dataclasses.fields(kind)
+    if issubclass(kind, Choice):
+        return {field.name: field for field in fields if field.metadata}
+    return {field.name: field for field in fields}
+
+
+def sections() -> dict[str, Any]:
+    return {field.name: field.default_factory for field in dataclasses.fields(Config)}

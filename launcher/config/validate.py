@@ -1,0 +1,124 @@
+"""Check a merged tree against the schema and the plugins' options, and build the Config."""
+
+import re
+from typing import Any
+
+from launcher.config import schema, values
+from launcher.config.coerce import coerce, hints
+from launcher.config.schema import GROUPS, Config
+from launcher.errors import LaunchError, suggest
+from launcher.registry import Registry
+
+_PER_RANK = ("job.command", "job.args", "job.env", "job.wrapper")
+
+
+class Validator:
+    def __init__(self, registry: Registry, origins: dict[str, str]) -> None:
+        self.registry = registry
+        self.origins = origins
+
+    def origin(self, key: str) -> str:
+        key = key.partition("[")[0]
+        inside = (at for name, at in self.origins.items() if name.startswith(f"{key}."))
+        return self.origins.get(key) or next(inside, "")
+
+    def error(self, key: str, message: str) -> LaunchError:
+        origin = self.origin(key)
+        return LaunchError(f"{origin}: {message}" if origin else message)
+
+    def check_keys(self, tree: dict[str, Any]) -> None:
+        sections = schema.sections()
+        for name, section in tree.items():
+            if name not in sections:
+                inner = next(iter(section), None) if isinstance(section, dict) else None
+                raise self.unknown(f"{name}.{inner}" if inner else name)
+            if not isinstance(section, dict):
+                example = next(iter(schema.keys(sections[name])), "name")
+                raise self.error(name, f"{name} is a section. Set its keys, like {name}.{example}.")
+            for key in section:
+                if f"{name}.{key}" not in self.registry.keys() and not (
+                    name in GROUPS and key == "name"
+                ):
+                    if name in GROUPS:
+                        self.registry.check(name, str(section.get("name")))
+                    raise self.unknown(f"{name}.{key}")
+
+    def unknown(self, key: str) -> LaunchError:
+        known = [*self.registry.keys(), *GROUPS, "recipe"]
+        moved = [name for name in known if name.endswith(f".{key.rpartition('.')[2]}")]
+        hint = suggest(key, known)
+        if len(moved) == 1:
+            hint = f"Did you mean {moved[0]}?"
+        elif hint.startswith("Choose"):
+            hint = f"`launch --help` lists them; a script's own flag goes in job.args.{key}."
+        return self.error(key, f"there is no key {key}. {hint}")
+
+    def build(self, tree: dict[str, Any]) -> Config:
+        built = {}
+        for name, kind in schema.sections().items():
+            section = tree[name]
+            given = {key: self.value(name, key, kind, section[key]) for key in schema.keys(kind)}
+            if name in GROUPS:
+                given["name"] = str(section.get("name"))
+                try:
+                    self.registry.check(name, given["name"])
+                except LaunchError as error:
+                    raise self.error(f"{name}.name", str(error)) from None
+                rest = {key: value for key, value in section.items() if key not in given}
+                given["extra"] = self.plugin_options(name, given["name"], rest)
+            built[name] = kind(**given)
+        config = Config(**built)
+        self.check_together(config)
+        return config
+
+    def value(self, section: str, name: str, kind: type, value: Any) -> Any:
+        key = f"{section}.{name}"
+        if "\\x00" in repr(value) and key not in _PER_RANK:
+            raise self.error(key, f"{key} cannot use the rank or run; {', '.join(_PER_RANK)} can.")
+        try:
+            return coerce(hints(kind)[name], value)
+        except ValueError as error:
+            raise self.error(key, f"{key} cannot be {repr(value)[:80]}. {error}") from None
+
+    def plugin_options(self, group: str, chosen: str, given: dict[str, Any]) -> dict[str, Any]:
+        providers = self.registry.providers[group]
+        options = {}
+        for key, value in given.items():
+            owners = [name for name, each in providers.items() if key in schema.keys(each.options)]
+            if chosen in owners or chosen == "auto":
+                kind = providers[chosen if chosen in owners else owners[0]].options
+                options[key] = self.value(group, key, kind, value)
+            elif not self.origin(f"{group}.{key}"):
+                # In a file it is fine: the same config also runs where that plugin is chosen.
+                raise LaunchError(
+                    f"{group}.{key} has no meaning with {group}={chosen}. Add {group}={owners[0]}."
+                )
+        return options
+
+    def check_together(self, config: Config) -> None:
+        topology = config.topology
+        if topology.node_rank is not None and topology.node_rank >= topology.max_nodes:
+            raise self.error(
+                "topology.node_rank",
+                f"topology.node_rank={topology.node_rank} needs more than topology.nodes="
+                f"{topology.nodes}. Node ranks count from 0.",
+            )
+        each = topology.processes_per_node
+        if isinstance(each, int) and each * topology.max_nodes > values.MAX_WORLD_SIZE:
+            raise self.error(
+                "topology.nodes",
+                f"{each * topology.max_nodes:,} ranks is past the limit of "
+                f"{values.MAX_WORLD_SIZE:,}. Lower topology.nodes.",
+            )
+        for key in ("init", "heartbeat"):
+            if not getattr(config.timeouts, key):
+                raise self.error(f"timeouts.{key}", f"timeouts.{key} must be more than 0.")
+        for name in config.job.env:
+            if not re.fullmatch(r"[^=\0]+", name):
+                raise self.error(f"job.env.{name}", f"{name!r} cannot name a variable. Rename it.")
+        for name in re.findall(r"\$\{(\w*)\}", config.logs.prefix):
+            known = ["rank", "local_rank", "node_rank", "host", "attempt"]
+            if name not in known:
+                raise self.error(
+                    "logs.prefix", f"logs.prefix has no {name}. {suggest(name, known)}"
+                )

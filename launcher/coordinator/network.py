@@ -1,0 +1,44 @@
+"""This machine's addresses."""
+
+import ipaddress
+import socket
+
+import psutil
+
+from launcher.store.base import StoreError
+from launcher.store.listen import resolve
+
+
+def interfaces() -> dict[str, str]:
+    """Interface names by address."""
+    return {
+        entry.address.partition("%")[0]: name
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    }
+
+
+def is_loopback(host: str) -> bool:
+    """By its spelling alone. A host name that only resolves to loopback does not count."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def reachable_addresses() -> list[str]:
+    """Where another node might find us, the address of our host name first."""
+    own = [a for a in interfaces() if not is_loopback(a) and not a.startswith("fe80")]
+    try:
+        named = [address for _, address in resolve(socket.gethostname()) if address in own]
+    except StoreError:
+        named = []
+    return [*dict.fromkeys([*named, *own]), "127.0.0.1"]
+
+
+def is_this_machine(host: str) -> bool:
+    """Raises StoreError if the name is not ours and does not resolve."""
+    if host in (socket.gethostname(), socket.gethostname().partition(".")[0]):
+        return True
+    return any(is_loopback(address) or address in interfaces() for _, address in resolve(host))

@@ -1,0 +1,215 @@
+"""Tell the culprits from their victims."""
+
+import dataclasses
+import signal
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from launcher.diagnosis import describe, waits
+from launcher.diagnosis.evidence import Cause, Error, Frame, Location, RankEvidence
+from launcher.worker.ranges import named
+
+_ADVICE = {
+    "exception": "Fix the error above; the other ranks only failed or stopped because of it.",
+    "exit": "Read the end of that rank's stderr.log for why it chose to exit.",
+    "signal": "A crash in native code: check the libraries called from that line.",
+    "out_of_memory": "Ask for more memory, or lower the batch size or the DataLoader's workers.",
+    "early_exit": "Every rank must make the same collective calls. Check for uneven data "
+    "(drop_last=True, or DDP's join()) and for an exit that only some ranks take.",
+    "hang": "Look at what that line waits for. If it is only slow, raise the timeout.",
+    "mismatch": "Every rank must make the same calls, in the same order, with the same shapes. "
+    "Look for a branch on the rank or on the data.",
+}
+_FROM_OUTSIDE = "Something sent it that signal: a user, a scheduler, or the kernel (see dmesg)."
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+
+
+def has_failed(rank: RankEvidence) -> bool:
+    return bool(rank.start_error or rank.error or rank.exit_code)
+
+
+def diagnose(evidence: Iterable[RankEvidence]) -> Cause | None:
+    """Why the job failed or is stuck, or None if nothing is wrong. Order does not matter."""
+    return _Case(evidence).decide()
+
+
+def frozen(evidence: Iterable[RankEvidence], summary: str) -> Cause:
+    """For a job in which nobody is known to wait for anybody."""
+    case = _Case(evidence)
+    running = [rank for rank in case.ranks if rank.exit_code is None]
+    advice = "Look at the stacks below. If the job is only quiet, raise timeouts.silence."
+    return case.cause("hang", running or case.ranks, summary, advice=advice)
+
+
+def circumstance(
+    kind: str, summary: str, advice: str, exit_code: int, evidence: Iterable[RankEvidence] = ()
+) -> Cause:
+    """For an ending that no rank brought about."""
+    stacks = describe.stacks(sorted(evidence, key=lambda rank: rank.rank), set())
+    return Cause(kind, (), summary, advice=advice, exit_code=exit_code, stacks=stacks)
+
+
+def _when(rank: RankEvidence) -> tuple[float, int]:
+    return (rank.error.time if rank.error else rank.ended_at or 0), rank.rank
+
+
+def _place(frames: Sequence[Frame]) -> Frame | None:
+    return next((frame for frame in reversed(frames) if frame.user), None)
+
+
+def _signature(rank: RankEvidence) -> object:
+    if rank.error:
+        return rank.error.type, _place(rank.error.frames)
+    return rank.start_error or (rank.exit_code, rank.out_of_memory)
+
+
+class _Case:
+    def __init__(self, evidence: Iterable[RankEvidence]) -> None:
+        self.ranks = sorted(evidence, key=lambda rank: rank.rank)
+        self.by_number = {rank.rank: rank for rank in self.ranks}
+        self.waits = waits.find_waits(self.ranks)
+        self.victims = sorted(filter(waits.is_victim, self.ranks), key=_when)
+        errors = [rank.error or rank.last_failure for rank in self.victims]
+        self.blames = {error.blame for error in errors if error}
+
+    def decide(self) -> Cause | None:
+        failed = sorted(filter(has_failed, self.ranks), key=_when)
+        if own := [rank for rank in failed if not waits.is_victim(rank) or rank.out_of_memory]:
+            return self.failure(own)
+        if not failed and not self.waits:
+            return None
+        awaited = [self.known(number) for number in sorted(waits.roots(self.waits))]
+        # Without positions, any rank that left before the first error may be the reason for it.
+        first = _when(self.victims[0])[0] if self.victims else 0
+        gone = [
+            rank
+            for rank in awaited or self.ranks
+            if (rank.exit_code == 0 or rank.left_at is not None)
+            and not waits.is_victim(rank)
+            and (awaited or (rank.left_at or rank.ended_at or 0) < first)
+        ]
+        if raising := [r for r in gone if r.handling and r.handling.blame == "own"]:
+            cause = self.failure([dataclasses.replace(r, error=r.handling) for r in raising])
+            return dataclasses.replace(cause, certain=False)  # it may yet say so itself
+        if mismatch := waits.find_mismatch(self.ranks):
+            return self.mismatch(mismatch)
+        if gone:
+            return self.early_exit(gone)
+        if failed and self.blames == {"peer"}:
+            return dataclasses.replace(self.failure(failed), certain=False, advice=_NETWORK)
+        if "mismatch" in self.blames:
+            told = [r for r in self.victims if r.error and r.error.blame == "mismatch"]
+            summary = f"{named(r.rank for r in told)} got data that does not fit the collective"
+            return self.cause("mismatch", told, f"{summary}; its sender is not known")
+        if awaited:
+            return self.hang(awaited)
+        if stuck := waits.deadlocked(self.waits):
+            calls = describe.calls({n: self.waits[n].operation for n in stuck})
+            summary = f"ranks wait for each other: {calls}, which the others never call"
+            return self.cause("mismatch", map(self.known, stuck), summary)
+        if self.waits:
+            calls = describe.calls({n: wait.operation for n, wait in self.waits.items()})
+            cause = self.cause("hang", map(self.known, self.waits), f"{calls}, and it does not end")
+            return dataclasses.replace(cause, advice=_NETWORK, certain=False)
+        if silent := [rank for rank in self.ranks if not has_failed(rank)]:
+            return self.hang(silent)
+        return self.failure(failed)
+
+    def known(self, number: int) -> RankEvidence:
+        return self.by_number.get(number) or RankEvidence(number)
+
+    def failure(self, failed: list[RankEvidence]) -> Cause:
+        first = failed[0]
+        culprits = [rank for rank in failed if _signature(rank) == _signature(first)]
+        who, code = named(rank.rank for rank in culprits), first.exit_code or 1
+        exit_code = code if code > 0 else 128 - code
+        if first.start_error:
+            summary = f"{who} could not be started: {first.start_error}"
+            advice = "Check job.command, job.python and job.cwd on that node."
+            return self.cause("start_failed", culprits, summary, advice=advice)
+        if first.error and not first.out_of_memory:
+            summary = f"{who} raised {describe.headline(first.error)}"
+            return self.cause("exception", culprits, summary, exit_code=exit_code)
+        if first.out_of_memory:
+            summary = f"{who} ran out of memory, and the kernel killed it"
+            return self.cause("out_of_memory", culprits, summary, exit_code=exit_code)
+        if code > 0:
+            return self.cause("exit", culprits, f"{who} exited with code {code}", exit_code=code)
+        summary = f"{who} died of {describe.signal_name(-code)}"
+        advice = None if -code in _CRASHES else _FROM_OUTSIDE
+        return self.cause("signal", culprits, summary, advice=advice, exit_code=exit_code)
+
+    def mismatch(self, found: waits.Mismatch) -> Cause:
+        usual = {n: call for n, call in found.calls.items() if n not in found.odd}
+        summary = describe.calls({number: found.calls[number] for number in found.odd})
+        summary += f", but {describe.calls(usual)}" if usual else "; no majority says who is wrong"
+        culprit, call = self.known(found.odd[0]), found.calls[found.odd[0]]
+        cause = self.cause("mismatch", map(self.known, found.odd), summary)
+        # The culprit may have got past the call, and its stack would then point somewhere else.
+        sites = [c.site for c in (call, *culprit.calls) if c.site and c.name == call.name]
+        moved_on = (
+            culprit.rank not in self.waits or self.waits[culprit.rank].operation.seq != call.seq
+        )
+        if sites and (cause.location is None or (moved_on and not culprit.error)):
+            file, _, line = (call.site or sites[-1]).rpartition(":")
+            return dataclasses.replace(cause, location=Location(file, int(line)), source="")
+        return cause
+
+    def early_exit(self, gone: list[RankEvidence]) -> Cause:
+        exited = gone[0].exit_code is not None
+        summary = f"{named(rank.rank for rank in gone)} {'exited' if exited else 'left the job'}"
+        cause = self.cause("early_exit", gone, f"{summary} while other ranks still needed it")
+        return dataclasses.replace(cause, certain=exited)
+
+    def hang(self, culprits: list[RankEvidence]) -> Cause:
+        how: dict[str, list[int]] = defaultdict(list)
+        for rank in culprits:
+            if rank.rank not in self.by_number:
+                how["left no dump, and did not arrive"].append(rank.rank)
+            elif rank.stopped:
+                how["is stopped (SIGSTOP, or a debugger)"].append(rank.rank)
+            elif not rank.responsive:
+                how["is stuck and holds the GIL"].append(rank.rank)
+            elif any(wait.operation.group == "init" for wait in self.waits.values()):
+                how["never joined the job"].append(rank.rank)
+            else:
+                how["is stuck"].append(rank.rank)
+        summary = "; ".join(describe.agree(ranks, text) for text, ranks in how.items())
+        if "timeout" in self.blames:
+            summary += ", and the others timed out waiting"
+        return self.cause("hang", culprits, summary)
+
+    def cause(
+        self,
+        kind: str,
+        culprits: Iterable[RankEvidence],
+        summary: str,
+        advice: str | None = None,
+        exit_code: int = 1,
+    ) -> Cause:
+        blamed = list(culprits)
+        numbers = {rank.rank for rank in blamed}
+        place = next(filter(None, (_place(_frames(rank)) for rank in blamed)), None)
+        others = {n: wait for n, wait in self.waits.items() if n not in numbers}
+        hurt = [r.rank for r in self.victims if r.rank not in numbers and r.rank not in others]
+        updated = self.by_number | {rank.rank: rank for rank in blamed}
+        return Cause(
+            kind=kind,
+            ranks=tuple(sorted(numbers)),
+            summary=summary,
+            location=Location(place.file, place.line, place.function) if place else None,
+            source=place.source if place else "",
+            hosts=tuple(sorted({rank.host for rank in blamed if rank.host})),
+            advice=advice or _ADVICE[kind],
+            waiting=describe.waiting(others, hurt),
+            stacks=describe.stacks([updated[number] for number in sorted(updated)], numbers),
+            exit_code=exit_code,
+        )
+
+
+_NETWORK = "No rank is seen to be at fault. Check the network between the nodes, and the devices."
+
+
+def _frames(rank: RankEvidence) -> Sequence[Frame]:
+    error: Error | None = rank.error
+    return (error.frames if error else ()) or rank.exit_stack or rank.stack

@@ -1,0 +1,143 @@
+"""Who waits for whom, and where ranks disagree about a collective."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from launcher.diagnosis.evidence import Operation, RankEvidence
+from launcher.worker import ranges
+
+GroupKey = tuple[str, str]
+_Source = Callable[[RankEvidence], Sequence[Operation]]
+_SOURCES: tuple[_Source, _Source] = (lambda rank: rank.operations, lambda rank: rank.calls)
+# No recorder sees these, so they are followed through the Python calls alone.
+SETUP_GROUPS = ("init", "new_group", "monitored")
+
+
+@dataclass(frozen=True)
+class Wait:
+    operation: Operation
+    missing: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    calls: dict[int, Operation]
+    odd: tuple[int, ...]
+    """The minority; everyone, if there is no majority."""
+
+
+@functools.lru_cache(maxsize=4096)
+def members(text: str) -> frozenset[int]:
+    try:
+        return frozenset(ranges.expand(text))
+    except ValueError:
+        return frozenset()
+
+
+def _key(operation: Operation) -> GroupKey:
+    return operation.group, operation.members
+
+
+def is_victim(rank: RankEvidence) -> bool:
+    error = rank.error or rank.last_failure
+    return error is not None and error.blame != "own"
+
+
+class _Positions:
+    """How far each rank has come in each group, by one of the two sources."""
+
+    def __init__(self, ranks: Iterable[RankEvidence], source: _Source) -> None:
+        self.reached: dict[GroupKey, dict[int, int]] = defaultdict(dict)
+        self.behind: dict[tuple[GroupKey, int], frozenset[int]] = {}
+        for rank in ranks:
+            for operation in source(rank):
+                reached = self.reached[_key(operation)]
+                reached[rank.rank] = max(reached.get(rank.rank, 0), operation.seq)
+
+    def missing(self, operation: Operation) -> frozenset[int]:
+        key = _key(operation), operation.seq
+        if key not in self.behind:
+            reached = self.reached[key[0]]
+            everyone = members(operation.members) or reached
+            self.behind[key] = frozenset(r for r in everyone if reached.get(r, 0) < operation.seq)
+        return self.behind[key]
+
+
+def find_waits(ranks: Sequence[RankEvidence]) -> dict[int, Wait]:
+    """For each rank that is blocked, or failed while it was: in what, and who has not come."""
+    recorded, called = (_Positions(ranks, source) for source in _SOURCES)
+    # A rank that died or holds the GIL gives no recording, but its Python calls may place it.
+    unrecorded = frozenset(rank.rank for rank in ranks if rank.calls and not rank.operations)
+    waits = {}
+    for rank in ranks:
+        if rank.stopped or (rank.error and rank.error.blame == "own"):
+            continue
+        victim = is_victim(rank)
+        if rank.exit_code is not None and not victim:
+            continue
+        call = next((c for c in reversed(rank.calls) if c.state == "pending"), None)
+        if victim and not call and rank.calls and rank.calls[-1].state == "failed":
+            call = rank.calls[-1]
+        # gloo marks a collective that failed as complete, so for a victim the last one counts.
+        pending = [each for each in rank.operations if each.state != "done"]
+        operation = (pending or [*rank.operations][-1:] * victim or [None])[-1]
+        if direct := next((each for each in (call, operation) if each and not each.seq), None):
+            others = members(direct.members) if direct.peer is None else frozenset([direct.peer])
+            waits[rank.rank] = Wait(direct, others - {rank.rank})
+        elif call and (call.group in SETUP_GROUPS or not operation):
+            waits[rank.rank] = Wait(call, called.missing(call))
+        elif operation:
+            missing = recorded.missing(operation)
+            if call and missing & unrecorded:
+                missing -= unrecorded - called.missing(call)
+            waits[rank.rank] = Wait(operation, missing)
+    return waits
+
+
+def roots(waits: dict[int, Wait]) -> set[int]:
+    """Those whom someone waits for, and who wait for nobody."""
+    awaited = set().union(*{wait.missing for wait in waits.values()})
+    return awaited - waits.keys()
+
+
+def deadlocked(waits: dict[int, Wait]) -> set[int]:
+    """When everyone waits for someone: those in the least crowded call that others wait for."""
+    awaited = set().union(*{wait.missing for wait in waits.values()})
+    crowds: dict[object, set[int]] = defaultdict(set)
+    for rank, wait in waits.items():
+        if wait.missing:
+            crowds[_key(wait.operation), wait.operation.seq or -1 - rank].add(rank)
+    # A point-to-point call counts as a crowd of one.
+    candidates = [crowd for crowd in crowds.values() if crowd & awaited]
+    fewest = min(map(len, candidates), default=0)
+    return set().union(*(crowd for crowd in candidates if len(crowd) == fewest))
+
+
+def find_mismatch(ranks: Sequence[RankEvidence]) -> Mismatch | None:
+    by_recorder, by_calls = (_first_mismatch(ranks, source) for source in _SOURCES)
+    # Counting Python calls goes wrong if some ranks make the same call from C++, so it is used
+    # only to fill in for ranks that left no recording.
+    recorded = {rank.rank for rank in ranks if rank.operations}
+    if by_calls and by_calls.calls.keys() <= recorded:
+        by_calls = None
+    found = [each for each in (by_recorder, by_calls) if each]
+    return max(found, key=lambda each: len(each.calls), default=None)
+
+
+def _first_mismatch(ranks: Sequence[RankEvidence], source: _Source) -> Mismatch | None:
+    table: dict[tuple[int, GroupKey], dict[int, Operation]] = defaultdict(dict)
+    for rank in ranks:
+        for operation in source(rank):
+            if operation.seq and operation.name and operation.group not in SETUP_GROUPS:
+                table[operation.seq, _key(operation)][rank.rank] = operation
+    for place in sorted(table):
+        camps: dict[tuple[str, str], list[int]] = defaultdict(list)
+        for number, operation in table[place].items():
+            camps[operation.name, operation.size].append(number)
+        if len(camps) > 1:
+            largest, second = sorted(camps.values(), key=len, reverse=True)[:2]
+            innocent = set(largest) if len(largest) > len(second) else set()
+            return Mismatch(table[place], tuple(sorted(table[place].keys() - innocent)))
+    return None

@@ -1,0 +1,209 @@
+"""The whole plugin contract. docs/plugins.md walks through an example.
+
+A plugin is a module named by an entry point in the group `launch.plugins`. It marks functions
+with `@hookimpl` and imports from this module and from `launcher.store`, nothing else of ours.
+The built-in backends, accelerators, frameworks and stores are written the same way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import pluggy
+
+from launcher.config import schema
+from launcher.config.schema import Config, option
+from launcher.config.values import Duration, Limit, Positive, SignalName, Words, join_endpoint
+from launcher.diagnosis.evidence import Frame, Operation, RankEvidence
+from launcher.errors import LaunchError
+from launcher.planning.model import Device, Inventory, Node, Slot
+from launcher.submission import Interruption, Job, Placement, Status, Submission
+
+if TYPE_CHECKING:
+    from launcher.store import Store
+    from launcher.worker.observer import Observer as Observer
+
+__all__ = [
+    "Accelerator", "Backend", "Config", "Device", "Duration", "Finding", "Frame", "Framework",
+    "Interruption", "Inventory", "Job", "LaunchError", "Limit", "Node", "Operation", "Placement",
+    "Positive", "Provider", "RankEvidence", "SignalName", "Slot", "Status", "StoreType", "Submission", "Words",
+    "hookimpl", "join_endpoint", "option",
+]  # fmt: skip
+
+hookimpl = pluggy.HookimplMarker("launch")
+hookspec = pluggy.HookspecMarker("launch")
+
+
+@hookspec
+def launch_providers() -> Iterable[Provider]:
+    """The backends, accelerators, frameworks and stores that this plugin adds."""
+    return ()
+
+
+@hookspec
+def launch_recipes() -> Path | None:
+    """A folder of YAML files, each of which becomes a `+recipe=NAME`."""
+
+
+@hookspec
+def launch_event(event: Mapping[str, Any]) -> None:
+    """Hear each line of events.jsonl, once for the whole job, on the node that coordinates it.
+
+    Listeners run in a thread of their own. One that raises is reported and the job goes on.
+    """
+
+
+@hookspec(firstresult=True)
+def launch_surroundings(environ: Mapping[str, str], given: frozenset[str]) -> dict[str, Any] | None:
+    """Config values that follow from where `launch` was started, such as inside a scheduler's
+    task. `given` holds the keys that the user set, which should be left alone."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A line of `launch doctor`. It is a problem if it has a fix."""
+
+    text: str
+    fix: str | None = None
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    pass
+
+
+class Provider:
+    """What the four kinds have in common. Override only what you need."""
+
+    group: ClassVar[str]
+    name: str
+    """Selects it: `accelerator=NAME`."""
+    summary: str = ""
+    """Its line in `launch list`."""
+    options: type = NoOptions
+    """A dataclass whose fields, all with defaults, become keys in this provider's section."""
+    observer: Path | None = None
+    """A file with `install(observer)` that is loaded in each rank's Python; stdlib only."""
+    peer_errors: str | None = None
+    """Matches an error that a rank gets because another one left."""
+    timeout_errors: str | None = None
+    """Matches an error that a rank gets because it waited too long for another."""
+    mismatch_errors: str | None = None
+    """Matches an error that a rank gets because another made a different call."""
+
+    def settings(self, config: Config) -> Any:
+        """This provider's `options`, filled in from the config."""
+        given, known = getattr(config, self.group).extra, schema.keys(self.options)
+        return self.options(**{key: value for key, value in given.items() if key in known})
+
+    def check(self, config: Config) -> None:
+        """Raise LaunchError if this config cannot work. Runs before anything is started."""
+
+    def ports(self, config: Config, processes: int) -> int:
+        """How many free TCP ports to hold on each node. They arrive in `Node.ports[self.name]`."""
+        return 0
+
+    def env(self, slot: Slot) -> dict[str, str]:
+        """Variables for one rank. Must be pure: `launch plan` calls it too."""
+        return {}
+
+    def read_dump(self, path: Path) -> RankEvidence | None:
+        """What a dump file says, or None if it is not yours. ValueError if it is unreadable."""
+        return None
+
+    def examine(self, config: Config) -> Iterable[Finding]:
+        """Findings for `launch doctor`."""
+        return ()
+
+
+class Accelerator(Provider):
+    """Which devices a node has, and how a rank is told of its own."""
+
+    group = "accelerator"
+    unit: str = "device"
+    """What one device is called in messages."""
+    shared: bool = False
+    """Ranks need no device of their own, as with CPUs. `accelerator=auto` tries these last."""
+
+    def discover(self, config: Config, environ: Mapping[str, str]) -> Inventory:
+        """The devices that this node may use, without opening any. Runs where the ranks will."""
+        raise NotImplementedError
+
+    def imagine(self, config: Config, environ: Mapping[str, str], count: int) -> Inventory:
+        """What `discover` would find on a node with `count` devices, to plan without them."""
+        return Inventory(tuple(Device(str(index)) for index in range(count)))
+
+    def check_free(self, devices: tuple[Device, ...]) -> None:
+        """Raise LaunchError if another process holds a device. Runs just before the job does."""
+
+
+class Framework(Provider):
+    """How ranks find each other, and what is observed inside them."""
+
+    group = "framework"
+    late_imports: ClassVar[Mapping[str, str]] = {}
+    """Modules that the framework imports on first use, each with a pattern: warm start preloads
+    the module if the script's source matches."""
+
+    def adapt(self, config: Config) -> Config:
+        """Adjust the config to what is installed for `job.python`, before it is checked."""
+        return config
+
+    def detect(self, modules: frozenset[str]) -> bool:
+        """Whether `framework=auto` uses this, given the top-level modules the script imports."""
+        return False
+
+
+class StoreType(Provider):
+    """Where ranks meet. Its name is also its URL scheme."""
+
+    group = "store"
+
+    def url(self, slot: Slot) -> str:
+        """`LAUNCH_STORE` for a rank; torch's `init_process_group()` is pointed at it. Each attempt
+        must get an empty store."""
+        raise NotImplementedError
+
+    def connect(self, url: str, timeout: float) -> Store:
+        """Open such a URL for `launcher.store.connect`."""
+        raise NotImplementedError
+
+    def clean_up(self, url: str) -> None:
+        """Remove what an attempt left behind. Runs on every node, after its ranks have ended."""
+
+
+class Backend(Provider):
+    """Where agents run. A backend runs `job.agent_command` once on each node."""
+
+    group = "backend"
+    remote: bool = False
+    """Agents run on other machines, which see the run directory. Devices are not looked for
+    here, and the job outlives this terminal."""
+
+    def queues(self, job: Job) -> bool:
+        """Whether a sweep's jobs are all submitted at once, rather than one after another."""
+        return self.remote
+
+    def describe(self, job: Job) -> str | None:
+        """The exact request that `submit` would make, for `launch plan`."""
+        return None
+
+    def submit(self, job: Job, earlier: list[Submission]) -> Submission:
+        """Start or queue the job. `earlier` holds the jobs before it in the same sweep."""
+        raise NotImplementedError
+
+    def attach(self, handle: Mapping[str, Any]) -> Submission | None:
+        """Find a job again from its `Submission.handle`, for `launch status` and `cancel`."""
+        return None
+
+    def place(self, job: Job, environ: Mapping[str, str]) -> Placement:
+        """Called in the agent: what the scheduler says about this node."""
+        return Placement()
+
+    def interruption(self, job: Job, warning: bool) -> Interruption | None:
+        """Called in the agent after a signal, or a `warning` request: why the job is being
+        stopped. None means that someone cancelled it."""
+        return None

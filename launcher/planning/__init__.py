@@ -1,0 +1,1 @@
+"""From a config and the nodes present to what each rank runs."""

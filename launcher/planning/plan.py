@@ -1,0 +1,149 @@
+"""The pure function from a job and a layout to a plan."""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from launcher.config.values import MAX_WORLD_SIZE, fill
+from launcher.errors import LaunchError
+from launcher.hookspecs import Provider
+from launcher.planning import command
+from launcher.planning.model import Device, Layout, Node, Plan, RankPlan, Slot
+from launcher.registry import Registry
+from launcher.submission import Job
+
+BOOT = str(Path(__file__).parent.parent / "worker" / "boot")
+
+
+def build_plan(
+    job: Job,
+    layout: Layout,
+    registry: Registry,
+    environ: Mapping[str, str],
+    only_node: int | None = None,
+) -> Plan:
+    config = job.config
+    world_size = sum(node.processes for node in layout.nodes)
+    if world_size > MAX_WORLD_SIZE:
+        raise LaunchError(f"{world_size:,} ranks is past the limit of {MAX_WORLD_SIZE:,}.")
+    words = command.assemble(config.job)
+    unset = tuple(name for name, value in config.job.env.items() if value is None)
+    users = {name: value for name, value in config.job.env.items() if value is not None}
+    inherited = {name: value for name, value in environ.items() if name not in unset}
+    python = command.as_python(words, config.job.python)
+    ranks, first = [], 0
+    for node_rank, node in enumerate(layout.nodes):
+        providers = registry.in_ranks(config, node.accelerator, job.frameworks)
+        for local_rank in range(node.processes if only_node in (None, node_rank) else 0):
+            own = _devices(job, node, local_rank, registry)
+            names = {
+                "rank": first + local_rank,
+                "local_rank": local_rank,
+                "node_rank": node_rank,
+                "world_size": world_size,
+                "attempt": layout.attempt,
+                "run_dir": job.run_dir,
+                "run_id": layout.run_id,
+            }
+            given = {name: fill(value, names) for name, value in users.items()}
+            slot = Slot(
+                config=config,
+                run_id=layout.run_id,
+                run_dir=job.run_dir,
+                attempt=layout.attempt,
+                nodes=layout.nodes,
+                store_host=layout.store_host,
+                store_port=layout.store_port,
+                inherited=inherited | given if given else inherited,
+                world_size=world_size,
+                rank=first + local_rank,
+                local_rank=local_rank,
+                node_rank=node_rank,
+                devices=own,
+            )
+            env = _rank_env(slot, providers, given, unbuffered="-u" in words[1:2])
+            env["LAUNCH_STORE"] = registry.store(config.store.name).url(slot)
+            near = {cpu for device in own for cpu in device.cpus}
+            ranks.append(
+                RankPlan(
+                    rank=slot.rank,
+                    local_rank=local_rank,
+                    node=node_rank,
+                    devices=tuple(int(d.id) if d.id.isdecimal() else d.id for d in own),
+                    command=tuple(fill(word, names) for word in (*config.job.wrapper, *words)),
+                    env={name: value for name, value in env.items() if name not in unset},
+                    cpus=tuple(sorted(near)) if config.accelerator.bind_cpus else (),
+                )
+            )
+        first += node.processes
+    return Plan(
+        world_size=world_size,
+        ranks=tuple(ranks),
+        run_id=layout.run_id,
+        attempt=layout.attempt,
+        hosts=tuple(node.host for node in layout.nodes),
+        backend=config.backend.name,
+        accelerator=layout.nodes[0].accelerator,
+        frameworks=job.frameworks,
+        store=config.store.name,
+        cwd=config.job.cwd,
+        python=python.python if python else None,
+        cold_because=command.why_cold(config.job),
+        unset=unset,
+    )
+
+
+def _devices(job: Job, node: Node, local_rank: int, registry: Registry) -> tuple[Device, ...]:
+    if registry.accelerator(node.accelerator).shared:
+        return ()
+    each = job.config.topology.devices_per_process
+    # The index wraps only under accelerator.shortage=share.
+    return tuple(node.devices[(local_rank * each + i) % len(node.devices)] for i in range(each))
+
+
+def _rank_env(
+    slot: Slot, providers: list[Provider], given: dict[str, str], unbuffered: bool
+) -> dict[str, str]:
+    numbers = {
+        "RANK": slot.rank,
+        "LOCAL_RANK": slot.local_rank,
+        "WORLD_SIZE": slot.world_size,
+        "LOCAL_WORLD_SIZE": slot.node.processes,
+        "GROUP_RANK": slot.node_rank,
+        "GROUP_WORLD_SIZE": len(slot.nodes),
+        "ROLE_RANK": slot.rank,
+        "ROLE_WORLD_SIZE": slot.world_size,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": slot.store_host,
+        "MASTER_PORT": slot.store_port,
+        "TORCHELASTIC_RESTART_COUNT": slot.attempt,
+        "TORCHELASTIC_MAX_RESTARTS": slot.config.restart.max,
+        "TORCHELASTIC_RUN_ID": slot.run_id,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_ERROR_FILE": f"{slot.rank_dir}/error.json",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": slot.inherited.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+        "LAUNCH_RUN_DIR": slot.run_dir,
+        "LAUNCH_RUN_ID": slot.run_id,
+        "LAUNCH_ATTEMPT": slot.attempt,
+        "LAUNCH_RANK_DIR": slot.rank_dir,
+        "LAUNCH_ACCELERATOR": slot.node.accelerator,
+        "LAUNCH_AGENT": f"launch-{slot.node.id}",
+        "LAUNCH_OBSERVERS": json.dumps([str(p.observer) for p in providers if p.observer]),
+    }
+    env = {name: str(value) for name, value in numbers.items()}
+    env |= slot.defaults(
+        {
+            "OMP_NUM_THREADS": 1 if slot.node.processes > 1 else None,
+            # Forked ranks share their template's seed. One seed makes cold ones agree with them.
+            "PYTHONHASHSEED": zlib.crc32(os.fsencode(slot.run_id)) or 1,
+            "PYTHONUNBUFFERED": None if unbuffered else 1,
+        }
+    )
+    env |= given
+    for provider in providers:  # they see job.env as inherited, and leave it or build on it
+        env |= provider.env(slot)
+    others = [p for p in slot.inherited.get("PYTHONPATH", "").split(os.pathsep) if p != BOOT]
+    env["PYTHONPATH"] = os.pathsep.join([BOOT, *others] if others != [""] else [BOOT])
+    return env

@@ -1,0 +1,205 @@
+"""Settle what a config leaves open by looking at this machine, and refuse what cannot run."""
+
+import dataclasses
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from launcher.config import values
+from launcher.config.schema import Config, Program, StoreChoice
+from launcher.errors import LaunchError, suggest
+from launcher.planning import command
+from launcher.planning.model import Layout, Plan
+from launcher.planning.plan import build_plan
+from launcher.planning.survey import imagine, lacks_devices, survey
+from launcher.registry import Registry
+from launcher.submission import Job
+
+STAND_IN_ID = "RUN_ID"
+STAND_IN_PORT = 29500
+_IMPORT = re.compile(
+    r"(?:^|;)[ \t]*(?:from[ \t]+([\w.]+)[ \t]+import|import[ \t]+([\w., ]+))", re.M
+)
+
+
+def prepare(config: Config, registry: Registry, modules: frozenset[str] = frozenset()) -> Job:
+    """A job without a run directory yet. Nothing is written or started. `modules` are those that
+    the program is known to import, should it not exist yet."""
+    config = dataclasses.replace(config, job=_program(config.job), store=_store(config))
+    if config.framework.name == "auto":
+        modules |= imports(config.job)
+        names = registry.providers["framework"]
+        frameworks = tuple(name for name in names if registry.framework(name).detect(modules))
+    else:
+        frameworks = (config.framework.name,)
+    for name in frameworks:
+        config = registry.framework(name).adapt(config)
+    chosen = [registry.backend(config.backend.name), registry.store(config.store.name)]
+    for provider in (*chosen, *map(registry.framework, frameworks)):
+        provider.check(config)
+    if config.accelerator.name != "auto":
+        registry.accelerator(config.accelerator.name).check(config)
+    if config.job.warm_start == "true" and (reason := command.why_cold(config.job)):
+        raise LaunchError(f"job.warm_start=true cannot be met: {reason}. Use job.warm_start=auto.")
+    run_id = config.run.id or STAND_IN_ID
+    run_dir = _absolute(config.run.dir or os.path.join(config.run.root, STAND_IN_ID))
+    return Job(config, run_id, run_dir, frameworks)
+
+
+def preview(job: Job, registry: Registry, to_run: bool = False) -> Plan:
+    """The first attempt's plan, with stand-ins for what is chosen when the job starts. Unless it
+    is `to_run`, `accelerator.count` stands in for devices that are not here."""
+    config = job.config
+    backend = registry.backend(config.backend.name)
+    if backend.remote or (not to_run and lacks_devices(config, registry, os.environ)):
+        node, notes = imagine(config, registry, {} if backend.remote else os.environ)
+        notes.append("The devices are assumed; each node looks for its own when the job starts.")
+    else:
+        node, notes = survey(config, registry, os.environ)
+    host, port = "127.0.0.1", STAND_IN_PORT
+    count = config.topology.max_nodes
+    if config.store.endpoint and "/" not in config.store.endpoint:
+        host, port = values.endpoint(config.store.endpoint)
+    elif count > 1:
+        host = "node0"
+    ports, free = {}, STAND_IN_PORT + 1
+    for provider in registry.in_ranks(config, node.accelerator, job.frameworks):
+        needed = provider.ports(config, node.processes)
+        ports[provider.name], free = tuple(range(free, free + needed)), free + needed
+    node = dataclasses.replace(node, id="NODE_ID", ports=ports, interface="lo")
+    nodes = tuple(
+        dataclasses.replace(node, host=f"node{i}", address=f"node{i}", interface="")
+        for i in range(count)
+    )
+    layout = Layout(job.run_id, 0, nodes if count > 1 else (node,), host, port)
+    notes.append("The run's id, free ports and other nodes' names are filled in when it starts.")
+    plan = build_plan(job, layout, registry, os.environ)
+    return dataclasses.replace(plan, request=backend.describe(job), notes=tuple(notes))
+
+
+def check_runnable(job: Job, registry: Registry) -> None:
+    """What `launch plan` can do without, and a run cannot."""
+    config, program = job.config, job.config.job
+    remote = registry.backend(config.backend.name).remote
+    if config.topology.max_nodes > 1 and not (config.store.endpoint or remote):
+        raise LaunchError(
+            f"topology.nodes={config.topology.nodes} needs a place to meet. Run this on each node "
+            "with store.endpoint=HOST:PORT, or add backend=slurm."
+        )
+    words = command.assemble(program)
+    python = command.as_python(words, program.python)
+    if python and not python.is_module and not program.wrapper:
+        _check_file(python.target, program.cwd)
+    first = [*program.wrapper, *words][0]
+    if not remote and "\0" not in first and not _which(first, program):
+        if os.path.exists(os.path.join(program.cwd, first)):
+            fix = f"chmod +x {first}" if "/" in first else f"write ./{first}"
+            raise LaunchError(f"{first} cannot be executed as it is: {fix}.")
+        if "/" in first:
+            _check_file(first, program.cwd)
+        raise LaunchError(f"there is no program {first} on PATH. Check its name, or give its path.")
+    # One node's plan shows up everything that a plugin would refuse.
+    if remote or config.topology.max_nodes == 1:
+        preview(job, registry, to_run=True)
+    else:
+        survey(config, registry, os.environ)
+
+
+def _check_file(name: str, cwd: str) -> None:
+    path = Path(cwd, name)
+    if "\0" not in name and not os.path.exists(path):
+        beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
+        hint = suggest(path.name, beside)
+        hint = hint if hint.startswith("Did") else f"Paths start from {cwd} (job.cwd)."
+        raise LaunchError(f"there is no file {name}. {hint}")
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _which(name: str, program: Program) -> str | None:
+    if "/" in name:
+        return shutil.which(os.path.join(program.cwd, name))
+    return shutil.which(name, path=program.env.get("PATH") or os.environ.get("PATH"))
+
+
+def _program(program: Program) -> Program:
+    if not program.command:
+        raise LaunchError(
+            "there is nothing to run. Put a command after `--`, as in `launch -- train.py`, or "
+            "try `launch +recipe=hello`."
+        )
+    cwd = _absolute(program.cwd)
+    if not os.path.isdir(cwd):
+        raise LaunchError(f"job.cwd is {cwd}, which is not a folder. Create it, or name another.")
+    asked = program.python or os.environ.get("PYTHON_EXEC")
+    # Symlinks stay as they are: a venv's python is one, and resolving it would leave the venv.
+    python = asked or sys.executable
+    if os.path.isdir(python):
+        python = os.path.join(python, "bin", "python")
+    found = shutil.which(os.path.expanduser(python))
+    if not found:
+        source = "job.python" if program.python else "PYTHON_EXEC"
+        raise LaunchError(f"{source} is {asked}, which is not a program. Give a Python's path.")
+    words = list(program.command)
+    if program.python and command.is_python(words[0]) and "/" not in words[0]:
+        words[0] = os.path.abspath(found)
+    named = (
+        words[1]
+        if words[0] == "-m" and words[1:]
+        else Path(words[words[0] == "-u" and len(words) > 1]).stem
+    )
+    name = program.name or values.PLACEHOLDER.sub("", named)
+    return dataclasses.replace(
+        program, name=name, command=words, cwd=cwd, python=os.path.abspath(found)
+    )
+
+
+def _store(config: Config) -> StoreChoice:
+    endpoint = config.store.endpoint
+    if endpoint == "env://":
+        for name in ("MASTER_ADDR", "MASTER_PORT"):
+            if not os.environ.get(name):
+                raise LaunchError(f"store.endpoint=env:// needs {name}, which is not set. Set it.")
+        host, port = os.environ["MASTER_ADDR"].strip("[]"), os.environ["MASTER_PORT"]
+        try:
+            endpoint = values.meeting_point(f"[{host}]:{port}")
+        except ValueError as error:
+            raise LaunchError(f"MASTER_PORT is {port}. {error}") from None
+    elif endpoint and "/" in endpoint:
+        endpoint = _absolute(endpoint)
+        if not os.path.isdir(os.path.dirname(endpoint)):
+            raise LaunchError(f"the folder for store.endpoint={endpoint} is missing. Create it.")
+    many = config.topology.max_nodes > 1
+    if many and endpoint and "/" not in endpoint and endpoint.endswith(":0"):
+        raise LaunchError("nodes cannot find each other on port 0. Give store.endpoint a port.")
+    return dataclasses.replace(config.store, endpoint=endpoint)
+
+
+def imports(program: Program) -> frozenset[str]:
+    """Top-level modules that the program names, also through the user's own modules."""
+    cwd = Path(program.cwd)
+    todo = [cwd / word for word in program.command if word.endswith(".py") and "\0" not in word]
+    roots = [cwd, *(path.parent for path in todo)]
+    modules: set[str] = set()
+
+    def reach(module: str, beside: Path) -> None:
+        modules.add(module.partition(".")[0])
+        for root in [beside] if module.startswith(".") else roots:
+            base = root.joinpath(*module.split("."))
+            todo.extend([Path(f"{base}.py"), base / "__init__.py", base / "__main__.py"])
+
+    if "-m" in program.command[:-1]:
+        reach(program.command[program.command.index("-m") + 1], cwd)
+    seen: set[Path] = set()
+    while todo and len(seen) < 200:
+        path = todo.pop()
+        if path not in seen and os.path.isfile(path) and os.access(path, os.R_OK):
+            seen.add(path)
+            for source, names in _IMPORT.findall(path.read_text(errors="replace")):
+                for name in filter(str.strip, [source, *names.split(",")]):
+                    reach(name.split()[0], path.parent)
+    return frozenset(modules)

@@ -1,0 +1,115 @@
+"""Find out what a node has, and how many ranks fit on it."""
+
+import dataclasses
+import secrets
+import socket
+from collections.abc import Mapping
+
+from launcher.config.schema import Config
+from launcher.config.values import MAX_PROCESSES_PER_NODE
+from launcher.errors import LaunchError
+from launcher.hookspecs import Accelerator
+from launcher.planning.model import Inventory, Node
+from launcher.registry import Registry
+
+
+class Shortage(LaunchError):
+    """The node lacks the devices that the config asks for."""
+
+    def __init__(self, message: str, needed: int) -> None:
+        super().__init__(message)
+        self.needed = needed
+
+
+def survey(
+    config: Config, registry: Registry, environ: Mapping[str, str]
+) -> tuple[Node, list[str]]:
+    """This machine as a node, and notices for the user."""
+    accelerator, inventory = _discover(config, registry, environ)
+    count = config.accelerator.count
+    if count is not None:
+        inventory = dataclasses.replace(inventory, devices=inventory.devices[:count])
+    return fit(config, accelerator, inventory, socket.gethostname())
+
+
+def lacks_devices(config: Config, registry: Registry, environ: Mapping[str, str]) -> bool:
+    """Whether `accelerator.count` describes some other machine."""
+    count = config.accelerator.count
+    return count is not None and len(_discover(config, registry, environ)[1].devices) < count
+
+
+def imagine(
+    config: Config, registry: Registry, environ: Mapping[str, str]
+) -> tuple[Node, list[str]]:
+    """A node that is not here, with `accelerator.count` devices or as many as the job needs."""
+    name, topology = config.accelerator.name, config.topology
+    accelerator = registry.accelerator("cpu" if name == "auto" else name)
+    count = config.accelerator.count
+    if count is None:
+        each = topology.processes_per_node
+        count = (each if isinstance(each, int) else 1) * topology.devices_per_process
+    if count > MAX_PROCESSES_PER_NODE * 16:
+        raise LaunchError(f"no node has {count:,} devices. Lower accelerator.count.")
+    return fit(
+        config,
+        accelerator,
+        accelerator.imagine(config, _as_ranks_see(environ, config), count),
+        "the planned node",
+    )
+
+
+def _as_ranks_see(environ: Mapping[str, str], config: Config) -> dict[str, str]:
+    merged = {**environ, **config.job.env}
+    return {
+        name: value for name, value in merged.items() if value is not None and "\0" not in value
+    }
+
+
+def _discover(
+    config: Config, registry: Registry, environ: Mapping[str, str]
+) -> tuple[Accelerator, Inventory]:
+    visible = _as_ranks_see(environ, config)
+    if config.accelerator.name != "auto":
+        chosen = registry.accelerator(config.accelerator.name)
+        return chosen, chosen.discover(config, visible)
+    candidates = map(registry.accelerator, registry.providers["accelerator"])
+    for accelerator in sorted(candidates, key=lambda each: each.shared):
+        try:
+            inventory = accelerator.discover(config, visible)
+        except LaunchError:
+            raise
+        except Exception:
+            continue  # a broken plugin breaks only the jobs that name it
+        if inventory.devices:
+            return accelerator, inventory
+    raise LaunchError("no accelerator plugin found a device. Reinstall rank-launcher.")
+
+
+def fit(
+    config: Config, accelerator: Accelerator, inventory: Inventory, host: str
+) -> tuple[Node, list[str]]:
+    each, wanted = config.topology.devices_per_process, config.topology.processes_per_node
+    have, notices = len(inventory.devices), []
+    processes = wanted if isinstance(wanted, int) else max(1, have // each)
+    if not accelerator.shared and processes * each > have:
+        policy = config.accelerator.shortage
+        problem = (
+            f"{processes} x {each} = {processes * each} {accelerator.unit}s are needed on each "
+            f"node, and {host} has {have}"
+        )
+        if have < each or policy == "error":
+            fix = "Lower topology.processes_per_node, or set accelerator.shortage=shrink."
+            why = f" ({inventory.missing})" if inventory.missing else ""
+            raise Shortage(f"{problem}{why}. {fix if have else ''}".rstrip(), processes * each)
+        if policy == "shrink":
+            processes = have // each
+            notices.append(f"{problem}; starting {processes} processes instead")
+    node = Node(
+        id=secrets.token_hex(8),
+        host=socket.gethostname(),
+        accelerator=accelerator.name,
+        processes=processes,
+        devices=() if accelerator.shared else inventory.devices,
+        facts=inventory.facts,
+    )
+    return node, notices

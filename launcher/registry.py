@@ -1,0 +1,116 @@
+"""Load the installed plugins, and look up what they provide."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import os
+from pathlib import Path
+from typing import Any, cast
+
+import pluggy
+
+from launcher import hookspecs
+from launcher.config import schema
+from launcher.config.schema import GROUPS, Config
+from launcher.errors import LaunchError, suggest
+from launcher.hookspecs import Accelerator, Backend, Framework, Provider, StoreType
+
+_AUTO = ("accelerator", "framework")
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.manager = pluggy.PluginManager("launch")
+        self.manager.add_hookspecs(hookspecs)
+        self.providers: dict[str, dict[str, Provider]] = {group: {} for group in GROUPS}
+        self.broken: dict[str, str] = {}
+        self._recipe_dirs: list[Path] = []
+
+    def load(self, entry: importlib.metadata.EntryPoint) -> None:
+        """Take all of a plugin or none of it, so a broken one breaks only the jobs that ask."""
+        try:
+            self.manager.register(entry.load(), entry.name)
+            provided = list(self._call("launch_providers", entry.name) or ())
+            folder = self._call("launch_recipes", entry.name)
+            for provider in provided:
+                provider.options()
+                if provider.name in self.providers[provider.group]:
+                    raise ValueError(f"another plugin provides {provider.group}={provider.name}")
+            self._recipe_dirs += [Path(folder)] if folder else []
+        except (Exception, SystemExit) as error:
+            self.broken[entry.name] = f"{type(error).__name__}: {error}"
+            plugin = self.manager.get_plugin(entry.name)
+            if plugin is not None and not _is_ours(getattr(plugin, "__name__", "")):
+                self.manager.unregister(plugin)
+            return
+        for provider in provided:
+            self.providers[provider.group][provider.name] = provider
+
+    def _call(self, hook: str, plugin: str) -> Any:
+        for implementation in getattr(self.manager.hook, hook).get_hookimpls():
+            if implementation.plugin_name == plugin:
+                return implementation.function()
+        return None
+
+    def check(self, group: str, name: str) -> None:
+        known = [*self.providers[group], *(["auto"] if group in _AUTO else [])]
+        if name not in known:
+            failures = "".join(
+                f" The plugin {plugin} failed to load ({why}); repair or reinstall it."
+                for plugin, why in self.broken.items()
+            )
+            raise LaunchError(f"there is no {group} named {name}. {suggest(name, known)}{failures}")
+
+    def _get(self, group: str, name: str) -> Provider:
+        self.check(group, name)
+        return self.providers[group][name]
+
+    def backend(self, name: str) -> Backend:
+        return cast(Backend, self._get("backend", name))
+
+    def accelerator(self, name: str) -> Accelerator:
+        return cast(Accelerator, self._get("accelerator", name))
+
+    def framework(self, name: str) -> Framework:
+        return cast(Framework, self._get("framework", name))
+
+    def store(self, name: str) -> StoreType:
+        return cast(StoreType, self._get("store", name))
+
+    def all(self) -> list[Provider]:
+        return [each for group in self.providers.values() for each in group.values()]
+
+    def in_ranks(
+        self, config: Config, accelerator: str, frameworks: tuple[str, ...]
+    ) -> list[Provider]:
+        """Those that shape a rank, in the order in which their variables apply."""
+        chosen = [self.store(config.store.name), self.accelerator(accelerator)]
+        return [*chosen, *map(self.framework, frameworks)]
+
+    def recipe_dirs(self) -> list[Path]:
+        return self._recipe_dirs
+
+    def surroundings(self, given: frozenset[str]) -> dict[str, Any]:
+        return self.manager.hook.launch_surroundings(environ=os.environ, given=given) or {}
+
+    def keys(self) -> dict[str, "dataclasses.Field[Any]"]:
+        """Every config key by its dotted name, the plugins' included."""
+        kinds = [*schema.sections().items(), *((each.group, each.options) for each in self.all())]
+        return {
+            f"{section}.{name}": field
+            for section, kind in kinds
+            for name, field in schema.keys(kind).items()
+        }
+
+
+def _is_ours(module: str) -> bool:
+    return module.startswith("launcher.plugins.")
+
+
+@functools.cache
+def installed() -> Registry:
+    registry = Registry()
+    entries = importlib.metadata.entry_points(group="launch.plugins")
+    for entry in sorted(entries, key=lambda entry: (not _is_ours(entry.value), entry.name)):
+        registry.load(entry)
+    return registry

@@ -1,0 +1,92 @@
+"""Which code a run was submitted with, and a copy of it for `job.snapshot`."""
+
+import dataclasses
+import hashlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from launcher.config.schema import Program
+from launcher.errors import LaunchError
+
+
+def _git(folder: str, *arguments: str) -> bytes | None:
+    try:
+        command = ["git", "--no-optional-locks", "-C", folder, *arguments]
+        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=20)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout if done.returncode == 0 else None
+
+
+def state(program: Program, with_changes: bool) -> dict[str, str]:
+    """The commit, and a digest of the script and of uncommitted changes."""
+    commit = _git(program.cwd, "rev-parse", "HEAD")
+    found = {"commit": commit.decode().strip()} if commit else {}
+    if with_changes:
+        digest = hashlib.sha256(_git(program.cwd, "diff", "HEAD") or b"" if commit else b"")
+        for word in program.command:
+            if word.endswith(".py") and os.path.isfile(path := os.path.join(program.cwd, word)):
+                digest.update(Path(path).read_bytes())
+        found["changes"] = digest.hexdigest()[:16]
+    return found
+
+
+def drift(program: Program, submitted: dict[str, str]) -> str | None:
+    if program.snapshot or "changes" not in submitted:
+        return None
+    now = state(program, with_changes=True)
+    if now == submitted or now.keys() != submitted.keys():  # this node may have no git
+        return None
+    commit = f" at commit {submitted['commit'][:10]}" if "commit" in submitted else ""
+    return (
+        f"the code has changed since this job was submitted{commit}, and the new code runs; "
+        "job.snapshot=true would keep a copy"
+    )
+
+
+def checkout(program: Program) -> Path:
+    top = _git(program.cwd, "rev-parse", "--show-cdup")
+    if top is None:
+        raise LaunchError(
+            f"job.snapshot=true copies a git checkout, and {program.cwd} is not in one. "
+            "Run `git init` there, or leave job.snapshot out."
+        )
+    return Path(os.path.normpath(os.path.join(program.cwd, os.fsdecode(top).strip())))
+
+
+def snapshot(program: Program, run_dir: Path) -> Program:
+    """Copy what git tracks or would track, and link what it ignores, such as data."""
+    root, copy = checkout(program), run_dir / "code"
+
+    def listed(*flags: str) -> list[Path]:
+        names = _git(str(root), "ls-files", "-z", "--exclude-standard", *flags) or b""
+        paths = [root / os.fsdecode(name) for name in names.split(b"\0") if name]
+        return [path for path in paths if not run_dir.is_relative_to(path)]
+
+    runs = {path.parent for path in (*run_dir.parent.glob("*/run.json"), run_dir / "run.json")}
+    for path in listed("--cached", "--others"):
+        if runs.isdisjoint(path.parents) and os.path.lexists(path):
+            target = copy / path.relative_to(root)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_dir() and not path.is_symlink():  # a submodule
+                shutil.copytree(path, target, symlinks=True, ignore=shutil.ignore_patterns(".git"))
+            else:
+                shutil.copy2(path, target, follow_symlinks=False)
+    for path in listed("--others", "--ignored", "--directory"):
+        target = copy / path.relative_to(root)
+        if path.name != "__pycache__" and runs.isdisjoint(path.parents) and not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.symlink_to(path)
+
+    def moved(word: str) -> str:
+        inside = os.path.isabs(word) and Path(word).is_relative_to(root)
+        return str(copy / Path(word).relative_to(root)) if inside else word
+
+    os.makedirs(moved(program.cwd), exist_ok=True)
+    env = dict(program.env)
+    if search_path := env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):
+        env["PYTHONPATH"] = os.pathsep.join(map(moved, search_path.split(os.pathsep)))
+    command = [moved(word) if word.endswith((".py", ".sh")) else word for word in program.command]
+    return dataclasses.replace(program, cwd=moved(program.cwd), command=command, env=env)

@@ -1,0 +1,165 @@
+"""Where things are in a run directory, and how they are written and read."""
+
+import contextlib
+import fcntl
+import json
+import os
+import secrets
+import time
+from pathlib import Path
+from typing import IO, Any
+
+from launcher import records
+from launcher.errors import LaunchError
+from launcher.runs.report import Report
+
+FORMAT = 1
+STREAMS = {1: "stdout.log", 2: "stderr.log"}
+
+
+def write_file(path: Path, data: bytes, private: bool = False, keep: bool = False) -> None:
+    """Readers see all of it or none. With `keep`, a file that exists already wins."""
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
+        with open(fd, "wb") as file:
+            file.write(data)
+        if keep:
+            try:
+                os.link(temporary, path)
+                return
+            except OSError:  # it exists, or the file system has no hard links
+                if path.exists():
+                    return
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, data: dict[str, Any], **how: bool) -> None:
+    small = len(data.get("ranks", ())) <= 64  # indenting is many times slower
+    text = json.dumps({"format": FORMAT, **data}, indent=1 if small else None)
+    write_file(path, f"{text}\n".encode(), **how)
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        data = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, RecursionError) as error:
+        raise LaunchError(f"cannot read {path}: {error}. Copy it again from the run.") from None
+    if not isinstance(data, dict) or not isinstance(data.get("format"), int):
+        raise LaunchError(f"{path} was not written by launch. Name a run directory.")
+    if data["format"] > FORMAT:
+        raise LaunchError(f"{path} has format {data['format']}. Upgrade launch to read it.")
+    return data
+
+
+class RunDir:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.events = self.path / "events.jsonl"
+        self.requests = self.path / "requests"
+        self.job_file = self.path / ".job.json"
+        self.reserve = self.path / ".reserve"
+
+    @classmethod
+    def find(cls, name: str | None) -> "RunDir":
+        """By default, the latest one under ./runs."""
+        if name is not None:
+            for path in (Path(name), Path("runs", name)):
+                if os.path.exists(path / "run.json") or os.path.exists(path / "report.json"):
+                    return cls(path)
+        found = list(Path(name or "runs").glob("*/run.json"))
+        if not found:
+            raise LaunchError(f"there is no run in {name or './runs'}. Name a run directory.")
+        return cls(max(found, key=lambda path: (read_json(path) or {}).get("created", 0)).parent)
+
+    def info(self) -> dict[str, Any]:
+        return read_json(self.path / "run.json") or {}
+
+    def attempt(self, number: int) -> Path:
+        return self.path / f"attempt_{number}"
+
+    def attempts(self) -> list[int]:
+        suffixes = (path.name.removeprefix("attempt_") for path in self.path.glob("attempt_*"))
+        return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
+
+    def log(self, attempt: int, rank: int, stream: int) -> Path:
+        return self.attempt(attempt) / str(rank) / STREAMS[stream]
+
+    def report(self) -> Report | None:
+        data = read_json(self.path / "report.json")
+        try:
+            return None if data is None else records.load(Report, data)
+        except TypeError as error:
+            raise LaunchError(f"{self.path}/report.json is damaged: {error}.") from None
+
+    def final_report(self) -> Report | None:
+        report = self.report()
+        return report if report and report.final else None
+
+    def write_report(self, report: Report) -> None:
+        self.reserve.unlink(missing_ok=True)  # room for the report, should the disk be full
+        write_json(self.path / "report.json", records.dump(report))
+        if report.final:
+            self.job_file.unlink(missing_ok=True)
+
+    def append_event(self, event: dict[str, Any]) -> None:
+        with self.events.open("a+b") as file:
+            torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            file.write(b"\n" * torn + json.dumps({"format": FORMAT, **event}).encode() + b"\n")
+
+    def read_events(self, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
+        """The whole lines after `offset`, and the offset to go on from."""
+        try:
+            with self.events.open("rb") as file:
+                file.seek(offset)
+                data = file.read()
+        except OSError:
+            return [], offset
+        data, events = data[: data.rfind(b"\n") + 1], []
+        for line in data.splitlines():
+            with contextlib.suppress(ValueError, RecursionError):
+                event = json.loads(line)
+                events += [event] if isinstance(event, dict) and "event" in event else []
+        return events, offset + len(data)
+
+    def request(self, action: str, **fields: object) -> Path:
+        """Ask the running job for something. The file is removed when the job has taken it."""
+        path = self.requests / f"{action}-{time.time_ns()}-{secrets.token_hex(2)}"
+        write_json(path, fields)
+        return path
+
+    def take_requests(self) -> list[tuple[str, dict[str, Any]]]:
+        taken = []
+        with contextlib.suppress(OSError):
+            for name in sorted(os.listdir(self.requests)):
+                if not name.startswith("."):
+                    fields = None
+                    with contextlib.suppress(LaunchError):
+                        fields = read_json(self.requests / name)
+                    os.unlink(self.requests / name)
+                    taken.append((name.partition("-")[0], fields or {}))
+        return taken
+
+    def hold(self, role: str = "alive") -> IO[bytes]:
+        """Show that we are at work here, until the file is closed or we die."""
+        file = (self.path / f".{role}").open("a+b")
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_SH)
+        return file
+
+    def is_held(self, role: str = "alive") -> bool | None:
+        """None where the file system has no locks."""
+        try:
+            with (self.path / f".{role}").open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            return False
+        except OSError:
+            return None
+        return False

@@ -1,0 +1,71 @@
+"""A verdict as text."""
+
+import os
+import re
+import shlex
+import textwrap
+
+from launcher.diagnosis.evidence import Cause
+from launcher.runs.report import Report
+from launcher.worker.ranges import compress, named
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_WIDTH = 100
+
+
+def short(path: str | os.PathLike[str]) -> str:
+    try:
+        return os.fspath(path).removeprefix(os.getcwd() + os.sep)
+    except OSError:
+        return os.fspath(path)
+
+
+def _field(name: str, text: str, wrap: bool = True) -> list[str]:
+    text = text if len(text) < 500 else f"{text[:500]}..."
+    parts = textwrap.wrap(text, _WIDTH - 11, break_long_words=False, break_on_hyphens=False)
+    lines = parts if wrap else [text]
+    return [f"  {name if index == 0 else '':<9}{line}" for index, line in enumerate(lines)]
+
+
+def explain(cause: Cause, full: bool = False, stacks: int = 1) -> list[str]:
+    """Everything after the headline. Unless `full`, it fits on one screen."""
+    lines = _field("what", cause.summary)
+    if place := cause.location:
+        function = f", in {place.function}" if place.function else ""
+        lines += _field("where", f"{short(place.file)}:{place.line}{function}", wrap=False)
+        lines += _field("", f"  {cause.source}", wrap=False) * bool(cause.source)
+    if cause.hosts:
+        more = f" and {len(cause.hosts) - 4} more" * (len(cause.hosts) > 4)
+        lines += _field("host", ", ".join(cause.hosts[:4]) + more)
+    waiting = cause.waiting if full else cause.waiting[:3]
+    for index, group in enumerate(waiting):
+        lines += _field("waiting" * (index == 0), f"{named(group.ranks)} {group.text}")
+    if len(waiting) < len(cause.waiting):
+        rest = [rank for group in cause.waiting[3:] for rank in group.ranks]
+        lines += _field("", f"and ranks {compress(rest)}")
+    own = [group for group in cause.stacks if stacks > 1 or set(group.ranks) & set(cause.ranks)]
+    for group in cause.stacks if full else own[:stacks]:
+        text = group.text.replace(f'File "{os.getcwd()}{os.sep}', 'File "').split("\n")
+        if not full and len(text) > 8:
+            text = ["  ...", *text[-7:]]
+        lines += _field("stack", named(group.ranks))
+        lines += [f"{'':<11}{line if full else line[:200]}" for line in text]
+    if cause.advice:
+        lines += _field("try", cause.advice)
+    return [_CONTROL.sub("?", line) for line in lines]
+
+
+def verdict(report: Report, run_dir: str | os.PathLike[str], full: bool = False) -> str:
+    tries = f" after {report.attempts} attempts" if report.attempts > 1 else ""
+    notes = [line for note in report.notes for line in _field("note", note)]
+    if report.cause is None:
+        return "\n".join([f"launch: succeeded{tries}; logs are in {short(run_dir)}", *notes])
+    cause, folder = report.cause, short(run_dir)
+    kind = f" ({cause.kind})" * (cause.kind != report.state)
+    lines = [f"launch: {report.state}{tries}{kind}, exit code {report.exit_code}"]
+    lines += explain(cause, full) + notes
+    own = os.path.join(folder, f"attempt_{report.attempts - 1}", str((*cause.ranks, "")[0]))
+    lines += _field("logs", own if cause.ranks and os.path.isdir(own) else folder, wrap=False)
+    if len(cause.stacks) > 1 and not full:
+        lines += _field("", f"every stack: launch report --full {shlex.quote(folder)}", wrap=False)
+    return "\n".join(lines)

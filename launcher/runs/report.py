@@ -1,0 +1,55 @@
+"""report.json: how a run ended."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from launcher.diagnosis.describe import signal_name
+from launcher.diagnosis.evidence import Cause, RankEvidence
+
+
+@dataclass(frozen=True)
+class RankResult:
+    rank: int
+    host: str = ""
+    pid: int | None = None
+    exit_code: int | None = None
+    """As `subprocess` gives it: negative for a signal. None if it never ran, or was lost."""
+    signal: str | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    state: str
+    """succeeded, failed or cancelled; or requeued, which a later report replaces."""
+    exit_code: int
+    attempts: int = 0
+    ranks: tuple[RankResult, ...] = ()
+    cause: Cause | None = None
+    notes: tuple[str, ...] = ()
+    run_id: str = ""
+
+    @property
+    def final(self) -> bool:
+        return self.state != "requeued"
+
+
+def make_report(
+    cause: Cause | None,
+    attempts: int,
+    run_id: str,
+    evidence: Iterable[RankEvidence] = (),
+    notes: Iterable[str] = (),
+) -> Report:
+    ranks = tuple(
+        RankResult(
+            rank.rank,
+            rank.host,
+            rank.pid,
+            rank.exit_code,
+            signal_name(-rank.exit_code) if rank.exit_code and rank.exit_code < 0 else None,
+        )
+        for rank in sorted(evidence, key=lambda rank: rank.rank)
+    )
+    state = "succeeded" if cause is None else "cancelled" if cause.kind == "cancelled" else "failed"
+    code = cause.exit_code if cause else 0
+    return Report(state, code, attempts, ranks, cause, tuple(notes), run_id)

@@ -1,0 +1,107 @@
+"""What passes between `launch` and a backend."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from launcher.agent.process import AGENT_COMMAND
+from launcher.config.schema import Config
+from launcher.runs.report import Report
+
+
+@dataclass(frozen=True)
+class Job:
+    """A config that is ready to run: its paths are absolute and its `auto`s are settled."""
+
+    config: Config
+    run_id: str
+    run_dir: str
+    frameworks: tuple[str, ...] = ()
+    secret: str = field(default="", repr=False)
+    code: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def agent_command(self) -> list[str]:
+        """Runs this job's agent on any node that sees the run directory and has us installed."""
+        return [*AGENT_COMMAND, self.run_dir]
+
+    @property
+    def warning_file(self) -> str:
+        """Creating this file warns the job that it will be stopped soon."""
+        return f"{self.run_dir}/requests/warning"
+
+    @property
+    def requeue_file(self) -> str:
+        """Exists when the job has stopped and wants the scheduler to start it again."""
+        return f"{self.run_dir}/.requeue"
+
+    def start_here(self) -> "Submission":
+        """Run the agent on this machine, for as long as this process lives."""
+        from launcher.agent.here import start_here
+
+        return start_here(self)
+
+
+@dataclass(frozen=True)
+class Status:
+    state: Literal["pending", "running", "ended"]
+    reason: str = ""
+    """Why it is pending, or how it ended, in the scheduler's words."""
+    kind: str = "node_lost"
+    """The verdict's kind, should the job have ended without writing a report."""
+
+
+class Submission:
+    """A job that a backend has accepted."""
+
+    handle: Mapping[str, Any] = {}
+    """JSON that is stored in the run directory, for `Backend.attach`."""
+    label: str = ""
+    """What the scheduler calls it: "Slurm job 12"."""
+    node: str | None = None
+    """Set by `Job.start_here`: the one node whose ranks belong on this console."""
+    detached: bool = False
+    """`launch` should return now rather than follow it."""
+
+    def poll(self, soon: bool) -> Status:
+        """Called many times a second, so rate-limit anything costly. `soon` says that the job has
+        written its report, and is about to end."""
+        raise NotImplementedError
+
+    def cancel(self) -> None:
+        """Take the job out of the queue, or end it now."""
+        raise NotImplementedError
+
+    def signal(self, number: int) -> bool:
+        """Pass a signal to the agents. False leaves it to a request in the run directory."""
+        return False
+
+    def pause(self, timeout: float) -> None:
+        """Wait between polls. Return early if there is news."""
+        time.sleep(timeout)
+
+    def messages(self) -> list[str]:
+        """New lines for the user's console."""
+        return []
+
+    def report(self) -> Report | None:
+        """How it ended, if that is not in the run directory."""
+        return None
+
+
+@dataclass(frozen=True)
+class Placement:
+    node_rank: int | None = None
+    nodes: int | None = None
+    """How many nodes were granted. No other will join."""
+    meeting_file: str | None = None
+    """A file that all nodes see, in which the first can publish its address and a free port."""
+
+
+@dataclass(frozen=True)
+class Interruption:
+    kind: str
+    summary: str
+    signal: str = "TERM"
+    requeue: bool = False

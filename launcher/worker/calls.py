@@ -1,0 +1,58 @@
+"""A rank's latest distributed calls, in memory that its agent can read.
+
+The agent needs them most when the rank cannot answer: it is dead, stopped, or holds the GIL.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import mmap
+import os
+
+SLOTS, SLOT_SIZE = 64, 1024
+RUNNING, DONE, FAILED, REFUSED = b"rdfx"
+_STATES = {RUNNING: "pending", DONE: "done", FAILED: "failed"}
+
+
+class CallLog:
+    def __init__(self) -> None:
+        self.fd = -1
+        self.memory: mmap.mmap | bytearray = bytearray(SLOTS * SLOT_SIZE)
+        self.numbers = itertools.count(1)
+
+    def share(self) -> int:
+        self.fd = os.memfd_create("launch-calls")
+        os.ftruncate(self.fd, SLOTS * SLOT_SIZE)
+        self.memory = mmap.mmap(self.fd, SLOTS * SLOT_SIZE)
+        return self.fd
+
+    def begin(
+        self, name: str, group: str, members: str, seq: int, size: str, peer: int, site: str
+    ) -> int:
+        """`seq` counts the group's collectives from 1, and is 0 for point-to-point."""
+        number = next(self.numbers)
+        text = f"r{number}\t{name}\t{group}\t{seq}\t{size}\t{peer}\t{site[-400:]}\t{members}"
+        record = text.encode(errors="replace")
+        if len(record) >= SLOT_SIZE:
+            record = record[: max(0, record.rfind(b",", 0, SLOT_SIZE - 1))]
+        at = number % SLOTS * SLOT_SIZE
+        self.memory[at : at + len(record) + 1] = record + b"\0"
+        return at
+
+    def end(self, at: int, state: int) -> None:
+        self.memory[at] = state
+
+
+def read(memory: bytes) -> list[dict[str, object]]:
+    """Oldest first, as the fields of an Operation. A slot that was being written is skipped."""
+    found = []
+    for at in range(0, len(memory), SLOT_SIZE):
+        if memory[at] in _STATES:
+            text = memory[at + 1 : at + SLOT_SIZE].partition(b"\0")[0].decode(errors="replace")
+            with contextlib.suppress(ValueError):
+                number, name, group, seq, size, peer, site, members = text.split("\t")
+                call = {"name": name, "group": group, "members": members, "seq": int(seq)}
+                call |= {"size": size, "state": _STATES[memory[at]], "site": site}
+                found.append((int(number), call | {"peer": None if peer == "-1" else int(peer)}))
+    return [call for _, call in sorted(found, key=lambda pair: pair[0])]

@@ -1,0 +1,78 @@
+"""Stacks and exceptions as JSON, and which of their frames are the user's own code."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from types import FrameType
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_STDLIB = os.path.dirname(os.__file__) + os.sep
+OURS = [os.path.dirname(os.path.abspath(__file__)) + os.sep]
+
+
+def is_library(path: str) -> bool:
+    installed = f"{os.sep}site-packages{os.sep}" in path or f"{os.sep}dist-packages{os.sep}" in path
+    return installed or path.startswith((_STDLIB, "<frozen", "<string>", *OURS))
+
+
+def _describe(places: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
+    main = getattr(sys.modules.get("__main__"), "__file__", None)
+    package = getattr(sys.modules.get("__main__"), "__package__", None)
+    described = []
+    for frame, line in places[-100:]:
+        path = frame.f_code.co_filename
+        module = str(frame.f_globals.get("__name__"))
+        own = package and module.partition(".")[0] == package.partition(".")[0]
+        if not path.startswith(tuple(OURS)):
+            user = path == main or bool(own) or not is_library(path)
+            function = frame.f_code.co_name
+            described.append({"file": path, "line": line or 0, "function": function, "user": user})
+    return described
+
+
+def stack(frame: FrameType | None) -> list[dict[str, Any]]:
+    """Outermost first."""
+    places = []
+    while frame is not None:
+        places.append((frame, frame.f_lineno))
+        frame = frame.f_back
+    return _describe(places[::-1])
+
+
+def error(exception: BaseException) -> dict[str, Any]:
+    import traceback
+
+    places = list(traceback.walk_tb(exception.__traceback__))
+    callers = stack(places[0][0].f_back) if places else []
+    causes, cause = [], exception.__cause__ or exception.__context__
+    while cause is not None and len(causes) < 8:
+        causes.append(f"{type(cause).__name__}: {_message(cause)}")
+        cause = cause.__cause__ or cause.__context__
+    lines = traceback.format_exception(type(exception), exception, exception.__traceback__)
+    return {
+        "type": type(exception).__name__,
+        "message": _message(exception),
+        "causes": causes,
+        "frames": callers + _describe(places) + _syntax_error_place(exception),
+        "traceback": "".join(lines)[-20_000:],
+        "time": time.monotonic(),
+    }
+
+
+def _message(exception: BaseException) -> str:
+    try:
+        return str(exception)[:4000]
+    except Exception:
+        return "<its message cannot be printed>"
+
+
+def _syntax_error_place(exception: BaseException) -> list[dict[str, Any]]:
+    if not isinstance(exception, SyntaxError) or not exception.filename:
+        return []
+    place = {"file": exception.filename, "line": exception.lineno or 0, "function": "<module>"}
+    return [{**place, "user": not is_library(exception.filename)}]

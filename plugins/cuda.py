@@ -1,0 +1,147 @@
+"""accelerator=cuda. NVML lists the GPUs, and needs no CUDA context to do so."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from launcher.hookspecs import (
+    Accelerator,
+    Config,
+    Device,
+    Finding,
+    Inventory,
+    Provider,
+    Slot,
+    hookimpl,
+    option,
+)
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+_ERROR_HANDLING = {"off": 0, "abort": 1, "clean_up": 2, "exit": 3}
+
+
+@dataclass(frozen=True)
+class Options:
+    nccl_errors: Literal["off", "abort", "clean_up", "exit"] | None = option(
+        None, "CUDA: `TORCH_NCCL_ASYNC_ERROR_HANDLING` 0 to 3; by default inherited, or `abort`."
+    )
+
+
+@dataclass(frozen=True)
+class _Gpu:
+    index: int
+    uuid: str
+    name: str = ""
+    cpus: tuple[int, ...] = ()
+    instances: tuple[str, ...] = ()
+
+
+def _gpus(nvml: Any) -> Iterator[_Gpu]:
+    for index in range(nvml.nvmlDeviceGetCount()):
+        try:
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        except nvml.NVMLError:
+            continue  # one that this container may not use
+        cpus, instances = [], []
+        with contextlib.suppress(nvml.NVMLError):
+            words = nvml.nvmlDeviceGetCpuAffinity(handle, math.ceil((os.cpu_count() or 1) / 64))
+            cpus = [
+                64 * i + bit for i, word in enumerate(words) for bit in range(64) if word >> bit & 1
+            ]
+        with contextlib.suppress(nvml.NVMLError):
+            if nvml.nvmlDeviceGetMigMode(handle)[0] == 1:
+                for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+                    with contextlib.suppress(nvml.NVMLError):
+                        instance = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
+                        instances.append(nvml.nvmlDeviceGetUUID(instance))
+        uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
+        yield _Gpu(index, uuid, name, tuple(cpus), tuple(instances))
+
+
+def _visible(gpus: list[_Gpu], restriction: str | None) -> Inventory:
+    """As CUDA reads the variable: it stops at the first entry that names no device."""
+    devices: list[Device] = []
+    entries = [str(gpu.index) for gpu in gpus] if restriction is None else restriction.split(",")
+    for entry in map(str.strip, entries):
+        named = [
+            gpu
+            for gpu in gpus
+            if entry == str(gpu.index)
+            or (entry.startswith("GPU-") and gpu.uuid.startswith(entry))
+            or (entry.startswith("MIG-") and (entry in gpu.instances or gpu.uuid in entry))
+        ]
+        if len(named) != 1 or any(device.id == entry for device in devices):
+            break
+        gpu = named[0]
+        ids = gpu.instances if gpu.instances and not entry.startswith("MIG-") else (entry,)
+        devices += [Device(each, gpu.name, gpu.cpus) for each in ids]
+    restricted = restriction is not None and len(devices) < len(gpus)
+    return Inventory(tuple(devices), missing=f"{VISIBLE} is {restriction!r}" if restricted else "")
+
+
+class Cuda(Accelerator):
+    name = "cuda"
+    summary = "NVIDIA GPUs and MIG instances, with NCCL's settings."
+    unit = "GPU"
+    options = Options
+    timeout_errors = r"Watchdog caught collective operation timeout|Received a dump signal"
+    peer_errors = r"ncclRemoteError|NCCL communicator was aborted|remote process exited"
+
+    def discover(self, config: Config, environ: Mapping[str, str]) -> Inventory:
+        import pynvml
+
+        try:
+            pynvml.nvmlInit()
+            try:
+                gpus = list(_gpus(pynvml))
+            finally:
+                pynvml.nvmlShutdown()
+        except pynvml.NVMLError as error:
+            return Inventory(missing=f"no NVIDIA driver answers: {error}")
+        return _visible(gpus, environ.get(VISIBLE))
+
+    def imagine(self, config: Config, environ: Mapping[str, str], count: int) -> Inventory:
+        restriction = environ.get(VISIBLE)
+        if restriction and restriction.startswith(("GPU-", "MIG-")):
+            return Inventory(tuple(map(Device, restriction.split(",")[:count])))
+        return _visible([_Gpu(index, "") for index in range(count)], restriction)
+
+    def env(self, slot: Slot) -> dict[str, str]:
+        config, recorder = slot.config, slot.config.flight_recorder
+        own = ",".join(device.id for device in slot.devices)
+        env = {}
+        if "MIG-" in own:
+            # A process can use one MIG instance only, and it is always its device 0.
+            env = {VISIBLE: own, "LOCAL_RANK": "0"}
+        elif config.accelerator.visibility == "own":
+            env = {VISIBLE: own}
+        if config.accelerator.bind_cpus and VISIBLE not in slot.inherited:
+            env |= slot.defaults({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})  # the order that NVML has
+        if handling := self.settings(config).nccl_errors:
+            env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = str(_ERROR_HANDLING[handling])
+        pipe = f"{slot.dump_dir}/nccl_" if recorder.pipe else None
+        watchdog = {
+            "TORCH_NCCL_DUMP_ON_TIMEOUT": int(recorder.enabled and recorder.dump_on_timeout),
+            "TORCH_NCCL_DEBUG_INFO_PIPE_FILE": pipe,
+            "TORCH_NCCL_ENABLE_TIMING": 1 if recorder.timing else None,
+            "TORCH_NCCL_ENABLE_MONITORING": 1 if recorder.heartbeat or pipe else None,
+            "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": recorder.heartbeat
+            and math.ceil(recorder.heartbeat),
+        }
+        return env | slot.defaults(watchdog)
+
+    def examine(self, config: Config) -> Iterator[Finding]:
+        if (
+            os.path.exists("/dev/nvidiactl")
+            and not (found := self.discover(config, os.environ)).devices
+        ):
+            fix = f"Check that nvidia-smi works, and that {VISIBLE} names a GPU."
+            yield Finding(f"there is an NVIDIA device, but no GPU to use: {found.missing}", fix)
+
+
+@hookimpl
+def launch_providers() -> list[Provider]:
+    return [Cuda()]

@@ -1,0 +1,8 @@
+# Four TPU chips, one JAX process each.
+defaults:
+  - override /accelerator: tpu
+  - override /framework: jax
+topology:
+  processes_per_node: 4
+job:
+  command: ["${examples}/jax_regression.py"]
