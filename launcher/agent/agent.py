@@ -127,7 +127,8 @@ class Agent:
     async def _work(self) -> None:
         node, notices, problem = self._describe()
         joining = asyncio.ensure_future(self.meeting.join(node, problem, self._spawn))
-        await asyncio.wait([joining, self.cancelled], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [joining, self.cancelled]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not joining.done():
             joining.cancel()
             return self._end_alone(self.cancelled.result())
@@ -258,8 +259,8 @@ class Agent:
                 continue  # nohup, which ranks inherit from us
             handler = self._interrupt if number in stoppers else self._pass_on
             loop.add_signal_handler(number, handler, number)
-        loop.add_signal_handler(signal.SIGTSTP, lambda: self.attempt and self.attempt.suspend())
-        loop.add_signal_handler(signal.SIGCONT, lambda: self.attempt and self.attempt.resume())
+        for number in (signal.SIGTSTP, signal.SIGCONT):
+            loop.add_signal_handler(number, self._pass_on, number)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         self.lifeline.watch(self._kill, lambda: self._cancel(signal.SIGTERM, "`launch` was killed"))
 

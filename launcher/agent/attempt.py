@@ -149,6 +149,8 @@ class Attempt:
 
     def pass_on(self, number: int) -> None:
         """Only to ranks that handle it: it would kill any other."""
+        if number in (signal.SIGTSTP, signal.SIGCONT):
+            return self.suspend() if number == signal.SIGTSTP else self.resume()
         deaf = []
         for rank in (rank for rank in self.ranks if rank.running):
             handlers = [each for each in rank.targets() if tree.catches(each, number)]

@@ -8,6 +8,7 @@ import select
 import signal
 import subprocess
 import sys
+from typing import Any
 
 from launcher import records
 from launcher.agent.guard import Guard
@@ -57,7 +58,7 @@ class _GuardProcess(Submission):
 def stand_guard(where: str) -> int:
     agent = AgentProcess(stdin=subprocess.DEVNULL)
     tied = where == "-"
-    orders = (
+    orders: dict[str, Any] = (
         json.loads(sys.stdin.readline()) if tied else {"job": read_json(RunDir(where).job_file)}
     )
     if orders["job"] is None:

@@ -104,7 +104,8 @@ class Rank:
             snapshot = snapshot | {"error": None}  # a Python that the wrapper has got over
         stopped = any(map(tree.is_stopped, self.targets()))
         if stopped or dumped is not None or (link and not link.open and snapshot.get("asked")):
-            snapshot = {"joined": snapshot.get("joined", False)}  # the rest is out of date
+            lasting = ("joined", "left_at", "error", "exit_stack")  # the rest is out of date
+            snapshot = {key: snapshot[key] for key in lasting if key in snapshot}
         try:
             seen = records.load(RankEvidence, snapshot | {"rank": self.plan.rank})
         except TypeError:

@@ -50,7 +50,7 @@ class Template:
         words = ranks[0].plan.command
         command = as_python(words, plan.python)
         assert command is not None
-        _check_interpreter(command, plan.cwd, inherited | ranks[0].plan.env)
+        _check_interpreter(command, plan.cwd, {**inherited, **ranks[0].plan.env})
         everyone = (*plan.ranks, *later.ranks)
         common = dict(set.intersection(*(set(rank.env.items()) for rank in everyone)))
         common = {name: value for name, value in common.items() if name not in _CHANGING}

@@ -38,7 +38,8 @@ def agreed_settings(job: Job) -> dict[str, str]:
 
 
 def node_lost(layout: Layout, indices: list[int], how: str, advice: str = "") -> Cause:
-    ranks, first = [], 0
+    ranks: list[int] = []
+    first = 0
     for index, node in enumerate(layout.nodes):
         ranks += range(first, first + node.processes) if index in indices else []
         first += node.processes

@@ -10,7 +10,8 @@ from launcher.diagnosis.evidence import Cause, Error, Frame, Location, RankEvide
 from launcher.worker.ranges import named
 
 _ADVICE = {
-    "exception": "Fix the error above; the other ranks only failed or stopped because of it.",
+    "exception": "Fix this error first: it came before any that other ranks show.",
+    "start_failed": "Check job.command, job.python and job.cwd on that node.",
     "exit": "Read the end of that rank's stderr.log for why it chose to exit.",
     "signal": "A crash in native code: check the libraries called from that line.",
     "out_of_memory": "Ask for more memory, or lower the batch size or the DataLoader's workers.",
@@ -53,6 +54,14 @@ def _when(rank: RankEvidence) -> tuple[float, int]:
     return (rank.error.time if rank.error else rank.ended_at or 0), rank.rank
 
 
+def _left(rank: RankEvidence) -> float | None:
+    """When it left the job of its own accord, if it did."""
+    error = rank.error or rank.last_failure
+    if error and error.blame != "own":
+        return rank.left_at if rank.left_at is not None and rank.left_at < error.time else None
+    return rank.left_at if rank.left_at is not None or rank.exit_code != 0 else rank.ended_at or 0
+
+
 def _place(frames: Sequence[Frame]) -> Frame | None:
     return next((frame for frame in reversed(frames) if frame.user), None)
 
@@ -79,15 +88,7 @@ class _Case:
         if not failed and not self.waits:
             return None
         awaited = [self.known(number) for number in sorted(waits.roots(self.waits))]
-        # Without positions, any rank that left before the first error may be the reason for it.
-        first = _when(self.victims[0])[0] if self.victims else 0
-        gone = [
-            rank
-            for rank in awaited or self.ranks
-            if (rank.exit_code == 0 or rank.left_at is not None)
-            and not waits.is_victim(rank)
-            and (awaited or (rank.left_at or rank.ended_at or 0) < first)
-        ]
+        gone = [r for r in awaited if _left(r) is not None] if awaited else self.left_before_errors()
         if raising := [r for r in gone if r.handling and r.handling.blame == "own"]:
             cause = self.failure([dataclasses.replace(r, error=r.handling) for r in raising])
             return dataclasses.replace(cause, certain=False)  # it may yet say so itself
@@ -111,9 +112,19 @@ class _Case:
             calls = describe.calls({n: wait.operation for n, wait in self.waits.items()})
             cause = self.cause("hang", map(self.known, self.waits), f"{calls}, and it does not end")
             return dataclasses.replace(cause, advice=_NETWORK, certain=False)
-        if silent := [rank for rank in self.ranks if not has_failed(rank)]:
+        if silent := [rank for rank in self.ranks if rank.left_at is None]:
             return self.hang(silent)
         return self.failure(failed)
+
+    def left_before_errors(self) -> list[RankEvidence]:
+        """Where no positions are known, as with JAX, these may be the reason for the errors."""
+        left = {rank.rank: when for rank in self.ranks if (when := _left(rank)) is not None}
+        hurt = [_when(rank)[0] for rank in self.victims if rank.rank not in left]
+        if not hurt or ("timeout" in self.blames and 2 * len(left) > len(self.ranks)):
+            return []  # most had finished, and gave up waiting for the rest
+        # An exit is seen only when the kernel has finished with it, which may be after its effects.
+        before = [n for n, when in left.items() if when < min(hurt)]
+        return [self.known(n) for n in before or [n for n in left if left[n] < min(hurt) + 2]]
 
     def known(self, number: int) -> RankEvidence:
         return self.by_number.get(number) or RankEvidence(number)
@@ -125,8 +136,7 @@ class _Case:
         exit_code = code if code > 0 else 128 - code
         if first.start_error:
             summary = f"{who} could not be started: {first.start_error}"
-            advice = "Check job.command, job.python and job.cwd on that node."
-            return self.cause("start_failed", culprits, summary, advice=advice)
+            return self.cause("start_failed", culprits, summary)
         if first.error and not first.out_of_memory:
             summary = f"{who} raised {describe.headline(first.error)}"
             return self.cause("exception", culprits, summary, exit_code=exit_code)

@@ -82,7 +82,7 @@ def find_waits(ranks: Sequence[RankEvidence]) -> dict[int, Wait]:
             call = rank.calls[-1]
         # gloo marks a collective that failed as complete, so for a victim the last one counts.
         pending = [each for each in rank.operations if each.state != "done"]
-        operation = (pending or [*rank.operations][-1:] * victim or [None])[-1]
+        operation = next(reversed(pending or (rank.operations if victim else ())), None)
         if direct := next((each for each in (call, operation) if each and not each.seq), None):
             others = members(direct.members) if direct.peer is None else frozenset([direct.peer])
             waits[rank.rank] = Wait(direct, others - {rank.rank})

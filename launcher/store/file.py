@@ -18,7 +18,8 @@ _BOOKKEEPING = (b"/refcount/", b"/cleanup/")
 
 def parse(data: bytes) -> tuple[list[tuple[bytes, bytes]], int]:
     """The whole records in `data`, and how many bytes they take."""
-    records, done = [], 0
+    records: list[tuple[bytes, bytes]] = []
+    done = 0
     while True:
         parts, at = [], done
         for _ in range(2):

@@ -49,7 +49,8 @@ def error(exception: BaseException) -> dict[str, Any]:
 
     places = list(traceback.walk_tb(exception.__traceback__))
     callers = stack(places[0][0].f_back) if places else []
-    causes, cause = [], exception.__cause__ or exception.__context__
+    causes: list[str] = []
+    cause = exception.__cause__ or exception.__context__
     while cause is not None and len(causes) < 8:
         causes.append(f"{type(cause).__name__}: {_message(cause)}")
         cause = cause.__cause__ or cause.__context__

@@ -46,7 +46,7 @@ class Observer:
         self._calls = calls.CallLog()
         self._imports = ImportWatcher()
         self._link: socket.socket | None = None
-        self._lock = _thread.RLock()  # type: ignore[attr-defined]
+        self._lock = _thread.RLock()
         self._main_thread = _thread.get_ident()
         self._closed = False
         self._left_at: float | None = None
@@ -121,7 +121,7 @@ class Observer:
         os.register_at_fork(after_in_child=self._in_child)
         # Before any import, so that libraries which wrap these or keep a reference get ours.
         self._excepthook, sys.excepthook = sys.excepthook, self._on_exception
-        self._sys_exit, sys.exit = sys.exit, self._on_exit  # type: ignore[assignment]
+        self._sys_exit, sys.exit = sys.exit, self._on_exit
 
     def start(self) -> None:
         """The first Python in a rank's process tree speaks for it, until another calls `join`."""
@@ -173,7 +173,7 @@ class Observer:
                         self._send("snapshot", asked=True, **self._snapshot(request == b"d"))
 
     def _in_child(self) -> None:
-        self._lock = _thread.RLock()  # type: ignore[attr-defined]
+        self._lock = _thread.RLock()
         if self._link is not None:
             self._link.close()
             self._link, self._calls = None, calls.CallLog()
@@ -184,7 +184,8 @@ class Observer:
         operations = []
         with contextlib.suppress(Exception):
             operations = self.operations(dump)
-        handled = getattr(sys, "_current_exceptions", dict)().get(self._main_thread)
+        by_thread: dict[int, Any] = getattr(sys, "_current_exceptions", lambda: {})()
+        handled = by_thread.get(self._main_thread)
         handled = handled[1] if isinstance(handled, tuple) else handled
         return {
             "stack": frames.stack(sys._current_frames().get(self._main_thread)),

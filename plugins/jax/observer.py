@@ -27,6 +27,7 @@ def _wrap(observer: Observer, module: Any) -> None:
     original, shutdown = module.initialize, module.State.shutdown
     parameters = list(inspect.signature(original).parameters)
     abandoned: list[object] = []
+    gloo = _Gloo()
 
     @functools.wraps(original)
     def initialize(*args: Any, **kwargs: Any) -> Any:
@@ -42,7 +43,7 @@ def _wrap(observer: Observer, module: Any) -> None:
                 ours["coordinator_bind_address"] = address
         ours["coordinator_address"] = address
         arguments = {name: value for name, value in ours.items() if name in parameters} | given
-        _choose_interface(module, os.environ.get("GLOO_SOCKET_IFNAME") or job["interface"])
+        gloo.watch(os.environ.get("GLOO_SOCKET_IFNAME") or job["interface"])
         on_term = signal.getsignal(signal.SIGTERM)
         observer.join()
         members = f"0-{arguments['num_processes'] - 1}"
@@ -55,10 +56,16 @@ def _wrap(observer: Observer, module: Any) -> None:
             raise
         observer.end(call)
         observer.joined = True
+        atexit.register(before_exit)  # ahead of JAX's own handler, which discards the devices
         if not job["swallow_sigterm"] and on_term is not None:
             with contextlib.suppress(ValueError):  # off the main thread
                 signal.signal(signal.SIGTERM, on_term)
         return result
+
+    def before_exit() -> None:
+        observer.report()
+        if not observer.failed and module.global_state.client is not None:
+            gloo.finish_dispatched_work()
 
     @functools.wraps(shutdown)
     def leave(state: Any) -> None:
@@ -69,7 +76,9 @@ def _wrap(observer: Observer, module: Any) -> None:
                 # The exit barrier would hold us until peers that wait for us have come to it.
                 abandoned.extend([state.client, state.service, state.preemption_sync_manager])
                 state.client = state.service = state.preemption_sync_manager = None
-                atexit._run_exitfuncs  # placeholder
+            else:
+                with contextlib.suppress(Exception):
+                    gloo.hang_up()
         shutdown(state)
 
     module.initialize, module.State.shutdown = initialize, leave
@@ -91,9 +100,58 @@ def _await_coordinator(arguments: dict[str, Any]) -> None:
         time.sleep(0.01)
 
 
-def _choose_interface(module: Any, interface: str) -> None:
-    """JAX's gloo listens on whatever the host name resolves to, which other nodes may not reach."""
-    library = sys.modules["jaxlib._jax"] if "jaxlib._jax" in sys.modules else None
-    make = getattr(library, "make_gloo_tcp_collectives", None)
-    if make and interface:
-        library.make_gloo_tcp_collectives = functools.partial(make, interface=interface)  # type: ignore[union-attr]
+class _Gloo:
+    """The connections behind JAX's CPU collectives."""
+
+    def __init__(self) -> None:
+        self.pollers: set[str] = set()
+        self.finished = False
+
+    def watch(self, interface: str) -> None:
+        library: Any = sys.modules.get("jaxlib._jax")
+        if not (make := getattr(library, "make_gloo_tcp_collectives", None)):
+            return
+
+        def make_collectives(*args: Any, **kwargs: Any) -> Any:
+            # Left alone, it listens where the host name resolves to, which may be out of reach.
+            chosen = {"interface": interface} if interface and len(args) < 2 else {}
+            before = _pollers()
+            collectives = make(*args, **chosen | kwargs)
+            self.pollers |= _pollers() - before
+            return collectives
+
+        library.make_gloo_tcp_collectives = make_collectives
+
+    def finish_dispatched_work(self) -> None:
+        """A collective whose result nobody awaited may still be running."""
+        with contextlib.suppress(Exception):
+            jax, numpy = sys.modules["jax"], sys.modules["numpy"]
+            if self.pollers and sys.modules["jax._src.xla_bridge"].backends_are_initialized():
+                for device in jax.local_devices(backend="cpu"):
+                    # Large enough to queue behind the rest, where a trivial one would run inline.
+                    square = jax.device_put(numpy.ones((128, 128), "float32"), device)
+                    (square @ square).block_until_ready()
+                self.finished = True
+
+    def hang_up(self) -> None:
+        """Close them, as a torch rank's exit would. A peer that still needs this process then
+        fails at once, rather than when the exit barrier times out; any other never notices."""
+        import socket
+
+        self.finish_dispatched_work()
+        for poller in self.pollers if self.finished else ():
+            with open(f"/proc/self/fdinfo/{poller}") as info:
+                watched = [int(line.split()[1]) for line in info if line.startswith("tfd:")]
+            for fd in watched:
+                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as sock:
+                    sock.getpeername()  # skips the listener
+                    sock.shutdown(socket.SHUT_WR)
+
+
+def _pollers() -> set[str]:
+    """gloo keeps all its sockets in one epoll set, which is how we know them from the script's."""
+    found = set()
+    for fd in os.listdir("/proc/self/fd") if sys.platform == "linux" else ():
+        with contextlib.suppress(OSError):
+            found |= {fd} if "eventpoll" in os.readlink(f"/proc/self/fd/{fd}") else set()
+    return found

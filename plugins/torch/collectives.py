@@ -81,10 +81,10 @@ class Collectives:
             world = max(given.get("world_size", -1), 0) or int(os.environ["WORLD_SIZE"])
             group, members = "init", f"0-{world - 1}"
         elif name == "new_group":
-            ranks = given.get("ranks")
-            if ranks is not None and self.c10d.get_rank() not in ranks:
+            ranks = given.get("ranks") or self.group(None)[1]
+            if self.c10d.get_rank() not in ranks:
                 return None
-            group, members = name, self.observer.members(ranks) if ranks else self.group(None)[2]
+            group, members = name, self.observer.members(ranks)
         elif name in _OTHERS:
             if name == "destroy_process_group" and given.get("group") is None:
                 self.groups_by_name()

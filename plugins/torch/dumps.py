@@ -23,7 +23,8 @@ class _DataOnly(pickle.Unpickler):
 
 def _salvage(data: bytes) -> dict[str, Any]:
     """The whole entries of a JSON dump that was cut short."""
-    text, entries = data.decode(errors="replace"), []
+    text = data.decode(errors="replace")
+    entries: list[Any] = []
     start = re.search(r'"entries"\s*:\s*\[', text)
     at, decoder, gap = (
         start.end() if start else len(text),

@@ -1,0 +1,91 @@
+"""Turn a function into a script that ranks can run, and read back what it returned."""
+
+import dis
+import io
+import pickle
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from launcher.errors import LaunchError
+from launcher.runs.directory import RunDir
+from launcher.runs.report import Report
+
+
+@dataclass(frozen=True)
+class Packed:
+    files: dict[str, bytes]
+    modules: frozenset[str]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes the modules that unpickling will import."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.modules: dict[str, None] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if isinstance(value, types.ModuleType):
+            self.modules[value.__name__] = None
+        elif reduced is NotImplemented and isinstance(value, type | types.FunctionType):
+            self.modules[value.__module__] = None
+        return reduced
+
+
+def _imports(code: types.CodeType, leading: bool) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            yield instruction.argval
+        elif leading and instruction.opname.startswith(("CALL", "STORE_SUBSCR", "STORE_ATTR", "POP_JUMP")):
+            return
+
+
+def pack(call: dict[str, Any]) -> Packed:
+    """`call` is what worker/call.py reads."""
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer)
+    try:
+        pickler.dump(call)
+    except Exception as error:
+        raise LaunchError(
+            f"the function or its arguments cannot be sent to the ranks: {error}. Make such "
+            "objects inside the function instead."
+        ) from None
+    code = getattr(call.get("function"), "__code__", None) or compile("", "", "exec")
+    local = [*_imports(code, leading=True)]
+    names = [name for name in (*pickler.modules, *local) if name != "__main__"]
+    # The script is read by warm start, which preloads what it imports and judges by what it names.
+    lines = [
+        f"try:\n    import {name}\nexcept ImportError:\n    pass"
+        for name in names
+        if all(part.isidentifier() for part in name.split(".")) and "cloudpickle" not in name
+    ]
+    settings = [c for c in code.co_consts if isinstance(c, str) and c.isidentifier() and c.isupper()]
+    lines.append(f"# The function names: {' '.join(code.co_names)} {settings}")
+    lines.append(f"__import__('_launch_worker.call').call.main(__file__, {cloudpickle.__file__!r})")
+    modules = frozenset(name.partition(".")[0] for name in (*names, *_imports(code, leading=False)))
+    return Packed({"main.py": "\n".join(lines).encode() + b"\n", "call.pkl": buffer.getvalue()}, modules)
+
+
+def collect(run: RunDir, report: Report) -> dict[int, Any]:
+    """By rank. A rank that called sys.exit(0), or ran on a node with another disk, has none."""
+    values = {}
+    for rank in report.ranks:
+        path = Path(run.attempt(report.attempts - 1), str(rank.rank), "result.pkl")
+        try:
+            with path.open("rb") as file:
+                values[rank.rank] = pickle.load(file)
+            path.unlink()
+        except FileNotFoundError:
+            values[rank.rank] = None
+        except Exception as error:
+            raise LaunchError(
+                f"what rank {rank.rank} returned cannot be loaded here: {error!r}. It is in {path}."
+            ) from error
+    return values

@@ -1,0 +1,101 @@
+"""A job that runs on behalf of a Python program: the command line's steps, without its signal
+handlers, and with the guard in a process of its own."""
+
+import codecs
+import os
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from launcher.config.compose import compose
+from launcher.config.overrides import Override, expand
+from launcher.config.values import placeholder
+from launcher.errors import LaunchError
+from launcher.planning.prepare import check_runnable, prepare
+from launcher.registry import installed
+from launcher.runs import attend, create
+from launcher.runs.console import Console, Sink
+from launcher.runs.directory import RunDir, write_file
+from launcher.runs.follow import Follower
+from launcher.runs.report import Report
+from launcher.submission import Job
+from launcher.worker.frames import is_library
+
+GENERATED_MAIN = f"{placeholder('run_dir')}/call/main.py"
+
+
+def configure(
+    command: Sequence[str],
+    overrides: Sequence[str] = (),
+    recipe: str | None = None,
+    implied: Mapping[str, object] = {},
+    modules: frozenset[str] = frozenset(),
+) -> Job:
+    if isinstance(overrides, str):
+        raise LaunchError(f"overrides is a list of KEY=VALUE strings. Write [{overrides!r}].")
+    words = [f"+recipe={recipe}"] * bool(recipe) + list(overrides)
+    first = [Override(key, value) for key, value in implied.items()]
+    config = compose(installed(), expand(words, False)[0], None, command, first)
+    return prepare(config, installed(), modules)
+
+
+def search_path() -> str:
+    """What the caller has added to sys.path, so that ranks can import what it can."""
+    own = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    kept = [path for path in own if os.path.exists(path) and not is_library(path + os.sep)]
+    return os.pathsep.join(dict.fromkeys(kept))
+
+
+def _python_sink(name: str) -> Sink:
+    """Through sys.stdout rather than the descriptor, which a notebook would not show."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def write(data: bytes) -> None:
+        if stream := getattr(sys, name):
+            stream.write(decoder.decode(data))
+            stream.flush()
+
+    return write
+
+
+class Running:
+    def __init__(
+        self,
+        job: Job,
+        files: Mapping[str, bytes] = {},
+        show: bool = True,
+        prefixes: Callable[[int, int], str] | None = None,
+    ) -> None:
+        """`files` go into the run directory's `call` folder before the job starts."""
+        check_runnable(job, installed())
+        create.check_free(job)
+        self.job = create.create(job, installed().backend(job.config.backend.name).remote)
+        self.run = RunDir(self.job.run_dir)
+        for name, data in files.items():
+            Path(self.run.path, "call").mkdir(exist_ok=True)
+            write_file(self.run.path / "call" / name, data, private=True)
+        submission = attend.submit(self.job, installed(), [])
+        console = Console(_python_sink("stdout"), _python_sink("stderr"), False, False)
+        follower = Follower(self.run, console, job.config.logs, submission.node, True, prefixes)
+        self.attendant = attend.Attendant(self.run, submission, follower if show else None)
+
+    def poll(self, timeout: float = 0.02) -> Report | None:
+        if report := self.attendant.poll(timeout):
+            self.attendant.printer.join()
+        return report
+
+    def wait(self) -> Report:
+        """Whatever interrupts the caller, such as Ctrl-C, ends the job first."""
+        try:
+            while not (report := self.poll()):
+                pass
+        except BaseException:
+            self.stop(signal.SIGINT)
+            raise
+        return report
+
+    def stop(self, number: int = signal.SIGTERM) -> Report:
+        if self.poll(0) is None:
+            self.attendant.stop(number)
+        return self.wait()

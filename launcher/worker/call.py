@@ -1,0 +1,46 @@
+"""Run the function, or become the program, that `launcher.run` or `launcher.elastic` packed."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import pickle
+import signal
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def _cloudpickle(callers_copy: str) -> Any:
+    """The ranks' Python may have none of its own."""
+    if importlib.util.find_spec("cloudpickle") is None:
+        spec: Any = importlib.util.spec_from_file_location("cloudpickle", callers_copy)
+        sys.modules["cloudpickle"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["cloudpickle"])
+    return importlib.import_module("cloudpickle")
+
+
+def main(script: str, cloudpickle_file: str) -> None:
+    folder = os.environ["LAUNCH_RANK_DIR"]
+    rank = int(os.path.basename(folder))
+    cloudpickle = _cloudpickle(cloudpickle_file)
+    with open(os.path.join(os.path.dirname(script), "call.pkl"), "rb") as file:
+        call = pickle.load(file)
+    os.environ.update(call.get("envs", {}).get(rank, {}))
+    args = call["args"][rank] if isinstance(call["args"], dict) else call["args"]
+    if "program" in call:
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that
+            signal.signal(number, signal.SIG_DFL)
+        os.environ.pop("LAUNCH_OBSERVED", None)
+        os.execvp(call["program"], [call["program"], *map(str, args)])
+    value = call["function"](*args, **call.get("kwargs", {}))
+    with open(os.path.join(folder, "result.pkl"), "wb") as result:
+        try:
+            cloudpickle.dump(value, result)
+        except OSError:
+            raise
+        except Exception as error:
+            problem = f"the value that rank {rank} returned cannot be pickled: {error}"
+            raise pickle.PicklingError(problem) from None

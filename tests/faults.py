@@ -1,0 +1,89 @@
+"""A DDP training loop with one planted fault, on rank 1: `faults.py FAULT`.
+
+A comment that names a fault marks the line that its verdict must point to.
+"""
+
+import datetime
+import os
+import re
+import signal
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+fault = sys.argv[1]
+rank = int(os.environ["RANK"])
+culprit = rank == 1
+timeout = datetime.timedelta(seconds=5 if fault == "torch_times_out" else 600)
+
+
+def go_wrong():
+    if fault == "raises":
+        {}["missing"]  # raises
+    if fault == "exits":
+        sys.exit(9)  # exits
+    if fault == "aborts":
+        os.abort()  # aborts
+    if fault == "spins":
+        while True: pass  # spins  # fmt: skip  # noqa: E701
+    if fault == "holds_the_gil":
+        re.match("(a+)+$", "a" * 80 + "b")  # holds_the_gil
+    if fault == "is_stopped":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    if fault == "torch_times_out":
+        time.sleep(600)  # torch_times_out
+    if fault == "calls_another":
+        dist.barrier()  # calls_another
+    if fault == "waits_elsewhere":
+        dist.barrier(pairs[0])  # waits_elsewhere
+
+
+def step(number):
+    now = number == 2
+    if now and culprit:
+        go_wrong()
+    if now and fault == "all_raise":
+        dist.barrier()
+        raise OSError("no data")  # all_raise
+    if now and fault == "never_sends":
+        time.sleep(600 * culprit)  # never_sends
+        if rank == 0:
+            dist.irecv(torch.ones(1), src=1).wait()
+    if now and fault == "blocks_a_chain":
+        time.sleep(600 * culprit)  # blocks_a_chain
+        if rank < 2:
+            dist.barrier(pairs[0])
+        if rank in (0, 2):
+            dist.barrier(pairs[1])
+    if now and fault == "another_shape":
+        dist.all_reduce(torch.ones(2 if culprit else 64))  # another_shape
+    model(torch.ones(2)).sum().backward()
+
+
+time.sleep(600 * (culprit and fault == "never_joins"))  # never_joins
+dist.init_process_group("gloo", timeout=timeout)
+pairs = [dist.new_group([0, 1]), dist.new_group([0, 2])]
+
+
+class Model(torch.nn.Linear):
+    """Reduces its gradients from C++ as DDP does, without the seconds that DDP takes to import."""
+
+    def forward(self, batch):
+        output = super().forward(batch)
+        reducer.prepare_for_backward([])
+        return output
+
+
+model = Model(2, 1, bias=False)
+reducer = dist.Reducer([model.weight], [[0]], [1 << 20], dist.group.WORLD)
+try:
+    for number in range(3 if culprit and fault == "ends_early" else 4):
+        step(number)
+    if fault == "cleans_up_slowly" and culprit:
+        raise ValueError("bad metric")  # cleans_up_slowly
+    dist.barrier()
+finally:
+    dist.destroy_process_group()
+    time.sleep(600 * (culprit and fault == "cleans_up_slowly"))

@@ -1,0 +1,224 @@
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from harness import wait_until
+
+SAVES = """
+import os, signal, subprocess, sys, time
+worker = subprocess.Popen(["sleep", "600"])
+subprocess.Popen(["setsid", "-f", "sleep", "600"]).wait()
+def save(number, frame):
+    time.sleep(0.3)
+    print("saved on", signal.Signals(number).name, "with worker", worker.poll())
+    sys.exit(0)
+for name in ("TERM", "INT", "HUP", "QUIT"):
+    if signal.getsignal(getattr(signal, "SIG" + name)) != signal.SIG_IGN:
+        signal.signal(getattr(signal, "SIG" + name), save)
+if os.environ["RANK"] == "0":
+    signal.signal(signal.SIGUSR1, lambda *_: print("got USR1"))
+print("ready")
+time.sleep(600)
+"""
+DEAF = "import signal, time\nfor n in (2, 15): signal.signal(n, lambda *_: print('ignored'))\nprint('ready')\ntime.sleep(600)"
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"])
+def test_ranks_get_the_signal_first_and_time_to_save(launch, name):
+    run = launch.start("--", launch.write("t.py", SAVES), ranks=2, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)).until("ready", 2)
+    run.send(signal.Signals[name])
+    run.wait(128 + signal.Signals[name])
+    assert not launch.processes() and run.report["state"] == "cancelled"
+    assert run.out.count(f"saved on {name} with worker None") == 2
+
+
+def test_python_behind_a_shell_script_gets_to_save(launch):
+    launch.write("t.py", SAVES)
+    launch.write("go.sh", f"#!/bin/bash\n{sys.executable} t.py\necho after")
+    run = launch.start("--", "./go.sh", ranks=2).until("ready", 2)
+    run.send(signal.SIGTERM)
+    assert run.wait(143).out.count("saved on SIGTERM with worker None") == 2
+
+
+def test_a_deaf_rank_is_killed_after_the_grace(launch):
+    run = launch.start("timeouts.shutdown=0.5", "--", launch.write("t.py", DEAF)).until("ready")
+    run.send(signal.SIGTERM)
+    assert run.wait(143).report["ranks"][0]["signal"] == "SIGKILL"
+
+
+def test_a_second_ctrl_c_kills_at_once(launch):
+    run = launch.start("timeouts.shutdown=1h", "--", launch.write("t.py", DEAF)).until("ready")
+    run.send(signal.SIGINT)
+    run.until("ignored").send(signal.SIGINT)
+    assert run.wait(130).report["ranks"][0]["signal"] == "SIGKILL"
+
+
+def test_usr1_and_hup_under_nohup_end_nothing(launch):
+    run = launch.start("--", launch.write("t.py", SAVES), ranks=2, before=["nohup"]).until("ready", 2)
+    run.send(signal.SIGHUP)
+    os.kill(run.pids()[1], signal.SIGHUP)
+    run.send(signal.SIGUSR1)
+    run.until("got USR1").until("no handler").send(signal.SIGTERM)
+    assert run.wait(143).out.count("saved on SIGTERM") == 2
+
+
+def test_the_job_timeout(launch):
+    run = launch("timeouts.job=1s", "--", "sleep", "600", code=124)
+    assert run.cause["kind"] == "timeout" and run.report["ranks"][0]["signal"] == "SIGTERM"
+
+
+@pytest.mark.parametrize("victim", ["launch", "agent"])
+def test_nothing_survives_a_kill_9(launch, victim):
+    run = launch.start("--", launch.write("t.py", SAVES), ranks=2).until("ready", 2)
+    (run.process if victim == "launch" else run.agent()).kill()
+    wait_until(lambda: not launch.processes())
+    assert run.cause["ranks"] == [] and "killed" in run.cause["summary"]
+
+
+def test_when_both_are_killed_the_ranks_die_and_status_says_so(launch):
+    run = launch.start("--", launch.write("t.py", DEAF), ranks=2).until("ready", 2)
+    agent = run.agent()
+    agent.suspend()
+    run.process.kill()
+    agent.kill()
+    wait_until(lambda: not launch.processes())
+    assert "launcher died" in launch.cli("status", run.dir).out
+
+
+def test_strays_are_removed_after_a_success_too(launch):
+    run = launch("--", "bash", "-c", "exec > >(tee copy); setsid -f sleep 600; echo done")
+    assert not launch.processes() and run.log() == "done\n"
+
+
+def test_one_failure_ends_the_others_with_its_exit_code(launch):
+    run = launch("--", "sh", "-c", '[ $RANK = 1 ] && { echo "disk on fire" >&2; exit 7; }; sleep 600', ranks=3, code=7)
+    assert run.blame == ("exit", [1]) and "disk on fire" in run.err.split("launch: failed")[1]
+    assert [rank["exit_code"] for rank in run.report["ranks"]] == [-15, 7, -15]
+
+
+def test_a_program_that_cannot_start(launch):
+    run = launch("--", f"./{launch.write('bad', '#!/no/interpreter')}", code=1)
+    assert run.blame == ("start_failed", [0])
+
+
+def test_twenty_jobs_at_once_do_not_collide(launch):
+    runs = [launch.spawn([launch.command, "+recipe=hello", "topology.processes_per_node=2"]) for _ in range(20)]
+    assert all(run.wait(0).out.count("we count 3") == 2 for run in runs)
+    assert len(list(Path("runs").iterdir())) == 20
+
+
+def test_one_node_listens_on_loopback_only(launch):
+    run = launch.start("--", "sleep", "600")
+    run.pids()
+    assert [c.laddr.ip for c in run.agent().net_connections() if c.status == "LISTEN"] == ["127.0.0.1"]
+    assert not [m.path for m in run.agent().memory_maps() if "torch" in m.path or "yaml" in m.path]
+    run.send(signal.SIGTERM)
+
+
+def test_restarts_get_a_fresh_store_and_folder(launch):
+    launch.write(
+        "t.py",
+        """
+        import os
+        from launcher.store import connect
+        store = connect()
+        print(store.add(os.environ["RANK"], 1), os.environ["LAUNCH_RUN_ID"])
+        store.wait(["0", "1"])
+        exit(os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] != "2")
+        """,
+    )
+    for store in ("tcp", "file"):
+        run = launch("restart.max=5", f"store={store}", "run.id=me", "--", "t.py", ranks=2)
+        assert run.report["attempts"] == 3 and {run.log(1, attempt=n) for n in range(3)} == {"1 me\n"}
+        assert "restart 2 of 5" in run.err and not list(run.dir.glob("store*"))
+
+
+@pytest.mark.parametrize(
+    ("words", "source", "attempts", "note"),
+    [
+        ("restart.max=4", "exit(3)", 5, "all 4 restarts"),
+        ("restart.max=4 restart.exit_codes=[4]", "exit(3)", 1, "restart.exit_codes"),
+        ("restart.max=4 restart.kinds=[signal,hang]", "exit(3)", 1, "restart.kinds"),
+        ("restart.max=9", "import absent", 3, "in the same way"),
+    ],
+)
+def test_restarts_have_limits(launch, words, source, attempts, note):
+    run = launch(*words.split(), "--", launch.write("t.py", source), ranks=2, code=None)
+    assert run.report["attempts"] == attempts and note in run.report["notes"][0]
+
+
+def test_restarts_leak_nothing(launch):
+    launch.write("t.py", "import os, time\nn = int(os.environ['LAUNCH_ATTEMPT'])\nprint('at', n, '.')\nwhile n in (2, 20) and not os.path.exists(str(n)): time.sleep(.01)\nexit(n < 20)")
+    run, counts = launch.start("restart.max=20", "--", "t.py"), []
+    for attempt in (2, 20):
+        run.until(f"at {attempt} .")
+        counts.append([process.num_fds() for process in sorted(launch.processes(), key=lambda p: p.create_time())])
+        Path(str(attempt)).touch()
+    assert len(counts[0]) == len(counts[1]) and sum(counts[1]) <= sum(counts[0]) + 4
+    run.wait(0)
+
+
+def test_killed_at_random_it_ends_with_the_same_weights(launch):
+    disturbed, calm = (launch("+recipe=elastic", f"job.args.kill={chance}") for chance in (0.15, 0))
+    assert disturbed.report["attempts"] > 1 == calm.report["attempts"]
+    assert disturbed.out.splitlines()[-1] == calm.out.splitlines()[-1]
+
+
+CHAOS = """
+import os, time
+rank, attempt = os.environ["RANK"], os.environ["LAUNCH_ATTEMPT"]
+with open(f"{os.environ['LAUNCH_RUN_DIR']}/written-{attempt}-{rank}", "wb", buffering=0) as written:
+    for n in range(60):
+        os.write(1, b"%d\\n" % n)
+        written.write(b"%d\\n" % n)
+        time.sleep(0.005)
+if (rank, attempt) == ("1", "0"):
+    os._exit(3)
+"""
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_ROUNDS", 25))))
+def test_chaos(launch, seed):
+    """Signals at random moments, across start-up, a restart and shutdown."""
+    dice = random.Random(seed)
+    run = launch.start("restart.max=1", "timeouts.shutdown=2", "--", launch.write("t.py", CHAOS), ranks=3)
+    wait_until((run.dir / "run.json").exists)
+    hit, agent = set(), run.agent()
+    target = dice.choice(["launch", "agent", "below", "below", "below"])
+    for _ in range(dice.randint(1, 2)):
+        time.sleep(dice.uniform(0, 0.7))  # the random moment, not a wait
+        try:
+            below = agent.children()  # the ranks and the template
+            victim = {"launch": psutil.Process(run.process.pid), "agent": agent}.get(target) or dice.choice(below)
+            victim.send_signal(dice.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP]))
+            hit.add(victim.pid)
+        except (psutil.Error, IndexError):
+            pass
+    run.wait()
+    wait_until(lambda: not launch.processes(), "every process to end")
+    assert "Traceback" not in "".join(line for line in run.err.splitlines() if line.startswith("Trace"))
+    for written in run.dir.glob("written-*"):
+        _, attempt, rank = written.name.split("-")
+        assert run.log(rank, attempt=attempt).startswith(written.read_text())
+    if not (run.dir / "report.json").exists():
+        assert "launcher died" in launch.cli("status", run.dir).out
+    elif run.cause:
+        pids = {rank["rank"]: rank["pid"] for rank in run.report["ranks"]}
+        planted = run.report["attempts"] == 1
+        assert all(pids[rank] in hit or (planted and rank == 1) for rank in run.cause["ranks"]), run.cause
+
+
+def test_ctrl_z_suspends_the_ranks_too(launch):
+    run = launch.start("--", "sh", "-c", "until [ -e go ]; do sleep .05; done", stdin=subprocess.DEVNULL)
+    rank = psutil.Process(run.pids()[0])
+    run.send(signal.SIGTSTP)
+    wait_until(lambda: {rank.status(), psutil.Process(run.process.pid).status()} == {"stopped"})
+    Path("go").touch()
+    run.send(signal.SIGCONT)
+    assert run.wait(0).report["state"] == "succeeded"

@@ -1,0 +1,248 @@
+import contextlib
+import random
+import socket
+import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+from harness import free_port
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher import store
+from launcher.store import file, protocol
+from launcher.store.protocol import Query
+from launcher.testing.conformance import check_store
+
+LOCAL = "127.0.0.1"
+
+
+class Torch:
+    """torch's store behind our interface: the oracle for the conformance checks."""
+
+    def __init__(self, real):
+        self.real = real
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+    def wait(self, keys, timeout=30):
+        try:
+            self.real.wait(keys, timedelta(seconds=timeout))
+        except RuntimeError as error:
+            raise store.StoreTimeout(str(error)) from None
+
+
+def torch_client(port, timeout=30):
+    return dist.TCPStore(LOCAL, port, None, False, timedelta(seconds=timeout))
+
+
+def torch_server():
+    return dist.TCPStore(LOCAL, 0, None, True, wait_for_workers=False)
+
+
+@pytest.fixture
+def our_server(launch):
+    """In another process, because torch's client keeps the GIL during some calls."""
+    run = launch.start("--", "sh", "-c", "echo port $MASTER_PORT .; exec sleep 600").until(" .")
+    yield int(run.log().split()[1])
+    run.process.terminate()
+
+
+@pytest.mark.parametrize(
+    "kind", ["tcp", "file", "hash", "prefix", "native", "torch client", "torch tcp", "torch file", "torch hash"]
+)
+def test_conformance(kind, request):
+    with contextlib.ExitStack() as stack:
+        native, memory, theirs = torch_server(), store.HashStore(), dist.HashStore()
+        ours = stack.enter_context(store.TCPStore(LOCAL, 0, serve=True)).port
+        agents = request.getfixturevalue("our_server") if kind == "torch client" else None
+        check_store(
+            {
+                "tcp": lambda: stack.enter_context(store.connect(f"tcp://{LOCAL}:{ours}")),
+                "file": lambda: store.connect("file://kv"),
+                "hash": lambda: memory,
+                "prefix": lambda: store.PrefixStore("p", memory),
+                "native": lambda: stack.enter_context(store.TCPStore(LOCAL, native.port)),
+                "torch client": lambda: Torch(torch_client(agents)),
+                "torch tcp": lambda: Torch(torch_client(native.port)),
+                "torch file": lambda: Torch(dist.FileStore("kv", -1)),
+                "torch hash": lambda: Torch(theirs),
+            }[kind]
+        )
+
+
+def test_our_file_store_and_torchs_share_a_file():
+    theirs, ours = dist.FileStore("kv", -1), store.FileStore("kv")
+    theirs.set("a", "1")
+    assert ours.add("a", 2) == 3 and theirs.get("a") == b"3" and ours.num_keys() == 1
+    assert ours.delete_key("a") and not theirs.check(["a"])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_query_gets_the_answer_that_torchs_server_gives(our_server, seed):
+    dice, oracle = random.Random(seed), torch_server()
+    clients, used = [torch_client(port, 0.25) for port in (oracle.port, our_server)], set()
+    for _ in range(600):
+        key, keys, value = dice.choice("abcd"), dice.sample("abcd", 2), str(dice.randrange(3))
+        patient = dice.random() < 0.03  # now and then, wait in vain and cancel
+        name, *args = dice.choice(
+            [
+                ("set", key, value), ("add", key, dice.randint(-3, 3)), ("append", key, value),
+                ("compare_set", key, dice.choice(["", "0", "1"]), value), ("check", keys), ("num_keys",),
+                ("delete_key", key), ("multi_set", keys, [value, "2"]), ("list_keys",),
+                ("get", key), ("wait", keys), ("multi_get", keys), ("barrier", f"gate{key}", 1 + patient),
+                ("queue_push", f"q{key}", value), ("queue_pop", f"q{key}", patient), ("queue_len", f"q{key}"),
+            ]
+        )  # fmt: skip
+        if name in ("get", "wait", "multi_get") and not patient and not clients[0].check([key, *keys]):
+            continue
+        answers = []
+        for client in clients:
+            try:
+                answer = getattr(client, name)(*args)
+                answers.append(sorted(answer) if name == "list_keys" else answer)
+            except RuntimeError as error:
+                answers.append(type(error))
+        assert answers[0] == answers[1], (name, args)
+        used.add(name)
+    assert len(used) == 16 and len(Query) == 19  # with VALIDATE, PING and CANCEL_WAIT
+
+
+def test_a_barrier_releases_everyone(our_server):
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda _: torch_client(our_server).barrier("b", 4), range(4))) == [None] * 4
+
+
+HELLO = protocol.encode(Query.VALIDATE, protocol.MAGIC)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"GET / HTTP/1.1\r\n\r\n",
+        b'{"type": "knock"}\n',
+        protocol.encode(Query.VALIDATE, 1),
+        HELLO + b"\x63",
+        HELLO + b"\x01" + protocol.sized(b"/k") + struct.pack("=Q", 2**60),
+        HELLO + b"\x06" + struct.pack("=Q", 2**60),
+        HELLO + protocol.encode(Query.ADD, b"/text", 1),
+        HELLO + protocol.encode(Query.SET, b"/k", b"value")[:-2],
+    ],
+    ids=range(8),
+)
+def test_garbage_closes_one_connection_and_nothing_else(data):
+    with store.TCPStore(LOCAL, 0, serve=True) as good, socket.create_connection((LOCAL, good.port), 30) as bad:
+        good.set("text", "abc")
+        bad.sendall(data)
+        if data.endswith(b"val"):
+            bad.shutdown(socket.SHUT_WR)
+        with contextlib.suppress(ConnectionResetError):
+            assert bad.recv(1) == b""
+        assert good.get("text") == b"abc" and good.num_keys() == 1
+
+
+def test_a_large_value():
+    value = random.Random(0).randbytes(20 * 2**20)
+    with store.TCPStore(LOCAL, 0, serve=True) as ours:
+        ours.set("big", value)
+        assert ours.get("big") == value
+
+
+KEY = st.binary(max_size=5)
+QUERIES = st.one_of(
+    st.tuples(st.just(Query.SET), KEY, KEY),
+    st.tuples(st.just(Query.ADD), KEY, st.integers(-(2**63), 2**63 - 1)),
+    st.tuples(st.just(Query.WAIT), st.lists(KEY, max_size=3)),
+    st.tuples(st.just(Query.MULTI_SET), st.lists(st.tuples(KEY, KEY), max_size=3)),
+    st.tuples(st.just(Query.LIST_KEYS)),
+)
+
+
+@given(st.lists(QUERIES), st.integers(1, 40), st.binary(max_size=60))
+def test_the_parser_takes_any_split_and_any_rubbish(queries, size, rubbish):
+    data, parser = HELLO + b"".join(protocol.encode(*query) for query in queries), protocol.Parser()
+    chunks = [data[at : at + size] for at in range(0, len(data), size)]
+    assert [(query, *args) for chunk in chunks for query, args in parser.feed(chunk)] == queries
+    with contextlib.suppress(protocol.ProtocolError):
+        list(parser.feed(rubbish))
+    assert len(parser.buffer) <= len(rubbish) and file.parse(rubbish)[1] <= len(rubbish)
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("tcp://localhost?rank=0&world_size=1", "port is missing"),
+        ("file://?rank=0&world_size=1", "path is missing"),
+        ("tcp://localhost:1?world_size=1", "rank for .* is missing"),
+        ("tcp://localhost:1?rank=0", "world_size for .* is missing"),
+        ("tpc://localhost:1?rank=0&world_size=1", "unknown scheme"),
+        ("tcp://bad..name:1?rank=1&world_size=2", "does not resolve"),
+        ("tcp://127.0.0.1:{busy}?rank=0&world_size=1", "in use"),
+        ("tcp://127.0.0.1:{busy}?rank=1&world_size=2", "no store answered"),
+        ("env://?rank=0&world_size=1", "needs MASTER_ADDR"),
+    ],
+)
+def test_each_bad_endpoint_has_its_own_message(url, message):
+    with socket.create_server((LOCAL, 0)) as busy, pytest.raises(store.StoreError, match=message):
+        store.rendezvous(url.format(busy=busy.getsockname()[1]), timeout=0.2)
+
+
+def test_rendezvous_from_the_environment(monkeypatch):
+    for name, value in {"MASTER_ADDR": LOCAL, "MASTER_PORT": free_port(), "WORLD_SIZE": 2, "RANK": 0}.items():
+        monkeypatch.setenv(name, str(value))
+    late = threading.Thread(target=lambda: store.rendezvous(rank=1).store.set("from", "one"))
+    late.start()
+    host, rank, size = store.rendezvous()
+    with host:
+        assert (host.get("from"), rank, size) == (b"one", 0, 2)
+    late.join()
+
+
+SUM = "t = torch.ones(1); dist.all_reduce(t); print('sum', int(t))\n"
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("file", 2), ("native", 2), ("hash", 1)])
+def test_an_unchanged_script_meets_at_any_store(launch, kind, ranks):
+    launch.write(
+        "t.py",
+        f"import os, torch, torch.distributed as dist\ndist.init_process_group('gloo')\n{SUM}"
+        "print(type(dist.distributed_c10d._get_default_store().underlying_store.underlying_store).__name__)\n"
+        "dist.barrier()\nexit(os.environ['LAUNCH_ATTEMPT'] == '0')".replace(".underlying_store)", ")"),
+    )
+    meet = ["store.endpoint=file://kv dir/x"] * (kind == "file")
+    Path("kv dir").mkdir()
+    run = launch(f"store={kind}", *meet, "restart.max=1", "--", "t.py", ranks=ranks)
+    assert run.log(attempt=1) == f"sum {ranks}\n{kind.title().replace('Native', 'TCP')}Store\n"
+    assert not list(Path("kv dir").iterdir())
+
+
+def test_scripts_that_bring_their_own_port_store_or_rpc(launch):
+    launch.write(
+        "t.py",
+        "import os, torch, torch.distributed as dist, torch.distributed.rpc as rpc\n"
+        "rank, port = int(os.environ['RANK']), int(os.environ['MASTER_PORT'])\n"
+        f"dist.init_process_group('gloo')\n{SUM}"
+        "rpc.init_rpc(f'w{rank}', rank=rank, world_size=2)\n"
+        "print('sum', rpc.rpc_sync(f'w{1 - rank}', sum, ([1, 1],))); rpc.shutdown(); dist.destroy_process_group()\n"
+        f"dist.init_process_group('gloo', 'tcp://127.0.0.1:{free_port()}', rank=rank, world_size=2)\n{SUM}"
+        f"dist.destroy_process_group()\nfor own in (port, {free_port()}):\n"
+        "    store = dist.TCPStore('127.0.0.1', own, 2, rank == 0)\n"
+        f"    dist.init_process_group('gloo', store=dist.PrefixStore('mine', store), rank=rank, world_size=2)\n    {SUM}"
+        "    dist.destroy_process_group()\n"
+        f"os.environ['MASTER_PORT'] = '{free_port()}'\ndist.init_process_group('gloo')\n{SUM}",
+    )
+    assert launch("--", "t.py", ranks=2).log(1) == "sum 2\n" * 6
+
+
+def test_stores_that_cannot_work_are_refused(launch):
+    assert "inside one process" in launch.refuses("store=hash", "topology.processes_per_node=2", "--", "true")
+    assert "no effect" in launch.refuses("+recipe=jax_cpu", "store=file")
+    with socket.create_server((LOCAL, 0)) as busy:
+        endpoint = f"store.endpoint={LOCAL}:{busy.getsockname()[1]}"
+        assert "is in use" in launch(endpoint, "--", "true", code=2).err
+        assert "is in use" in launch(endpoint, "topology.nodes=2", "timeouts.init=4", "--", "true", code=2).err
