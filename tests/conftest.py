@@ -7,7 +7,7 @@ import pytest
 from harness import Launcher, Network, wait_until
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["pytester"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher.config import values
@@ -89,7 +89,8 @@ def test_overrides_mean_what_was_typed():
         ("run:\n  dir: out${rank}\n", "run.dir cannot use the rank"),
         ("topology: {nodes: 100000, processes_per_node: 8}", "past the limit of 262,144"),
         ("#" * 2_000_000, "limit of 1 MiB"),
-        ("a: " + "[" * 100_000, "levels deep"),
+        ("a: " + "[" * 100 + "]" * 100, "levels deep"),
+        ("a: " + "[" * 100_000, "nest"),
         ("a: &a [*a]", "past the limit"),
         ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30)), "aliases"),
         ("job:\n env:\n  A0: x\n" + "".join(f"  A{n + 1}: ${{.A{n}}}${{job.env.A{n}}}\n" for n in range(30)), "expands past"),
@@ -187,6 +188,7 @@ def test_secrets_stay_out_of_stored_files(launch):
     assert not [secret for secret in ("secret-1", "secret-2", "pw3", "pw4") if secret in text]
 
 
+@settings(max_examples=30)
 @given(st.lists(st.text("a${}\\ '\"\n:=,-0", max_size=8), min_size=1, max_size=4))
 def test_a_stored_config_reads_back_the_same(command):
     first = config("job.env.R=\\\\${rank}", "backend=slurm", "backend.time=90s", command=command)

@@ -92,7 +92,7 @@ def test_preloading_stops_where_the_script_could_affect_an_import(launch, both):
         ("X = 'WORLD_SIZE' in os.environ", "print(lib.X)", "reads WORLD_SIZE"),
         ("X = sys.argv[1:]", "print(lib.X)", "reads sys.argv"),
         ("X = os.getpid()", "print(lib.X == os.getpid())", "process id"),
-        ("import tempfile; X = tempfile.TemporaryDirectory()", "os.mkdir(lib.X.name + '/mine')", "temporary folder"),
+        ("import tempfile; X = tempfile.TemporaryDirectory()", "os.mkdir(lib.X.name + '/mine')", "when it is imported"),
         ("from concurrent.futures import *; X = ThreadPoolExecutor(1); X.submit(int).result()", "print(lib.X.submit(int).result(30))", "starts a thread"),
         ("import ctypes; c = ctypes.CDLL(None); c.pthread_create(ctypes.byref(ctypes.c_ulong()), None, c.pause, None)", "print(len(os.listdir('/proc/self/task')))", "leaves a thread"),
         ("X = open('/dev/zero', 'rb')", "print(lib.X.tell())", "keeps /dev/zero open"),

@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> int:
             resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (4 << 30),) * 2
         )
     gc.disable()  # dumps are millions of objects and no cycles
-    files = sorted(path for path in folder.iterdir() if path.is_file())
+    files = sorted(path for path in folder.glob("[!.]*") if path.is_file())
     found, problems = dumps.read(files, installed().all())
     if not found:
         seen = f" ({problems[0]})" if problems else ""

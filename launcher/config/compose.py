@@ -11,8 +11,6 @@ from typing import Any
 from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.core.override_parser.types import OverrideType, ValueType
-from hydra.errors import HydraException
-from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config import interpolate, schema, sources, yamlfile
 from launcher.config.overrides import Override
@@ -105,8 +103,10 @@ def _merge(registry: Registry, overrides: Sequence[Override], job_file: Path | N
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             found = create_defaults_list(repository, "config", chosen, False, False).defaults
-    except (HydraException, OmegaConfBaseException, ValueError, RecursionError) as error:
-        problem = " ".join(str(error).split())
+    except LaunchError:
+        raise
+    except Exception as error:  # Hydra checks some of its input with assertions
+        problem = " ".join(str(error).split()) or "an entry is malformed"
         raise LaunchError(f"cannot follow the `defaults` lists: {problem}") from None
 
     layers = Layers()

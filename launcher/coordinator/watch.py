@@ -1,6 +1,7 @@
 """Watch one attempt across all nodes, until it ends or must be ended."""
 
 import dataclasses
+import signal
 import time
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 # After a failure, how long to let things develop before any rank is signalled.
 _FOR_ECHOES = 0.5  # other ranks may be about to raise the same error
 _FOR_THE_CULPRIT = 5  # only victims have been seen
+_BY_US = (0, -signal.SIGTERM, -signal.SIGKILL)
 
 
 class Watch:
@@ -156,7 +158,7 @@ class Watch:
             known = culprit.error or culprit.handling
             if rank.error and known and rank.error.type == known.type and rank.rank in before:
                 if rank.error.blame == known.blame == "own":
-                    code = rank.exit_code if (rank.exit_code or 0) > 0 else None
+                    code = None if rank.exit_code in _BY_US else rank.exit_code
                     earlier = before[rank.rank]
                     error = earlier.error or rank.error
                     before[rank.rank] = dataclasses.replace(earlier, error=error, exit_code=code)

@@ -22,7 +22,7 @@ from collections.abc import Callable
 
 from .kernel import die_with_parent
 from .scan import Scan
-from .tripwires import Tripwires
+from .tripwires import Tripwires, fork, trial_fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Template:
         self.folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
         self.on_path = False
         self.scan: Scan | None = None
-        self.wires = Tripwires(set(self.settings["varying"]), self.settings["argv"], self.serve)
+        self.wires = Tripwires(set(self.settings["varying"]), self.settings["argv"], self.tripped)
 
     def run(self, run_sitecustomize: Callable[[], None]) -> None:
         """Returns only in a rank."""
@@ -117,8 +117,19 @@ class Template:
         self.say(limit=len(self.preloaded), why=why)
         os._exit(0)
 
+    def tripped(self, why: str) -> None:
+        """Fork the ranks from the middle of an import, which each then finishes for itself."""
+        self.wires.remove()
+        # The import may be holding a lock that a fork handler wants, as ThreadPoolExecutor does.
+        handler = signal.signal(signal.SIGALRM, lambda number, frame: self.back_out(why))
+        signal.alarm(2)
+        trial_fork()
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL if handler is None else handler)
+        self.serve(why)
+
     def serve(self, stopped: str | None) -> None:
-        """Fork ranks on request, possibly from the middle of an import. Returns only in a rank."""
+        """Fork ranks on request. Returns only in a rank."""
         try:
             self.wires.remove()
             if problem := self.wires.leftovers():
@@ -142,11 +153,11 @@ class Template:
         reader, writer = os.pipe()
         # Forking twice hands the ranks to the agent, which is a subreaper: they are its children
         # as cold ranks are, and outlive us.
-        middle = _fork()
+        middle = fork()
         if middle == 0:
             pids = []
             for index, request in enumerate(requests):
-                pids.append(_fork())
+                pids.append(fork())
                 if pids[-1] == 0:
                     os.dup2(fds[2 + 2 * index], 1)
                     os.dup2(fds[3 + 2 * index], 2)
@@ -185,12 +196,6 @@ class Template:
                     callback()
             self.observer.start()
         gc.enable()
-
-
-def _fork() -> int:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about threads, which `leftovers` has vouched for
-        return os.fork()
 
 
 def _reseed() -> None:

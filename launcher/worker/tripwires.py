@@ -11,6 +11,7 @@ import os
 import random
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 
 from .frames import is_library
@@ -118,13 +119,23 @@ class Tripwires:
                 return f"keeps {target} open"
         if _threads():
             # A pool that copes with forks, as OpenBLAS's does, ends its threads before each one.
-            pid = os.fork()
-            if pid == 0:
-                os._exit(0)
-            os.waitpid(pid, 0)
+            trial_fork()
             if left := _threads():
                 return f"leaves a thread running ({left[0]})"
         return None
+
+
+def fork() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about threads, which `leftovers` vouches for
+        return os.fork()
+
+
+def trial_fork() -> None:
+    pid = fork()
+    if pid == 0:
+        os._exit(0)
+    os.waitpid(pid, 0)
 
 
 class _Unbound:
