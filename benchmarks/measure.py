@@ -28,7 +28,9 @@ class Row(NamedTuple):
 
 
 def output(*command: object, **env: str) -> str:
-    done = subprocess.run([*map(str, command)], env=os.environ | env, capture_output=True, text=True)
+    done = subprocess.run(
+        [*map(str, command)], env=os.environ | env, capture_output=True, text=True
+    )
     if done.returncode:
         raise SystemExit(f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     return done.stdout
@@ -58,7 +60,9 @@ def free_port() -> int:
 @contextlib.contextmanager
 def running(*command: object, until: str) -> Iterator[tuple[psutil.Popen, str]]:
     """The process, once it has printed `until`, and that line."""
-    process = psutil.Popen([*map(str, command)], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    process = psutil.Popen(
+        [*map(str, command)], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    )
     try:
         yield process, next(line for line in process.stdout if until in line)
     finally:

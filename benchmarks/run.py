@@ -1,6 +1,6 @@
 """Run the benchmarks beside their peers, and print the table in docs/benchmarks.md.
 
-    python benchmarks/run.py [NAME ...]
+python benchmarks/run.py [NAME ...]
 """
 
 import importlib.util
@@ -17,7 +17,17 @@ from pathlib import Path
 
 import psutil
 from measure import (
-    BIN, LAUNCH, PROGRAMS, TORCHRUN, Row, faster, free_port, medians, output, running, seconds,
+    BIN,
+    LAUNCH,
+    PROGRAMS,
+    TORCHRUN,
+    Row,
+    faster,
+    free_port,
+    medians,
+    output,
+    running,
+    seconds,
 )
 from store import store
 
@@ -31,10 +41,23 @@ def race(what: str, *words: object) -> Row:
 
 def start() -> list[Row]:
     row = race("8 DDP ranks: start, one step, exit", EIGHT, DDP, "exit")
-    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    alone = {
+        "RANK": "0",
+        "WORLD_SIZE": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
     (floor,) = medians(lambda: seconds(sys.executable, DDP, "exit", OMP_NUM_THREADS="1", **alone))
     ratio = float(row.ours.split()[0]) / floor
-    return [row, Row("The same, against one cold process", row.ours, f"python {floor:.2f} s", f"{ratio:.2f}x the time")]
+    return [
+        row,
+        Row(
+            "The same, against one cold process",
+            row.ours,
+            f"python {floor:.2f} s",
+            f"{ratio:.2f}x the time",
+        ),
+    ]
 
 
 def true() -> list[Row]:
@@ -50,11 +73,15 @@ def transformers() -> list[Row]:
 def restart() -> list[Row]:
     def recovery(launcher: list[object], **env: str) -> float:
         text = output(*launcher, EIGHT, "--max-restarts=1", DDP, "die", **env)
-        last = dict(line.split() for line in text.splitlines() if line.startswith(("stepped", "dying")))
+        last = dict(
+            line.split() for line in text.splitlines() if line.startswith(("stepped", "dying"))
+        )
         return float(last["stepped"]) - float(last["dying"])
 
     # Without that variable, torchrun's second attempt reads the first one's gloo addresses.
-    times = medians(lambda: recovery(LAUNCH), lambda: recovery(TORCHRUN, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1"))
+    times = medians(
+        lambda: recovery(LAUNCH), lambda: recovery(TORCHRUN, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+    )
     return [faster("From a rank's death to the next attempt's first step", "torchrun", *times)]
 
 
@@ -66,14 +93,22 @@ def memory() -> list[Row]:
             everyone = [process, *process.children(recursive=True)]
             agents = [each for each in everyone if "--agent" in each.cmdline()]
             own = sum(each.memory_info().rss for each in (process, *agents))
-            sizes.append((own / 2**20, sum(each.memory_full_info().pss for each in everyone) / 2**20))
+            sizes.append(
+                (own / 2**20, sum(each.memory_full_info().pss for each in everyone) / 2**20)
+            )
             for agent in agents:
                 before = Path(f"/proc/{agent.pid}/schedstat").read_text()
                 time.sleep(20)
                 after = Path(f"/proc/{agent.pid}/schedstat").read_text()
                 idle = (int(after.split()[0]) - int(before.split()[0])) / 20e9
-    names = ("Memory (RSS) of the launcher's own processes", "Memory (PSS) of a whole idle 8-rank job")
-    rows = [Row(n, f"{a:.0f} MiB", f"torchrun {b:.0f} MiB", f"{a / b:.2f}x") for n, a, b in zip(names, *sizes, strict=True)]
+    names = (
+        "Memory (RSS) of the launcher's own processes",
+        "Memory (PSS) of a whole idle 8-rank job",
+    )
+    rows = [
+        Row(n, f"{a:.0f} MiB", f"torchrun {b:.0f} MiB", f"{a / b:.2f}x")
+        for n, a, b in zip(names, *sizes, strict=True)
+    ]
     return [*rows, Row("CPU of an idle agent with 8 ranks", f"{idle:.2%} of a core", "", "")]
 
 
@@ -86,13 +121,27 @@ def leaks() -> list[Row]:
     def census(process: psutil.Process) -> tuple[int, int, float]:
         time.sleep(1)
         own = [process, *process.children()]
-        return len(process.children(recursive=True)), sum(p.num_fds() for p in own), sum(p.memory_info().rss for p in own) / 2**20
+        return (
+            len(process.children(recursive=True)),
+            sum(p.num_fds() for p in own),
+            sum(p.memory_info().rss for p in own) / 2**20,
+        )
 
-    with running(*LAUNCH, EIGHT, "--max-restarts=55", "again.py", until="attempt 5") as (process, _):
+    with running(*LAUNCH, EIGHT, "--max-restarts=55", "again.py", until="attempt 5") as (
+        process,
+        _,
+    ):
         before = census(process)
         next(line for line in process.stdout if "attempt 55" in line)
         grown = [b - a for a, b in zip(before, census(process), strict=True)]
-    return [Row("Growth over 50 restarts", "{:+} processes, {:+} descriptors, {:+.1f} MiB".format(*grown), "", "")]
+    return [
+        Row(
+            "Growth over 50 restarts",
+            "{:+} processes, {:+} descriptors, {:+.1f} MiB".format(*grown),
+            "",
+            "",
+        )
+    ]
 
 
 def observation() -> list[Row]:
@@ -100,11 +149,20 @@ def observation() -> list[Row]:
         return float(output(*launcher, "--nproc-per-node=2", DDP, "loop").split("mean")[-1])
 
     ours, theirs = medians(lambda: step_time(LAUNCH), lambda: step_time(TORCHRUN), rounds=5)
-    return [Row("A DDP step, observed", f"{ours * 1e3:.2f} ms", f"torchrun {theirs * 1e3:.2f} ms", f"{ours / theirs - 1:+.1%}")]
+    return [
+        Row(
+            "A DDP step, observed",
+            f"{ours * 1e3:.2f} ms",
+            f"torchrun {theirs * 1e3:.2f} ms",
+            f"{ours / theirs - 1:+.1%}",
+        )
+    ]
 
 
 def logs() -> list[Row]:
-    Path("chatty.py").write_text("for n in range(100_000): print(f'step {n} of a chatty rank, with a loss of 0.123456')")
+    Path("chatty.py").write_text(
+        "for n in range(100_000): print(f'step {n} of a chatty rank, with a loss of 0.123456')"
+    )
 
     def rate(launcher: list[object]) -> float:
         began = time.perf_counter()
@@ -112,17 +170,38 @@ def logs() -> list[Row]:
         assert launcher is not LAUNCH or text.count("0.123456\n") == 800_000
         return time.perf_counter() - began
 
-    return [faster("8 ranks print 800,000 lines to files and console", "torchrun --tee", *medians(lambda: rate(LAUNCH), lambda: rate(TORCHRUN)))]
+    return [
+        faster(
+            "8 ranks print 800,000 lines to files and console",
+            "torchrun --tee",
+            *medians(lambda: rate(LAUNCH), lambda: rate(TORCHRUN)),
+        )
+    ]
 
 
 def scale() -> list[Row]:
     def growth(what: str, command, large: int) -> Row:
-        big, small = medians(lambda: seconds(*command(large)), lambda: seconds(*command(round(large / 10))))
-        return Row(what, f"{big:.2f} s", f"a tenth of the size {small:.2f} s", f"{big / small:.1f}x the time")
+        big, small = medians(
+            lambda: seconds(*command(large)), lambda: seconds(*command(round(large / 10)))
+        )
+        return Row(
+            what,
+            f"{big:.2f} s",
+            f"a tenth of the size {small:.2f} s",
+            f"{big / small:.1f}x the time",
+        )
 
     return [
-        growth("`launch plan --json`, 16,384 ranks", lambda n: [*LAUNCH, "plan", "--json", f"--nnodes={n}", EIGHT, DDP], 2048),
-        growth("256 local ranks of `true`", lambda n: [*LAUNCH, f"--nproc-per-node={n}", "--no-python", "true"], 256),
+        growth(
+            "`launch plan --json`, 16,384 ranks",
+            lambda n: [*LAUNCH, "plan", "--json", f"--nnodes={n}", EIGHT, DDP],
+            2048,
+        ),
+        growth(
+            "256 local ranks of `true`",
+            lambda n: [*LAUNCH, f"--nproc-per-node={n}", "--no-python", "true"],
+            256,
+        ),
     ]
 
 
@@ -137,14 +216,25 @@ def analyze() -> list[Row]:
     ]  # fmt: skip
     entries[-1] |= {"state": "scheduled", "retired": False}
     groups = {"0": {"name": "0", "ranks": str([*range(1024)])}}
-    waiting, late = (pickle.dumps({"pg_config": groups, "entries": each}) for each in (entries, entries[:-1]))
+    waiting, late = (
+        pickle.dumps({"pg_config": groups, "entries": each}) for each in (entries, entries[:-1])
+    )
     os.mkdir("dumps")
     for rank in range(1024):
         Path(f"dumps/trace_{rank}").write_bytes(late if rank == 700 else waiting)
     assert json.loads(output(*LAUNCH, "analyze", "dumps", "--json"))["cause"]["ranks"] == [700]
     load = "import gc, pathlib, pickle; gc.disable()\nfor p in pathlib.Path('dumps').iterdir(): pickle.loads(p.read_bytes())"
-    ours, loading = medians(lambda: seconds(*LAUNCH, "analyze", "dumps"), lambda: seconds(sys.executable, "-c", load))
-    return [Row("`launch analyze`, 1,024 ranks x 2,000 entries", f"{ours:.2f} s", f"only loading {loading:.2f} s", f"{ours / loading:.2f}x the time")]
+    ours, loading = medians(
+        lambda: seconds(*LAUNCH, "analyze", "dumps"), lambda: seconds(sys.executable, "-c", load)
+    )
+    return [
+        Row(
+            "`launch analyze`, 1,024 ranks x 2,000 entries",
+            f"{ours:.2f} s",
+            f"only loading {loading:.2f} s",
+            f"{ours / loading:.2f}x the time",
+        )
+    ]
 
 
 def jax() -> list[Row]:
@@ -152,7 +242,13 @@ def jax() -> list[Row]:
 
     def loop() -> float:
         each = shlex.join([sys.executable, str(program), f"127.0.0.1:{free_port()}"])
-        return seconds("sh", "-c", f"for n in 0 1 2 3 4 5 6 7; do {each} $n & done; wait", JAX_PLATFORMS="cpu", OMP_NUM_THREADS="1")
+        return seconds(
+            "sh",
+            "-c",
+            f"for n in 0 1 2 3 4 5 6 7; do {each} $n & done; wait",
+            JAX_PLATFORMS="cpu",
+            OMP_NUM_THREADS="1",
+        )
 
     times = medians(lambda: seconds(*LAUNCH, "accelerator=cpu", EIGHT, program), loop)
     return [faster("8 JAX processes: start, one collective, exit", "shell loop", *times)]
@@ -184,16 +280,41 @@ def slurm() -> list[Row]:
     subprocess.run([tool, "up", folder, "2"], check=True, stdout=subprocess.DEVNULL)
     try:
         times = medians(
-            lambda: first_collective(*LAUNCH, "backend=slurm", "--nnodes=2", "--nproc-per-node=4", "first.py"),
-            lambda: first_collective("sbatch", "--wait", "-N2", "--ntasks-per-node=1", "-c4", f"--wrap={torchrun}"),
+            lambda: first_collective(
+                *LAUNCH, "backend=slurm", "--nnodes=2", "--nproc-per-node=4", "first.py"
+            ),
+            lambda: first_collective(
+                "sbatch", "--wait", "-N2", "--ntasks-per-node=1", "-c4", f"--wrap={torchrun}"
+            ),
         )
     finally:
         subprocess.run([tool, "down", folder], check=True)
-    return [faster("Slurm, 2 nodes x 4 ranks: submission to first collective", "sbatch + srun + torchrun", *times)]
+    return [
+        faster(
+            "Slurm, 2 nodes x 4 ranks: submission to first collective",
+            "sbatch + srun + torchrun",
+            *times,
+        )
+    ]
 
 
 def main() -> None:
-    everything = (start, true, transformers, jax, restart, slurm, pytest, logs, memory, observation, leaks, store, scale, analyze)
+    everything = (
+        start,
+        true,
+        transformers,
+        jax,
+        restart,
+        slurm,
+        pytest,
+        logs,
+        memory,
+        observation,
+        leaks,
+        store,
+        scale,
+        analyze,
+    )
     known = {benchmark.__name__: benchmark for benchmark in everything}
     if unknown := set(sys.argv[1:]) - known.keys():
         raise SystemExit(f"no benchmark {', '.join(unknown)}; choose from {', '.join(known)}")

@@ -29,7 +29,9 @@ def meet(port: int, count: int) -> float:
         clients.append(socket.socket())
         clients[-1].connect(("127.0.0.1", port))
     everyone(lambda n: encode(Query.VALIDATE, MAGIC) + encode(Query.PING, n), 4)
-    everyone(lambda n: encode(Query.SET, name + b"/%d" % n, bytes(128)) + encode(Query.ADD, name, 1), 8)
+    everyone(
+        lambda n: encode(Query.SET, name + b"/%d" % n, bytes(128)) + encode(Query.ADD, name, 1), 8
+    )
     everyone(lambda n: encode(Query.BARRIER, name + b"/all", count), 1)
     everyone(lambda n: encode(Query.WAIT, [name + b"/%d" % ((n + 1) % count)]), 1)
     everyone(lambda n: encode(Query.GET, name + b"/%d" % ((n + 1) % count)), 136)
@@ -42,13 +44,28 @@ def meet(port: int, count: int) -> float:
 
 def store() -> list[Row]:
     raise_descriptor_limit()
-    ours = running(*LAUNCH, "--", "sh", "-c", "echo port $MASTER_PORT; exec sleep 600", until="port")
-    with ours as (_, our_line), running(sys.executable, "-c", LIBUV, until="port") as (_, their_line):
+    ours = running(
+        *LAUNCH, "--", "sh", "-c", "echo port $MASTER_PORT; exec sleep 600", until="port"
+    )
+    with (
+        ours as (_, our_line),
+        running(sys.executable, "-c", LIBUV, until="port") as (_, their_line),
+    ):
         port, libuv = int(our_line.split()[-1]), int(their_line.split()[-1])
         small, large, theirs = medians(
             lambda: meet(port, 200), lambda: meet(port, 2048), lambda: meet(libuv, 2048), rounds=9
         )
     return [
-        Row("2,048 clients meet through the store", f"{large:.3f} s", f"torch's libuv server {theirs:.3f} s", f"{theirs / large:.2f}x as fast"),
-        Row("The same, 2,048 clients against 200", f"{large:.3f} s", f"200 clients {small:.3f} s", f"{large / small:.1f}x the time"),
+        Row(
+            "2,048 clients meet through the store",
+            f"{large:.3f} s",
+            f"torch's libuv server {theirs:.3f} s",
+            f"{theirs / large:.2f}x as fast",
+        ),
+        Row(
+            "The same, 2,048 clients against 200",
+            f"{large:.3f} s",
+            f"200 clients {small:.3f} s",
+            f"{large / small:.1f}x the time",
+        ),
     ]

@@ -56,7 +56,9 @@ def _job(
     recipe: str | None,
 ) -> tuple[Job, dict[str, bytes]]:
     if callable(target):
-        packed = calling.pack({"function": target, "args": tuple(args), "kwargs": dict(kwargs or {})})
+        packed = calling.pack(
+            {"function": target, "args": tuple(args), "kwargs": dict(kwargs or {})}
+        )
         implied = {
             "job.name": getattr(target, "__name__", "function"),
             "job.env.PYTHONPATH": escape(embedded.search_path()),

@@ -42,7 +42,9 @@ def _imports(code: types.CodeType, leading: bool) -> Iterator[str]:
     for instruction in dis.get_instructions(code):
         if instruction.opname == "IMPORT_NAME":
             yield instruction.argval
-        elif leading and instruction.opname.startswith(("CALL", "STORE_SUBSCR", "STORE_ATTR", "POP_JUMP")):
+        elif leading and instruction.opname.startswith(
+            ("CALL", "STORE_SUBSCR", "STORE_ATTR", "POP_JUMP")
+        ):
             return
 
 
@@ -66,11 +68,15 @@ def pack(call: dict[str, Any]) -> Packed:
         for name in names
         if all(part.isidentifier() for part in name.split(".")) and "cloudpickle" not in name
     ]
-    settings = [c for c in code.co_consts if isinstance(c, str) and c.isidentifier() and c.isupper()]
+    settings = [
+        c for c in code.co_consts if isinstance(c, str) and c.isidentifier() and c.isupper()
+    ]
     lines.append(f"# The function names: {' '.join(code.co_names)} {settings}")
     lines.append(f"__import__('_launch_worker.call').call.main(__file__, {cloudpickle.__file__!r})")
     modules = frozenset(name.partition(".")[0] for name in (*names, *_imports(code, leading=False)))
-    return Packed({"main.py": "\n".join(lines).encode() + b"\n", "call.pkl": buffer.getvalue()}, modules)
+    return Packed(
+        {"main.py": "\n".join(lines).encode() + b"\n", "call.pkl": buffer.getvalue()}, modules
+    )
 
 
 def collect(run: RunDir, report: Report) -> dict[int, Any]:

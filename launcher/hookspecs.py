@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Accelerator", "Backend", "Config", "Device", "Duration", "Finding", "Frame", "Framework",
     "Interruption", "Inventory", "Job", "LaunchError", "Limit", "Node", "Operation", "Placement",
-    "Positive", "Provider", "RankEvidence", "SignalName", "Slot", "Status", "StoreType", "Submission", "Words",
-    "hookimpl", "join_endpoint", "option",
+    "Positive", "Provider", "RankEvidence", "SignalName", "Slot", "Status", "StoreType",
+    "Submission", "Words", "hookimpl", "join_endpoint", "option",
 ]  # fmt: skip
 
 hookimpl = pluggy.HookimplMarker("launch")

@@ -93,7 +93,7 @@ class Registry:
     def surroundings(self, given: frozenset[str]) -> dict[str, Any]:
         return self.manager.hook.launch_surroundings(environ=os.environ, given=given) or {}
 
-    def keys(self) -> dict[str, "dataclasses.Field[Any]"]:
+    def config_keys(self) -> dict[str, "dataclasses.Field[Any]"]:
         """Every config key by its dotted name, the plugins' included."""
         kinds = [*schema.sections().items(), *((each.group, each.options) for each in self.all())]
         return {

@@ -25,7 +25,14 @@ from launcher.hookspecs import (
 PCI = Path("/sys/bus/pci/devices")
 DEV = Path("/dev")
 _GOOGLE = "0x1ae0"
-_GENERATIONS = {"0x0027": "v3", "0x005e": "v4", "0x0062": "v5p", "0x0063": "v5e", "0x006f": "v6e", "0x0076": "tpu7x"}  # fmt: skip
+_GENERATIONS = {
+    "0x0027": "v3",
+    "0x005e": "v4",
+    "0x0062": "v5p",
+    "0x0063": "v5e",
+    "0x006f": "v6e",
+    "0x0076": "tpu7x",
+}
 _SLICE_VARIABLES = (
     "TPU_WORKER_HOSTNAMES", "TPU_WORKER_ID", "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS",
     "TPU_PROCESS_BOUNDS",
@@ -138,8 +145,8 @@ class Tpu(Accelerator):
             except (KeyError, OSError):
                 continue
             raise LaunchError(
-                f"TPU chip {chip} is held by process {pid} ({' '.join(words[:3]).strip()}). End it, "
-                "or leave that chip out with TPU_VISIBLE_CHIPS."
+                f"TPU chip {chip} is held by process {pid} ({' '.join(words[:3]).strip()}). "
+                "End it, or leave that chip out with TPU_VISIBLE_CHIPS."
             )
 
     def ports(self, config: Config, processes: int) -> int:

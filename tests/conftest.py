@@ -7,9 +7,12 @@ import pytest
 from harness import Launcher, Network, wait_until
 from hypothesis import HealthCheck, settings
 
-
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

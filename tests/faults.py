@@ -83,7 +83,8 @@ try:
         step(number)
     if fault == "cleans_up_slowly" and culprit:
         raise ValueError("bad metric")  # cleans_up_slowly
-    dist.barrier()
+    if fault != "ends_early":
+        dist.barrier()
 finally:
     dist.destroy_process_group()
     time.sleep(600 * (culprit and fault == "cleans_up_slowly"))

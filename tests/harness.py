@@ -35,7 +35,9 @@ def free_port():
 
 
 def line_of(script, marker):
-    return next(n for n, line in enumerate(Path(script).read_text().split("\n"), 1) if marker in line)
+    return next(
+        n for n, line in enumerate(Path(script).read_text().split("\n"), 1) if marker in line
+    )
 
 
 class Run:
@@ -50,7 +52,9 @@ class Run:
 
     def wait(self, code=None):
         self.code = self.process.wait(200)
-        assert code is None or self.code == code, f"exit {self.code}\n{self.out[-3000:]}\n{self.err[-6000:]}"
+        assert code is None or self.code == code, (
+            f"exit {self.code}\n{self.out[-3000:]}\n{self.err[-6000:]}"
+        )
         return self
 
     def send(self, number):
@@ -104,7 +108,9 @@ class Run:
 
     def agent(self):
         children = psutil.Process(self.process.pid).children
-        return wait_until(lambda: [c for c in children() if "--agent" in c.cmdline()], "the agent")[0]
+        return wait_until(lambda: [c for c in children() if "--agent" in c.cmdline()], "the agent")[
+            0
+        ]
 
 
 class Launcher:
@@ -132,7 +138,9 @@ class Launcher:
     def start(self, *words, ranks=None, before=(), run_dir=None, **options):
         run_dir = run_dir or f"run{len(self.runs)}"
         sized = [f"topology.processes_per_node={ranks}"] if ranks else []
-        return self.spawn([*before, LAUNCH, f"run.dir={run_dir}", *sized, *words], run_dir, **options)
+        return self.spawn(
+            [*before, LAUNCH, f"run.dir={run_dir}", *sized, *words], run_dir, **options
+        )
 
     def __call__(self, *words, code=0, **options):
         return self.start(*words, **options).wait(code)
@@ -181,7 +189,13 @@ class Network:
                 f"link add {host} type veth peer name eth0 netns {self.prefix}{host}",
                 f"link set {host} master br0 up",
             )
-            self.ip(host, "link set lo up", "link set eth0 up", f"address add 10.88.0.{number}/24 dev eth0", f"address add fd88::{number}/64 dev eth0 nodad")
+            self.ip(
+                host,
+                "link set lo up",
+                "link set eth0 up",
+                f"address add 10.88.0.{number}/24 dev eth0",
+                f"address add fd88::{number}/64 dev eth0 nodad",
+            )
 
     def ip(self, host, *commands):
         command = ["ip", "-n", self.prefix + host, "-batch", "-"]
@@ -195,7 +209,19 @@ class Network:
             'mount --bind $d/n /etc/nsswitch.conf; shift; exec "$@"'
         )
         name = f"h{number}"
-        return ["ip", "netns", "exec", self.prefix + name, "unshare", "--uts", "sh", "-ec", script, name, hosts]
+        return [
+            "ip",
+            "netns",
+            "exec",
+            self.prefix + name,
+            "unshare",
+            "--uts",
+            "sh",
+            "-ec",
+            script,
+            name,
+            hosts,
+        ]
 
     def close(self):
         for name in self.names:

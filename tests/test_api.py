@@ -30,8 +30,14 @@ def test_a_closure_returns_tensors_and_large_values(capsys):
         return tensor * scale, bytes([dist.get_rank()]) * size
 
     result = launcher.run(work, args=(10,), kwargs={"size": 100 * 2**20}, overrides=TWO)
-    assert [value[0].item() for value in result.values] == [63, 63] and result.report.state == "succeeded"
-    assert result.values[1][1] == b"\1" * 100 * 2**20 and "[rank 1] computed" in capsys.readouterr().out
+    assert [value[0].item() for value in result.values] == [
+        63,
+        63,
+    ] and result.report.state == "succeeded"
+    assert (
+        result.values[1][1] == b"\1" * 100 * 2**20
+        and "[rank 1] computed" in capsys.readouterr().out
+    )
     assert '"import torch"' in (result.run_dir / "events.jsonl").read_text()
 
 
@@ -42,7 +48,9 @@ def test_a_failure_carries_the_verdict():
     with pytest.raises(launcher.JobFailed, match="rank 1 raised ZeroDivisionError") as caught:
         launcher.run(work, overrides=TWO)
     failure = pickle.loads(pickle.dumps(caught.value))
-    assert failure.report.cause.location.function == "work" and "return 1 / (1 -" in failure.traceback
+    assert (
+        failure.report.cause.location.function == "work" and "return 1 / (1 -" in failure.traceback
+    )
 
 
 def test_what_cannot_be_pickled_is_a_clear_error():
@@ -62,7 +70,11 @@ def test_commands_recipes_and_plans():
 
 def test_it_leaves_its_caller_alone():
     def state():
-        return [signal.getsignal(n) for n in (1, 2, 15, 17)], logging.root.handlers[:], dict(os.environ)
+        return (
+            [signal.getsignal(n) for n in (1, 2, 15, 17)],
+            logging.root.handlers[:],
+            dict(os.environ),
+        )
 
     async def in_a_loop():
         return launcher.run(lambda: "loop").values

@@ -70,13 +70,31 @@ def test_overrides_mean_what_was_typed():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("job:\n  name: x\ntopology:\n  nodez: 2\n", "job.yaml:4: there is no key topology.nodez. Did you mean topology.nodes?"),
-        ("timeout:\n  hang: 3\n", "job.yaml:2: there is no key timeout.hang. Did you mean timeouts.hang?"),
-        ("\naccelerator: cudda\n", "job.yaml:2: there is no accelerator named cudda. Did you mean cuda?"),
-        ("defaults:\n  - override /store: flie\n", "job.yaml:2: there is no store named flie. Did you mean file?"),
-        ("accelerator:\n  visibility: onw\n", "job.yaml:2: accelerator.visibility cannot be 'onw'. Did you mean own?"),
+        (
+            "job:\n  name: x\ntopology:\n  nodez: 2\n",
+            "job.yaml:4: there is no key topology.nodez. Did you mean topology.nodes?",
+        ),
+        (
+            "timeout:\n  hang: 3\n",
+            "job.yaml:2: there is no key timeout.hang. Did you mean timeouts.hang?",
+        ),
+        (
+            "\naccelerator: cudda\n",
+            "job.yaml:2: there is no accelerator named cudda. Did you mean cuda?",
+        ),
+        (
+            "defaults:\n  - override /store: flie\n",
+            "job.yaml:2: there is no store named flie. Did you mean file?",
+        ),
+        (
+            "accelerator:\n  visibility: onw\n",
+            "job.yaml:2: accelerator.visibility cannot be 'onw'. Did you mean own?",
+        ),
         ("timeouts:\n  job: 1:30\n", "minutes or hours"),
-        ("backend:\n  name: slurm\n  time: 30\n", "job.yaml:3: backend.time cannot be 30. Give it a unit"),
+        (
+            "backend:\n  name: slurm\n  time: 30\n",
+            "job.yaml:3: backend.time cannot be 30. Give it a unit",
+        ),
         ("job:\n\tname: x\n", "job.yaml:2: not valid YAML: this line has a tab"),
         ("job:\n  name: a\n  name: b\n", "job.yaml:3: name is given twice"),
         ("job:\n  name: \u201cx\u201d\n", "curly quotes"),
@@ -84,7 +102,10 @@ def test_overrides_mean_what_was_typed():
         ("job: {}\n---\njob: {}\n", "second document"),
         (b"job:\n  name: caf\xe9\n", "job.yaml:2: this is not UTF-8"),
         ("- a\n", "a config is a mapping"),
-        ("job:\n  env:\n    A: ${job.nmae}\n", "job.yaml:3: cannot resolve job.env.A: nothing is called job.nmae. Did you mean job.name?"),
+        (
+            "job:\n  env:\n    A: ${job.nmae}\n",
+            "job.yaml:3: cannot resolve job.env.A: nothing is called job.nmae. Did you mean job.name?",
+        ),
         ("job:\n  name: ${job.name}\n", "refers to itself"),
         ("run:\n  dir: out${rank}\n", "run.dir cannot use the rank"),
         ("topology: {nodes: 100000, processes_per_node: 8}", "past the limit of 262,144"),
@@ -92,8 +113,16 @@ def test_overrides_mean_what_was_typed():
         ("a: " + "[" * 100 + "]" * 100, "levels deep"),
         ("a: " + "[" * 100_000, "nest"),
         ("a: &a [*a]", "past the limit"),
-        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30)), "aliases"),
-        ("job:\n env:\n  A0: x\n" + "".join(f"  A{n + 1}: ${{.A{n}}}${{job.env.A{n}}}\n" for n in range(30)), "expands past"),
+        (
+            "a0: &a0 [x, x]\n"
+            + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30)),
+            "aliases",
+        ),
+        (
+            "job:\n env:\n  A0: x\n"
+            + "".join(f"  A{n + 1}: ${{.A{n}}}${{job.env.A{n}}}\n" for n in range(30)),
+            "expands past",
+        ),
     ],
     ids=lambda value: ascii(value)[:24],
 )
@@ -131,22 +160,50 @@ def test_bad_input_starts_nothing(launch, words, message):
 
 
 def test_layers_apply_in_order(launch):
-    launch.write("config/launch/defaults.yaml", "backend: {account: lab}\nrestart: {max: 1, repeats: 9}\nstore: file")
-    launch.write("recipes/mine.yml", "# Mine.\ndefaults:\n  - cpu_ddp\n  - store: native\nrestart: {max: 2}")
+    launch.write(
+        "config/launch/defaults.yaml",
+        "backend: {account: lab}\nrestart: {max: 1, repeats: 9}\nstore: file",
+    )
+    launch.write(
+        "recipes/mine.yml", "# Mine.\ndefaults:\n  - cpu_ddp\n  - store: native\nrestart: {max: 2}"
+    )
     launch.write("base.yaml", "timeouts: {hang: 5m}")
-    read = config("+recipe=mine", "backend=slurm", "job.name=n${restart.max}", text="defaults: [base]\nrestart: {max: 3}")
+    read = config(
+        "+recipe=mine",
+        "backend=slurm",
+        "job.name=n${restart.max}",
+        text="defaults: [base]\nrestart: {max: 3}",
+    )
     assert (read.restart.max, read.restart.repeats, read.job.name) == (3, 9, "n3")
-    assert (read.topology.processes_per_node, read.accelerator.name, read.store.name) == (4, "cpu", "native")
+    assert (read.topology.processes_per_node, read.accelerator.name, read.store.name) == (
+        4,
+        "cpu",
+        "native",
+    )
     assert (read.timeouts.hang, read.backend.extra) == (300, {"account": "lab"})
     assert config().backend.extra == {} and config().store.name == "file"
-    assert config("+recipe=cpu_ddp", "~topology.processes_per_node").topology.processes_per_node == 1
+    assert (
+        config("+recipe=cpu_ddp", "~topology.processes_per_node").topology.processes_per_node == 1
+    )
     listing = launch.cli("list").out
     assert "+recipe=mine" in listing and "Mine." in listing and "accelerator=tpu" in listing
 
 
 def test_the_command_arrives_byte_for_byte(launch):
     launch.write("show.py", "import os, sys; print([os.fsencode(a).hex() for a in sys.argv[1:]])")
-    words = ["${x}", "${rank}", "a=b", "+c", "'q' \"r\"", "", "--", "--help", "\\${y}", "\udcff", "$$"]
+    words = [
+        "${x}",
+        "${rank}",
+        "a=b",
+        "+c",
+        "'q' \"r\"",
+        "",
+        "--",
+        "--help",
+        "\\${y}",
+        "\udcff",
+        "$$",
+    ]
     expected = str([word.encode(errors="surrogateescape").hex() for word in words]) + "\n"
     for warm in ("true", "false"):
         assert launch(f"job.warm_start={warm}", "--", "show.py", *words).log() == expected
@@ -155,7 +212,9 @@ def test_the_command_arrives_byte_for_byte(launch):
 def test_args_env_and_wrapper_know_the_rank(launch):
     launch.write("job.yaml", JOB)
     words = ["job.yaml", "job.env.OUT=r${rank}.a${attempt}", "job.args.seed=${local_rank}"]
-    plan = launch.plan(*words, "job.wrapper=nsys -o p${rank}", "topology.processes_per_node=2", "--", "t.py")
+    plan = launch.plan(
+        *words, "job.wrapper=nsys -o p${rank}", "topology.processes_per_node=2", "--", "t.py"
+    )
     last = plan["ranks"][-1]
     assert last["command"][:3] == ["nsys", "-o", "p7"] and last["env"]["OUT"] == "r7.a0"
     assert " ".join(last["command"][5:]) == "t.py --lr 1e-4 --fast --sizes 1 02 --shift=-x --seed 1"
@@ -164,7 +223,9 @@ def test_args_env_and_wrapper_know_the_rank(launch):
 
 def test_multirun_sweeps_a_flag(launch):
     launch.write("t.py", "import sys; print(*sys.argv[1:]); sys.exit(sys.argv[2] == '0.10')")
-    run = launch.cli("--multirun", "job.args.lr=0.10,0.01", "job.args.n=range(1,3)", "--", "t.py", code=1)
+    run = launch.cli(
+        "--multirun", "job.args.lr=0.10,0.01", "job.args.n=range(1,3)", "--", "t.py", code=1
+    )
     assert [line for line in run.out.split("\n") if "--lr" in line] == [
         f"[rank 0] --lr {lr} --n {n}" for lr in ("0.10", "0.01") for n in (1, 2)
     ]
@@ -177,14 +238,28 @@ def test_a_used_run_directory_is_not_overwritten(launch):
 
 
 def test_secrets_stay_out_of_stored_files(launch):
-    launch.write("t.py", "import os, sys; raise OSError(os.environ['HF_TOKEN'] + os.environ['MY_KEY'] + sys.argv[2])")
-    words = ["job.env.MY_KEY=typed-secret-2", "job.args.auth=${oc.env:HF_TOKEN}", "job.env.DB=pg://me:pw3@db/x", "job.env.DB_PASS=pw4"]
+    launch.write(
+        "t.py",
+        "import os, sys; raise OSError(os.environ['HF_TOKEN'] + os.environ['MY_KEY'] + sys.argv[2])",
+    )
+    words = [
+        "job.env.MY_KEY=typed-secret-2",
+        "job.args.auth=${oc.env:HF_TOKEN}",
+        "job.env.DB=pg://me:pw3@db/x",
+        "job.env.DB_PASS=pw4",
+    ]
     env = {"HF_TOKEN": "inherited-secret-1"}
     run = launch(*words, "--", "t.py", env=env, code=1)
     assert "inherited-secret-1typed-secret-2inherited-secret-1" in run.log(name="stderr.log")
-    stored = [path for path in run.dir.rglob("*") if path.is_file() and path.suffix in (".json", ".jsonl", ".yaml")]
+    stored = [
+        path
+        for path in run.dir.rglob("*")
+        if path.is_file() and path.suffix in (".json", ".jsonl", ".yaml")
+    ]
     text = "".join(p.read_text() for p in stored if p.name != "error.json")
-    text += launch.cli("plan", *words, "--", "t.py", env=env).out + json.dumps(launch.plan(*words, "--", "t.py", env=env))
+    text += launch.cli("plan", *words, "--", "t.py", env=env).out + json.dumps(
+        launch.plan(*words, "--", "t.py", env=env)
+    )
     assert not [secret for secret in ("secret-1", "secret-2", "pw3", "pw4") if secret in text]
 
 
@@ -201,10 +276,19 @@ FRAGMENTS = [
 ]  # fmt: skip
 
 
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join), st.sampled_from(sorted(installed().keys())))
+@given(
+    st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join),
+    st.sampled_from(sorted(installed().config_keys())),
+)
 def test_any_input_gives_a_config_or_a_message(text, key):
     section, name = key.split(".")
-    for words, file in (([], text), ([f"{key}={text}"], None), ([], f"{section}:\n  {name}: {text}"), ([], f"defaults: [{text}]"), ([f"+recipe={text}"], None)):
+    for words, file in (
+        ([], text),
+        ([f"{key}={text}"], None),
+        ([], f"{section}:\n  {name}: {text}"),
+        ([], f"defaults: [{text}]"),
+        ([f"+recipe={text}"], None),
+    ):
         try:
             assert config(*words, text=file).topology.max_nodes >= 1
         except LaunchError as error:
@@ -213,7 +297,13 @@ def test_any_input_gives_a_config_or_a_message(text, key):
 
 @given(st.text("0123456789:-.,*smhd []/e", max_size=12))
 def test_value_parsers_raise_only_value_errors(text):
-    for parse in (values.duration, values.node_range, values.routes, values.meeting_point, values.words):
+    for parse in (
+        values.duration,
+        values.node_range,
+        values.routes,
+        values.meeting_point,
+        values.words,
+    ):
         try:
             assert parse(text) == parse(text)
         except ValueError as error:

@@ -45,12 +45,19 @@ def test_order_does_not_matter_and_a_failure_always_has_a_verdict(evidence, orde
     cause = diagnose(evidence)
     assert diagnose(evidence[index] for index in order) == cause
     assert (cause and cause.ranks) or not any(map(has_failed, evidence))
-    assert all(records.load(RankEvidence, json.loads(json.dumps(records.dump(r)))) == r for r in evidence)
+    assert all(
+        records.load(RankEvidence, json.loads(json.dumps(records.dump(r)))) == r for r in evidence
+    )
 
 
 @given(st.integers(0, 5), st.lists(st.floats(-1e6, 1e6), min_size=6, max_size=6))
 def test_victims_are_never_blamed_whatever_the_clocks_say(culprit, times):
-    evidence = [RankEvidence(n, exit_code=1, error=Error("E", "", time=t, blame="own" if n == culprit else "peer")) for n, t in enumerate(times)]
+    evidence = [
+        RankEvidence(
+            n, exit_code=1, error=Error("E", "", time=t, blame="own" if n == culprit else "peer")
+        )
+        for n, t in enumerate(times)
+    ]
     assert diagnose(evidence).ranks == (culprit,)
 
 
@@ -66,7 +73,10 @@ PIECES = ['  File "a", line 1', ", in f", " in g", "\n", "Traceback (most recent
 @given(st.lists(st.sampled_from(PIECES)).map("".join), st.binary(max_size=64))
 def test_text_parsers_take_anything(text, data):
     error = pytext.last_traceback(text)
-    assert all(frame.line > 0 for frame in (*pytext.dumped_stack(text, True), *(error.frames if error else ())))
+    assert all(
+        frame.line > 0
+        for frame in (*pytext.dumped_stack(text, True), *(error.frames if error else ()))
+    )
     assert isinstance(calls.read(b"r" + data), list)
     try:
         assert "[" not in first_host(text)
@@ -75,7 +85,11 @@ def test_text_parsers_take_anything(text, data):
 
 
 def test_host_lists():
-    assert [first_host(text) for text in ("gpu[07-09,11],a", "a,b", "r[1-2]n[3,4].x")] == ["gpu07", "a", "r1n3.x"]
+    assert [first_host(text) for text in ("gpu[07-09,11],a", "a,b", "r[1-2]n[3,4].x")] == [
+        "gpu07",
+        "a",
+        "r1n3.x",
+    ]
 
 
 def dump(last, pending, library="nccl", first=1, size=4, name="all_reduce"):
@@ -89,7 +103,9 @@ def dump(last, pending, library="nccl", first=1, size=4, name="all_reduce"):
         }
         for seq in range(first, last + 1)
     ]  # fmt: skip
-    config = {"group_name_0": {"name": "group_name_0", "desc": "default_pg", "ranks": "[0, 1, 2, 3]"}}
+    config = {
+        "group_name_0": {"name": "group_name_0", "desc": "default_pg", "ranks": "[0, 1, 2, 3]"}
+    }
     return {"version": "2.4", "pg_config": config, "pg_status": {}, "entries": entries}
 
 
@@ -114,7 +130,17 @@ WAITING = dump(90, True, first=41)
         (json.dumps(WAITING).encode()[:900], ("hang", [2]), "cut short"),
         (pickle.dumps(Trap()), ("hang", [2]), "a dump holds only data"),
     ],
-    ids=["behind", "far behind", "shape", "call", "nameless", "missing", "cut pickle", "cut json", "code"],
+    ids=[
+        "behind",
+        "far behind",
+        "shape",
+        "call",
+        "nameless",
+        "missing",
+        "cut pickle",
+        "cut json",
+        "code",
+    ],
 )
 def test_analyze(launch, odd, expected, note):
     for rank, data in enumerate([pickle.dumps(WAITING)] * 2 + [odd, json.dumps(WAITING).encode()]):
@@ -122,7 +148,9 @@ def test_analyze(launch, odd, expected, note):
             Path(f"trace_{rank}").write_bytes(data)
     launch.write("block/torch.py", "raise ImportError")
     found = json.loads(launch.cli("analyze", ".", "--json", env={"PYTHONPATH": "block"}).out)
-    assert (found["cause"]["kind"], found["cause"]["ranks"]) == expected and not Path("ran").exists()
+    assert (found["cause"]["kind"], found["cause"]["ranks"]) == expected and not Path(
+        "ran"
+    ).exists()
     assert note in " ".join(found["notes"]) if note else not found["notes"]
     assert expected[0] == "hang" or found["cause"]["location"]["file"] == "train.py"
 
@@ -136,24 +164,39 @@ def test_analyze_healthy_thin_and_hccl_stacks(launch):
     assert "no rank is behind" in launch.cli("analyze", ".").out
     for rank in (0, 1, 2):
         Path(f"t{rank}").write_bytes(pickle.dumps(dump(10, True, "hccl")))
-    launch.write("t3_py_traceback", 'pid: 1\nthread <_MainThread(MainThread, started 1)>:\n  File "train.py", line 7, in load\n    read()\n')
+    launch.write(
+        "t3_py_traceback",
+        'pid: 1\nthread <_MainThread(MainThread, started 1)>:\n  File "train.py", line 7, in load\n    read()\n',
+    )
     assert "train.py:7, in load" in launch.cli("analyze", ".").out
 
 
 def test_a_watchdogs_abort_is_not_blamed_and_its_dumps_are_read(launch):
     Path("dump").write_bytes(pickle.dumps(dump(9, True, "hccl")))
-    launch.write("bin/npu-smi", "#!/bin/sh\nfor n in 0 1 2 3; do echo \" $n 0 $n Ascend\"; done")
+    launch.write("bin/npu-smi", '#!/bin/sh\nfor n in 0 1 2 3; do echo " $n 0 $n Ascend"; done')
     script = (
         "[ $RANK = 3 ] && exec sleep 600; cp dump $TORCH_HCCL_DEBUG_INFO_TEMP_FILE$RANK; until [ -e ${TORCH_HCCL_DEBUG_INFO_TEMP_FILE}0 -a "
         "-e ${TORCH_HCCL_DEBUG_INFO_TEMP_FILE}1 -a -e ${TORCH_HCCL_DEBUG_INFO_TEMP_FILE}2 ]; do :; done; echo Watchdog caught collective operation timeout >&2; kill -ABRT $$"
     )
-    run = launch("--", "sh", "-c", script, ranks=4, code=1, env={"PATH": f"{launch.folder}/bin:{os.environ['PATH']}"})
+    run = launch(
+        "--",
+        "sh",
+        "-c",
+        script,
+        ranks=4,
+        code=1,
+        env={"PATH": f"{launch.folder}/bin:{os.environ['PATH']}"},
+    )
     assert run.blame == ("hang", [3]) and "all_reduce" in run.cause["waiting"][0]["text"]
 
 
 @given(st.data())
 def test_a_damaged_dump_is_read_or_refused(data):
-    whole = bytearray(data.draw(st.sampled_from([json.dumps(dump(3, True)).encode(), pickle.dumps(dump(3, True), 0)])))
+    whole = bytearray(
+        data.draw(
+            st.sampled_from([json.dumps(dump(3, True)).encode(), pickle.dumps(dump(3, True), 0)])
+        )
+    )
     for _ in range(3):
         whole[data.draw(st.integers(0, len(whole) - 1))] = data.draw(st.sampled_from(b'0["{,:}]n '))
     Path("rank_1").write_bytes(whole)
@@ -171,8 +214,13 @@ def test_the_page_at_1024_ranks_keeps_text_as_text(launch):
 
     def rank(n):
         last = 9 if n == 700 else 10
-        made = tuple(Operation("all_reduce", "0", "0-1023", s, "pending" if s == 10 else "done") for s in range(1, last + 1))
-        return RankEvidence(n, "host", operations=made, stack=(Frame("train.py", last, "step", source=evil),))
+        made = tuple(
+            Operation("all_reduce", "0", "0-1023", s, "pending" if s == 10 else "done")
+            for s in range(1, last + 1)
+        )
+        return RankEvidence(
+            n, "host", operations=made, stack=(Frame("train.py", last, "step", source=evil),)
+        )
 
     run, evidence = RunDir("run"), [rank(n) for n in range(1024)]
     for number in (5, 700):
@@ -182,12 +230,21 @@ def test_the_page_at_1024_ranks_keeps_text_as_text(launch):
     assert len(render.verdict(run.report(), "run").splitlines()) < 24
     launch.cli("report", "run", "--html")
     with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
+        quiet = [
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-sync",
+            "--disable-quic",
+        ]
+        page = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=quiet
+        ).new_page()
         page.goto(Path("run/report.html").resolve().as_uri())
         assert page.inner_text("h1") == "rank 700 is stuck"
         assert page.locator("tbody th").all_inner_texts() == ["ranks 0-699, 701-1023", "rank 700"]
-        assert page.locator("td.absent").count() == 1 and f"rank 700 says {evil}" in page.inner_text("#logs")
+        assert page.locator(
+            "td.absent"
+        ).count() == 1 and f"rank 700 says {evil}" in page.inner_text("#logs")
         page.click("button[title='rank 5']")
         assert "rank 5 says" in page.inner_text("#logs")
         assert page.title() == "launch report" and page.locator("img").count() == 0

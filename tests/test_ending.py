@@ -31,7 +31,12 @@ DEAF = "import signal, time\nfor n in (2, 15): signal.signal(n, lambda *_: print
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"])
 def test_ranks_get_the_signal_first_and_time_to_save(launch, name):
-    run = launch.start("--", launch.write("t.py", SAVES), ranks=2, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)).until("ready", 2)
+    run = launch.start(
+        "--",
+        launch.write("t.py", SAVES),
+        ranks=2,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+    ).until("ready", 2)
     run.send(signal.Signals[name])
     run.wait(128 + signal.Signals[name])
     assert not launch.processes() and run.report["state"] == "cancelled"
@@ -60,7 +65,9 @@ def test_a_second_ctrl_c_kills_at_once(launch):
 
 
 def test_usr1_and_hup_under_nohup_end_nothing(launch):
-    run = launch.start("--", launch.write("t.py", SAVES), ranks=2, before=["nohup"]).until("ready", 2)
+    run = launch.start("--", launch.write("t.py", SAVES), ranks=2, before=["nohup"]).until(
+        "ready", 2
+    )
     run.send(signal.SIGHUP)
     os.kill(run.pids()[1], signal.SIGHUP)
     run.send(signal.SIGUSR1)
@@ -97,7 +104,14 @@ def test_strays_are_removed_after_a_success_too(launch):
 
 
 def test_one_failure_ends_the_others_with_its_exit_code(launch):
-    run = launch("--", "sh", "-c", '[ $RANK = 1 ] && { echo "disk on fire" >&2; exit 7; }; sleep 600', ranks=3, code=7)
+    run = launch(
+        "--",
+        "sh",
+        "-c",
+        '[ $RANK = 1 ] && { echo "disk on fire" >&2; exit 7; }; sleep 600',
+        ranks=3,
+        code=7,
+    )
     assert run.blame == ("exit", [1]) and "disk on fire" in run.err.split("launch: failed")[1]
     assert [rank["exit_code"] for rank in run.report["ranks"]] == [-15, 7, -15]
 
@@ -108,7 +122,10 @@ def test_a_program_that_cannot_start(launch):
 
 
 def test_twenty_jobs_at_once_do_not_collide(launch):
-    runs = [launch.spawn([launch.command, "+recipe=hello", "topology.processes_per_node=2"]) for _ in range(20)]
+    runs = [
+        launch.spawn([launch.command, "+recipe=hello", "topology.processes_per_node=2"])
+        for _ in range(20)
+    ]
     assert all(run.wait(0).out.count("we count 3") == 2 for run in runs)
     assert len(list(Path("runs").iterdir())) == 20
 
@@ -116,7 +133,9 @@ def test_twenty_jobs_at_once_do_not_collide(launch):
 def test_one_node_listens_on_loopback_only(launch):
     run = launch.start("--", "sleep", "600")
     run.pids()
-    assert [c.laddr.ip for c in run.agent().net_connections() if c.status == "LISTEN"] == ["127.0.0.1"]
+    assert [c.laddr.ip for c in run.agent().net_connections() if c.status == "LISTEN"] == [
+        "127.0.0.1"
+    ]
     assert not [m.path for m in run.agent().memory_maps() if "torch" in m.path or "yaml" in m.path]
     run.send(signal.SIGTERM)
 
@@ -135,7 +154,9 @@ def test_restarts_get_a_fresh_store_and_folder(launch):
     )
     for store in ("tcp", "file"):
         run = launch("restart.max=5", f"store={store}", "run.id=me", "--", "t.py", ranks=2)
-        assert run.report["attempts"] == 3 and {run.log(1, attempt=n) for n in range(3)} == {"1 me\n"}
+        assert run.report["attempts"] == 3 and {run.log(1, attempt=n) for n in range(3)} == {
+            "1 me\n"
+        }
         assert "restart 2 of 5" in run.err and not list(run.dir.glob("store*"))
 
 
@@ -154,11 +175,19 @@ def test_restarts_have_limits(launch, words, source, attempts, note):
 
 
 def test_restarts_leak_nothing(launch):
-    launch.write("t.py", "import os, time\nn = int(os.environ['LAUNCH_ATTEMPT'])\nprint('at', n, '.')\nwhile n in (2, 20) and not os.path.exists(str(n)): time.sleep(.01)\nexit(n < 20)")
+    launch.write(
+        "t.py",
+        "import os, time\nn = int(os.environ['LAUNCH_ATTEMPT'])\nprint('at', n, '.')\nwhile n in (2, 20) and not os.path.exists(str(n)): time.sleep(.01)\nexit(n < 20)",
+    )
     run, counts = launch.start("restart.max=20", "--", "t.py"), []
     for attempt in (2, 20):
         run.until(f"at {attempt} .")
-        counts.append([process.num_fds() for process in sorted(launch.processes(), key=lambda p: p.create_time())])
+        counts.append(
+            [
+                process.num_fds()
+                for process in sorted(launch.processes(), key=lambda p: p.create_time())
+            ]
+        )
         Path(str(attempt)).touch()
     assert len(counts[0]) == len(counts[1]) and sum(counts[1]) <= sum(counts[0]) + 4
     run.wait(0)
@@ -187,7 +216,9 @@ if (rank, attempt) == ("1", "0"):
 def test_chaos(launch, seed):
     """Signals at random moments, across start-up, a restart and shutdown."""
     dice = random.Random(seed)
-    run = launch.start("restart.max=1", "timeouts.shutdown=2", "--", launch.write("t.py", CHAOS), ranks=3)
+    run = launch.start(
+        "restart.max=1", "timeouts.shutdown=2", "--", launch.write("t.py", CHAOS), ranks=3
+    )
     wait_until((run.dir / "run.json").exists)
     hit, agent = set(), run.agent()
     target = dice.choice(["launch", "agent", "below", "below", "below"])
@@ -195,14 +226,20 @@ def test_chaos(launch, seed):
         time.sleep(dice.uniform(0, 0.7))  # the random moment, not a wait
         try:
             below = agent.children()  # the ranks and the template
-            victim = {"launch": psutil.Process(run.process.pid), "agent": agent}.get(target) or dice.choice(below)
-            victim.send_signal(dice.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP]))
+            victim = {"launch": psutil.Process(run.process.pid), "agent": agent}.get(
+                target
+            ) or dice.choice(below)
+            victim.send_signal(
+                dice.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+            )
             hit.add(victim.pid)
         except (psutil.Error, IndexError):
             pass
     run.wait()
     wait_until(lambda: not launch.processes(), "every process to end")
-    assert "Traceback" not in "".join(line for line in run.err.splitlines() if line.startswith("Trace"))
+    assert "Traceback" not in "".join(
+        line for line in run.err.splitlines() if line.startswith("Trace")
+    )
     for written in run.dir.glob("written-*"):
         _, attempt, rank = written.name.split("-")
         assert run.log(rank, attempt=attempt).startswith(written.read_text())
@@ -211,11 +248,15 @@ def test_chaos(launch, seed):
     elif run.cause:
         pids = {rank["rank"]: rank["pid"] for rank in run.report["ranks"]}
         planted = run.report["attempts"] == 1
-        assert all(pids[rank] in hit or (planted and rank == 1) for rank in run.cause["ranks"]), run.cause
+        assert all(pids[rank] in hit or (planted and rank == 1) for rank in run.cause["ranks"]), (
+            run.cause
+        )
 
 
 def test_ctrl_z_suspends_the_ranks_too(launch):
-    run = launch.start("--", "sh", "-c", "until [ -e go ]; do sleep .05; done", stdin=subprocess.DEVNULL)
+    run = launch.start(
+        "--", "sh", "-c", "until [ -e go ]; do sleep .05; done", stdin=subprocess.DEVNULL
+    )
     rank = psutil.Process(run.pids()[0])
     run.send(signal.SIGTSTP)
     wait_until(lambda: {rank.status(), psutil.Process(run.process.pid).status()} == {"stopped"})

@@ -17,7 +17,7 @@ while os.path.exists("loop"):
     if os.path.exists(f"fail{dist.get_rank()}"):
         raise ValueError("bad batch")  # here
 """
-SIZE = 'echo size $WORLD_SIZE; until [ -e go ]; do sleep .05; done'
+SIZE = "echo size $WORLD_SIZE; until [ -e go ]; do sleep .05; done"
 
 
 def verdict(run):
@@ -39,7 +39,9 @@ def test_nodes_of_different_sizes_meet_in_any_order(launch, network, endpoint, h
     launch.write("t.py", SUM)
     store = "store=file" if "/" in endpoint else "store=tcp"
     words = ["topology.nodes=2", f"store.endpoint={endpoint}", store, "--", "t.py"]
-    second = launch.start("topology.node_rank=1", *words, ranks=1, before=network.on(2, hosts[1])).until("waiting for")
+    second = launch.start(
+        "topology.node_rank=1", *words, ranks=1, before=network.on(2, hosts[1])
+    ).until("waiting for")
     first = launch.start(*words, ranks=2, before=network.on(1, hosts[0]))
     assert first.wait(0).out.count("sum 3 on node 0 eth0") == 2
     assert second.wait(0).out == "[rank 2] sum 3 on node 1 eth0\n"
@@ -61,7 +63,13 @@ def test_every_node_prints_the_same_verdict(launch, network):
 def test_a_link_that_goes_down_is_node_lost_on_both_sides(launch, network):
     launch.write("t.py", SUM)
     Path("loop").touch()
-    words = ["topology.nodes=2", "store.endpoint=10.88.0.1:29500", "timeouts.heartbeat=3", "--", "t.py"]
+    words = [
+        "topology.nodes=2",
+        "store.endpoint=10.88.0.1:29500",
+        "timeouts.heartbeat=3",
+        "--",
+        "t.py",
+    ]
     runs = [launch.start(*words, before=network.on(number)) for number in (1, 2)]
     runs[1].until("sum")
     network.ip("hub", "link set h2 down")
@@ -70,7 +78,15 @@ def test_a_link_that_goes_down_is_node_lost_on_both_sides(launch, network):
 
 
 def test_a_host_that_does_not_resolve(launch, network):
-    run = launch("topology.nodes=2", "store.endpoint=nobody:1", "timeouts.init=1", "--", "true", before=network.on(1), code=2)
+    run = launch(
+        "topology.nodes=2",
+        "store.endpoint=nobody:1",
+        "timeouts.init=1",
+        "--",
+        "true",
+        before=network.on(1),
+        code=2,
+    )
     assert "nobody does not resolve" in run.err
 
 
@@ -86,7 +102,16 @@ def node(launch):
     port = free_port()
 
     def start(nodes, *words, script=SIZE, **options):
-        return launch.start(f"topology.nodes={nodes}", f"store.endpoint=127.0.0.1:{port}", *words, "--", "sh", "-c", script, **options)
+        return launch.start(
+            f"topology.nodes={nodes}",
+            f"store.endpoint=127.0.0.1:{port}",
+            *words,
+            "--",
+            "sh",
+            "-c",
+            script,
+            **options,
+        )
 
     start.port = port
     return start
@@ -98,7 +123,11 @@ def test_nodes_that_do_not_fit_are_told_and_the_job_waits_on(node):
     assert "claims node rank 0" in node(3, "topology.node_rank=0", env=secret).wait(2).err
     assert "restart.max is 2" in node(3, "restart.max=2", env=secret).wait(2).err
     assert "secret is not the job's" in node(3).wait(2).err
-    for rubbish in (b"{" + b"x" * 2**21, b'{"type": "knock", "protocol": 1}\n{"type": 1}\n', b"{\xff\n"):
+    for rubbish in (
+        b"{" + b"x" * 2**21,
+        b'{"type": "knock", "protocol": 1}\n{"type": 1}\n',
+        b"{\xff\n",
+    ):
         with socket.create_connection(("127.0.0.1", node.port)) as stranger:
             stranger.send(rubbish)
     Path("go").touch()

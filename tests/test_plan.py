@@ -15,18 +15,27 @@ from launcher.planning.model import Device, Layout, Node
 from launcher.planning.plan import build_plan
 from launcher.registry import installed
 
-BOUNDS = list(csv.DictReader((Path(__file__).parent / "data/tpu_bounds.csv").read_text().splitlines()))
+BOUNDS = list(
+    csv.DictReader((Path(__file__).parent / "data/tpu_bounds.csv").read_text().splitlines())
+)
 
 
 def plan(words, command="train.py"):
     return launcher.plan([command], overrides=words.split())
 
 
-@given(st.lists(st.integers(1, 6), min_size=1, max_size=5), st.integers(1, 3), st.sampled_from(["cuda", "npu"]))
+@given(
+    st.lists(st.integers(1, 6), min_size=1, max_size=5),
+    st.integers(1, 3),
+    st.sampled_from(["cuda", "npu"]),
+)
 def test_every_rank_comes_once_and_shares_no_device(counts, each, accelerator):
     job = configure(["true"], [f"topology.devices_per_process={each}"])
     devices = tuple(Device(str(index)) for index in range(18))
-    nodes = tuple(Node(f"id{n}", f"h{n}", accelerator, count, devices, ports={"npu": (1,)}) for n, count in enumerate(counts))
+    nodes = tuple(
+        Node(f"id{n}", f"h{n}", accelerator, count, devices, ports={"npu": (1,)})
+        for n, count in enumerate(counts)
+    )
     layout = Layout("run", 0, nodes, "h0", 1)
     whole = build_plan(job, layout, installed(), {})
     assert [int(rank.env["RANK"]) for rank in whole.ranks] == list(range(sum(counts)))
@@ -38,7 +47,15 @@ def test_every_rank_comes_once_and_shares_no_device(counts, each, accelerator):
 
 @pytest.mark.parametrize("recipe", recipes(installed()))
 def test_every_recipe_plans(recipe):
-    sizes = {"tpu_1chip": 1, "jax_cpu": 2, "elastic": 2, "cuda_8gpu": 8, "tpu_8chip": 8, "npu_8card": 8, "slurm_2node_8gpu": 16}
+    sizes = {
+        "tpu_1chip": 1,
+        "jax_cpu": 2,
+        "elastic": 2,
+        "cuda_8gpu": 8,
+        "tpu_8chip": 8,
+        "npu_8card": 8,
+        "slurm_2node_8gpu": 16,
+    }
     found = launcher.plan(recipe=recipe, overrides=["accelerator.count=8"])
     assert found.world_size == sizes.get(recipe, 4)
     assert os.path.isfile(found.ranks[0].command[2])
@@ -71,7 +88,12 @@ def test_too_few_devices():
         plan(asked)
     shrunk = plan(f"{asked} accelerator.shortage=shrink")
     assert shrunk.world_size == 3 and "starting 3 processes" in shrunk.notes[0]
-    assert [rank.devices for rank in plan(f"{asked} accelerator.shortage=share").ranks] == [(0,), (1,), (2,), (0,)]
+    assert [rank.devices for rank in plan(f"{asked} accelerator.shortage=share").ranks] == [
+        (0,),
+        (1,),
+        (2,),
+        (0,),
+    ]
 
 
 FAKE_NVML = """
@@ -96,16 +118,34 @@ def nvmlDeviceGetMigDeviceHandleByIndex(handle, slot):
     ("env", "words", "devices", "visible"),
     [
         ({}, "", [[0], [1], [2], [3]], [None] * 4),
-        ({}, "topology.devices_per_process=2 accelerator.visibility=own", [[0, 1], [2, 3]], ["0,1", "2,3"]),
-        ({"CUDA_VISIBLE_DEVICES": "3,1,-1,2"}, "accelerator.visibility=own", [[3], [1]], ["3", "1"]),
+        (
+            {},
+            "topology.devices_per_process=2 accelerator.visibility=own",
+            [[0, 1], [2, 3]],
+            ["0,1", "2,3"],
+        ),
+        (
+            {"CUDA_VISIBLE_DEVICES": "3,1,-1,2"},
+            "accelerator.visibility=own",
+            [[3], [1]],
+            ["3", "1"],
+        ),
         ({"CUDA_VISIBLE_DEVICES": "GPU-2a,GPU-0abc"}, "", [["GPU-2a"], ["GPU-0abc"]], [None] * 2),
         ({"CUDA_VISIBLE_DEVICES": "1", "MIG": "1"}, "", [["MIG-0"], ["MIG-1"]], ["MIG-0", "MIG-1"]),
     ],
 )
 def test_cuda_devices(launch, env, words, devices, visible):
     launch.write("nvml/pynvml.py", FAKE_NVML)
-    found = launch.plan("topology.processes_per_node=auto", *words.split(), "--", "t.py", env=env | {"PYTHONPATH": "nvml"})
-    assert found["accelerator"] == "cuda" and [rank["devices"] for rank in found["ranks"]] == devices
+    found = launch.plan(
+        "topology.processes_per_node=auto",
+        *words.split(),
+        "--",
+        "t.py",
+        env=env | {"PYTHONPATH": "nvml"},
+    )
+    assert (
+        found["accelerator"] == "cuda" and [rank["devices"] for rank in found["ranks"]] == devices
+    )
     assert [rank["env"].get("CUDA_VISIBLE_DEVICES") for rank in found["ranks"]] == visible
 
 
@@ -113,7 +153,10 @@ def test_cuda_devices(launch, env, words, devices, visible):
 @pytest.mark.parametrize("warm", ["true", "false"])
 def test_ranks_are_bound_near_their_gpu(launch, warm):
     launch.write("nvml/pynvml.py", FAKE_NVML)
-    launch.write("t.py", "import os; print(os.sched_getaffinity(0), os.environ['TORCH_NCCL_ASYNC_ERROR_HANDLING'])")
+    launch.write(
+        "t.py",
+        "import os; print(os.sched_getaffinity(0), os.environ['TORCH_NCCL_ASYNC_ERROR_HANDLING'])",
+    )
     words = ["accelerator.bind_cpus=true", "accelerator.nccl_errors=exit", f"job.warm_start={warm}"]
     run = launch(*words, "--", "t.py", ranks=2, env={"PYTHONPATH": "nvml"})
     assert [run.log(0), run.log(1)] == ["{0} 3\n", "{1} 3\n"]
@@ -123,8 +166,14 @@ def test_one_recorder_config_serves_nccl_and_hccl():
     words = "accelerator.count=1 flight_recorder.size=99 flight_recorder.pipe=true flight_recorder.timing=true flight_recorder.heartbeat=2m"
     for accelerator, library in (("cuda", "NCCL"), ("npu", "HCCL")):
         env = plan(f"accelerator={accelerator} {words}").ranks[0].env
-        assert env["TORCH_FR_BUFFER_SIZE"] == "99" and env[f"TORCH_{library}_HEARTBEAT_TIMEOUT_SEC"] == "120"
-        assert {env[f"TORCH_{library}_{name}"] for name in ("DUMP_ON_TIMEOUT", "ENABLE_TIMING", "ENABLE_MONITORING")} == {"1"}
+        assert (
+            env["TORCH_FR_BUFFER_SIZE"] == "99"
+            and env[f"TORCH_{library}_HEARTBEAT_TIMEOUT_SEC"] == "120"
+        )
+        assert {
+            env[f"TORCH_{library}_{name}"]
+            for name in ("DUMP_ON_TIMEOUT", "ENABLE_TIMING", "ENABLE_MONITORING")
+        } == {"1"}
         assert "/attempt_0/dumps/" in env[f"TORCH_{library}_DEBUG_INFO_PIPE_FILE"]
     assert env["TORCH_HCCL_TRACE_BUFFER_SIZE"] == "99"
 
@@ -150,8 +199,14 @@ def test_tpu_bounds(generation):
             env = rank.env
             assert env["TPU_PROCESS_BOUNDS"] == row["process_bounds"]
             assert env["TPU_CHIPS_PER_PROCESS_BOUNDS"] == row["chips_per_process_bounds"]
-            assert env["TPU_PROCESS_ADDRESSES"].split(",")[rank.rank] == f"localhost:{env['TPU_PROCESS_PORT']}"
-            assert (env["CLOUD_TPU_TASK_ID"], env["ALLOW_MULTIPLE_LIBTPU_LOAD"]) == (str(rank.rank), "1")
+            assert (
+                env["TPU_PROCESS_ADDRESSES"].split(",")[rank.rank]
+                == f"localhost:{env['TPU_PROCESS_PORT']}"
+            )
+            assert (env["CLOUD_TPU_TASK_ID"], env["ALLOW_MULTIPLE_LIBTPU_LOAD"]) == (
+                str(rank.rank),
+                "1",
+            )
         chips = ",".join(rank.env["TPU_VISIBLE_CHIPS"] for rank in ranks)
         assert chips == ",".join(map(str, range(int(row["chips"]))))
 
@@ -160,7 +215,11 @@ def test_a_multi_host_slice_keeps_its_topology(monkeypatch):
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "w0,w1")
     monkeypatch.setenv("TPU_WORKER_ID", "1")
     words = "accelerator=tpu accelerator.count=4 accelerator.generation=v4"
-    assert not [name for name in plan(f"{words} topology.devices_per_process=4").ranks[0].env if "BOUNDS" in name]
+    assert not [
+        name
+        for name in plan(f"{words} topology.devices_per_process=4").ranks[0].env
+        if "BOUNDS" in name
+    ]
     with pytest.raises(launcher.LaunchError, match="multi-host"):
         plan(f"{words} topology.processes_per_node=4")
     env = plan(f"{words} topology.processes_per_node=4 accelerator.host_bounds=1,1,2").ranks[2].env
@@ -169,15 +228,23 @@ def test_a_multi_host_slice_keeps_its_topology(monkeypatch):
 
 
 def test_multi_slice():
-    ranks = plan("accelerator=tpu accelerator.count=4 topology.processes_per_node=4 topology.nodes=2 accelerator.slices=2").ranks
-    assert {rank.env["MEGASCALE_COORDINATOR_ADDRESS"] for rank in ranks} == {f"node0:{ranks[0].env['MEGASCALE_PORT']}"}
-    assert len({(rank.env["MEGASCALE_SLICE_ID"], rank.env["MEGASCALE_PORT"]) for rank in ranks}) == 8
+    ranks = plan(
+        "accelerator=tpu accelerator.count=4 topology.processes_per_node=4 topology.nodes=2 accelerator.slices=2"
+    ).ranks
+    assert {rank.env["MEGASCALE_COORDINATOR_ADDRESS"] for rank in ranks} == {
+        f"node0:{ranks[0].env['MEGASCALE_PORT']}"
+    }
+    assert (
+        len({(rank.env["MEGASCALE_SLICE_ID"], rank.env["MEGASCALE_PORT"]) for rank in ranks}) == 8
+    )
 
 
 def test_tpu_discovery_and_a_chip_that_is_held(launch, tmp_path, monkeypatch):
     from launcher.plugins import tpu
 
-    for slot, (vendor, device) in enumerate([("0x8086", "0x005e"), ("0x1ae0", "0x0042"), *[("0x1ae0", "0x005e")] * 4]):
+    for slot, (vendor, device) in enumerate(
+        [("0x8086", "0x005e"), ("0x1ae0", "0x0042"), *[("0x1ae0", "0x005e")] * 4]
+    ):
         launch.write(f"pci/0000:00:0{slot}.0/vendor", f"{vendor}\n")
         launch.write(f"pci/0000:00:0{slot}.0/device", f"{device}\n")
     monkeypatch.setattr(tpu, "PCI", tmp_path / "pci")
@@ -187,13 +254,18 @@ def test_tpu_discovery_and_a_chip_that_is_held(launch, tmp_path, monkeypatch):
     assert found.accelerator == "tpu" and [rank.devices for rank in found.ranks] == [(2,), (3,)]
     inventory = tpu.Tpu().discover(configure(["true"]).config, {})
     assert inventory.facts["generation"] == "v4"
-    with open("accel1", "w"), pytest.raises(launcher.LaunchError, match=f"chip 1 is held by process {os.getpid()}"):
+    with (
+        open("accel1", "w"),
+        pytest.raises(launcher.LaunchError, match=f"chip 1 is held by process {os.getpid()}"),
+    ):
         tpu.Tpu().check_free(inventory.devices)
 
 
 def test_npu_jobs_get_their_cards_and_their_own_ports(launch):
     rows = "".join(f"  {card}  0  {card}  Ascend 910B3\n  {card}  1  -  Mcu\n" for card in range(4))
-    launch.write("bin/npu-smi", f"#!/bin/sh\ncat <<E\n  NPU ID  Chip ID  Chip Logic ID  Chip Name\n{rows}E\n")
+    launch.write(
+        "bin/npu-smi", f"#!/bin/sh\ncat <<E\n  NPU ID  Chip ID  Chip Logic ID  Chip Name\n{rows}E\n"
+    )
     env = {"PATH": f"{launch.folder}/bin:{os.environ['PATH']}", "ASCEND_RT_VISIBLE_DEVICES": "1,3"}
     show = "echo $ASCEND_RT_VISIBLE_DEVICES $HCCL_EXEC_TIMEOUT $HCCL_IF_BASE_PORT; until [ -e go ]; do sleep .05; done"
     words = ["accelerator.visibility=own", "timeouts.barrier=5m", "--", "sh", "-c", show]

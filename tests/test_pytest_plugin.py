@@ -65,18 +65,33 @@ def test_last_is_clean():
 
 def outcomes():
     cases = ElementTree.parse("junit.xml").iter("testcase")
-    return {case.get("name"): next((c.tag for c in case if c.tag in ("failure", "skipped", "error")), "passed") for case in cases}
+    return {
+        case.get("name"): next(
+            (c.tag for c in case if c.tag in ("failure", "skipped", "error")), "passed"
+        )
+        for case in cases
+    }
 
 
 def run_pytest(launch, *words, code, **options):
-    return launch.spawn([sys.executable, "-m", "pytest", "-rs", "--junitxml=junit.xml", *words], **options).wait(code).out
+    return (
+        launch.spawn(
+            [sys.executable, "-m", "pytest", "-rs", "--junitxml=junit.xml", *words], **options
+        )
+        .wait(code)
+        .out
+    )
 
 
 def test_ranks_share_a_tests_fate(launch):
     launch.write("test_it.py", SUITE)
     out = run_pytest(launch, code=1, env={"TEST_UNDECLARED_OUTPUTS_DIR": "outputs"})
     assert "3 failed, 5 passed, 3 skipped, 1 xfailed" in out, out
-    assert [name for name, state in outcomes().items() if state == "failure"] == ["test_one_rank_fails", "test_hangs", "test_expected_failure_is_missing"]
+    assert [name for name, state in outcomes().items() if state == "failure"] == [
+        "test_one_rank_fails",
+        "test_hangs",
+        "test_expected_failure_is_missing",
+    ]
     assert out.count("At index 0 diff: 1 != 0") == 1 and "failed on rank 1 of 2" in out
     assert "\noutput of 1\n" in out and "\noutput of 0\n" not in out
     assert "rank 1 is stuck" in out and "not today" in out and "8 GPUs are needed" in out

@@ -60,49 +60,86 @@ def job_id(run):
 
 def test_ddp_and_jax_across_nodes(launch):
     run = launch("+recipe=slurm_cpu", "job.args.steps=40")
-    assert "[rank 0] step  40" in run.out and [r["host"] for r in run.report["ranks"]][1:3] == ["node1", "node2"]
-    assert (run.dir / "job.sbatch").read_text().count("#SBATCH --nodes=2") == 1 and not (run.dir / ".job.json").exists()
+    assert "[rank 0] step  40" in run.out and [r["host"] for r in run.report["ranks"]][1:3] == [
+        "node1",
+        "node2",
+    ]
+    assert (run.dir / "job.sbatch").read_text().count("#SBATCH --nodes=2") == 1 and not (
+        run.dir / ".job.json"
+    ).exists()
     assert "process 1 has 2 of 4 devices" in launch("+recipe=jax_cpu", *TWO, ranks=1).out
 
 
 @pytest.mark.parametrize(("fault", "kind"), [("raises", "exception"), ("spins", "hang")])
 def test_a_fault_on_the_second_node(launch, fault, kind):
-    run = launch("backend=slurm", "topology.nodes=3", "timeouts.hang=4", "--", FAULTS, fault, code=1)
+    run = launch(
+        "backend=slurm", "topology.nodes=3", "timeouts.hang=4", "--", FAULTS, fault, code=1
+    )
     assert run.blame == (kind, [1]) and run.cause["hosts"] == ["node2"]
     assert run.cause["location"]["line"] == line_of(FAULTS, f"# {fault}")
 
 
 def test_text_stays_text_and_the_plan_is_the_script(launch):
     odd = "a b'c\"$(touch hacked)%j\\#"
-    words = ["backend=slurm", "backend.setup=['export FROM=setup']", "backend.wrapper=env WRAPPED=yes", "backend.srun.label=true"]
+    words = [
+        "backend=slurm",
+        "backend.setup=['export FROM=setup']",
+        "backend.wrapper=env WRAPPED=yes",
+        "backend.srun.label=true",
+    ]
     command = ["--", "sh", "-c", 'printf "%s|" "$SLURM_JOB_NAME" $FROM $WRAPPED "$0"', f"{odd}\n$x"]
     for name in (odd, f"{odd}\nnext"):
         launch.write("job.yaml", f"job: {{name: {json.dumps(name)}}}")
         planned = launch.plan(f"run.dir={name}", "job.yaml", *words, *command)["request"]
         run = launch("job.yaml", *words, *command, run_dir=name)
-        assert run.log() == f"{name}|setup|yes|{odd}\n$x|" and (run.dir / "job.sbatch").read_text() == planned
+        assert (
+            run.log() == f"{name}|setup|yes|{odd}\n$x|"
+            and (run.dir / "job.sbatch").read_text() == planned
+        )
     assert not list(Path().rglob("hacked"))
 
 
 def test_resources_follow_from_the_config(launch):
     launch.write("config/launch/defaults.yaml", "backend: {partition: high, account: lab}")
-    words = ["+recipe=slurm_2node_8gpu", "topology.processes_per_node=2", "backend.memory=1G", "backend.sbatch.comment=x y"]
+    words = [
+        "+recipe=slurm_2node_8gpu",
+        "topology.processes_per_node=2",
+        "backend.memory=1G",
+        "backend.sbatch.comment=x y",
+    ]
     script = launch.plan(*words)["request"]
-    for line in ("gres=gpu:2", "cpus-per-task=8", "partition=high", "account=lab", "time=60", "mem=1G", 'comment="x y"'):
+    for line in (
+        "gres=gpu:2",
+        "cpus-per-task=8",
+        "partition=high",
+        "account=lab",
+        "time=60",
+        "mem=1G",
+        'comment="x y"',
+    ):
         assert f"#SBATCH --{line}\n" in script
     assert "2 GPUs are needed" in launch(*words, code=2).err  # Slurm's GPUs here are not real
 
 
 def test_a_rejection_and_an_unseen_run_directory_are_explained(launch):
-    assert "nvalid partition" in launch.refuses("backend=slurm", "backend.partition=nope", "--", "true")
+    assert "nvalid partition" in launch.refuses(
+        "backend=slurm", "backend.partition=nope", "--", "true"
+    )
     private = f"/dev/shm/{launch.mark}"
-    run = launch.spawn(["on-host", "login", LAUNCH, "backend=slurm", f"run.root={private}", "--", "true"]).wait(1)
+    run = launch.spawn(
+        ["on-host", "login", LAUNCH, "backend=slurm", f"run.root={private}", "--", "true"]
+    ).wait(1)
     assert "cannot see" in run.err and "run.root" in run.err
-    assert "command not found" in launch("backend=slurm", "backend.setup=modul load", "--", "true", code=1).err
+    assert (
+        "command not found"
+        in launch("backend=slurm", "backend.setup=modul load", "--", "true", code=1).err
+    )
 
 
 def test_pending_then_ctrl_c(launch):
-    run = launch.start(*TWO, "backend.sbatch.begin=now+1hour", "--", "true").until("pending: BeginTime")
+    run = launch.start(*TWO, "backend.sbatch.begin=now+1hour", "--", "true").until(
+        "pending: BeginTime"
+    )
     run.send(signal.SIGINT)
     assert run.wait(130).report["state"] == "cancelled"
     running = launch.start(*TWO, *HOLD).until("up", 2)
@@ -111,19 +148,28 @@ def test_pending_then_ctrl_c(launch):
 
 
 def test_a_detached_job_keeps_its_config_and_can_be_managed(launch):
-    for command in ("init -q", "add .", "-c user.name=t -c user.email=t@t commit -qm x --allow-empty"):
+    for command in (
+        "init -q",
+        "add .",
+        "-c user.name=t -c user.email=t@t commit -qm x --allow-empty",
+    ):
         launch.write("t.py", "import time\nprint('old code')\ntime.sleep(600)")
         subprocess.run(["git", *command.split()], check=True)
     words = [*TWO, "backend.detach=true", "backend.sbatch.hold=true", "--", "t.py"]
     live, copy = launch(*words), launch("job.snapshot=true", *words)
     assert live.out == f"{live.dir.name}\n" and "pending" in launch.cli("status", live.dir).out
     secret = json.loads((live.dir / ".job.json").read_text())["secret"]
-    assert (live.dir / ".job.json").stat().st_mode & 0o077 == 0 and secret not in (live.dir / "job.sbatch").read_text()
+    assert (live.dir / ".job.json").stat().st_mode & 0o077 == 0 and secret not in (
+        live.dir / "job.sbatch"
+    ).read_text()
     launch.write("t.py", "import time\nprint('new code')\ntime.sleep(600)")
     slurm("scontrol", "release", f"{job_id(live)},{job_id(copy)}")
     follower = launch.spawn([LAUNCH, "logs", "--follow", live.dir]).until("new code", 2)
     wait_until(lambda: copy.log(1) == "old code\n")
-    assert "the code has changed" in follower.err and "time.sleep(600)" in launch.cli("dump", live.dir).out
+    assert (
+        "the code has changed" in follower.err
+        and "time.sleep(600)" in launch.cli("dump", live.dir).out
+    )
     assert "cancelled" in launch.cli("cancel", live.dir).out and follower.wait(0)
     slurm("scancel", job_id(copy))
     wait_until(lambda: not launch.processes(), "scancel to leave no process")
@@ -131,7 +177,9 @@ def test_a_detached_job_keeps_its_config_and_can_be_managed(launch):
 
 
 def test_a_dropped_terminal_and_a_controller_restart_leave_the_job_alone(launch, cluster):
-    dropped = launch.start(*TWO, *HOLD, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)).until("up", 2)
+    dropped = launch.start(
+        *TWO, *HOLD, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    ).until("up", 2)
     dropped.send(signal.SIGHUP)
     dropped.wait(129)
     run = launch.start(*TWO, *HOLD).until("up", 2)
@@ -139,7 +187,11 @@ def test_a_dropped_terminal_and_a_controller_restart_leave_the_job_alone(launch,
     old = psutil.Process(int(pid_file.read_text().split()[0]))
     old.terminate()
     wait_until(lambda: not old.is_running() or old.status() == "zombie")
-    new = subprocess.Popen(["on-host", "login", "/usr/sbin/slurmctld", "-D"], env={"PATH": os.environ["PATH"]}, stderr=subprocess.DEVNULL)
+    new = subprocess.Popen(
+        ["on-host", "login", "/usr/sbin/slurmctld", "-D"],
+        env={"PATH": os.environ["PATH"]},
+        stderr=subprocess.DEVNULL,
+    )
     pid_file.write_text(f"{new.pid} {Path(f'/proc/{new.pid}/stat').read_text().split()[21]}\n")
     Path("go").touch()
     run.wait(0)
@@ -147,18 +199,36 @@ def test_a_dropped_terminal_and_a_controller_restart_leave_the_job_alone(launch,
 
 
 def test_preemption_resumes_from_the_checkpoint(launch):
-    run = launch.start("backend=slurm", "topology.nodes=3", "backend.exclusive=true", "--", launch.write("t.py", SAVES)).until("attempt 0 resumes", 3)
+    run = launch.start(
+        "backend=slurm",
+        "topology.nodes=3",
+        "backend.exclusive=true",
+        "--",
+        launch.write("t.py", SAVES),
+    ).until("attempt 0 resumes", 3)
     slurm("sbatch", "-p", "high", "--wrap=true", "--output=/dev/null")
     run.until("attempt 1 resumes True", 3)
     Path("go").touch()
-    assert run.wait(0).report["attempts"] == 2 and run.events("attempt_ended")[0]["cause"]["kind"] == "preempted"
+    assert (
+        run.wait(0).report["attempts"] == 2
+        and run.events("attempt_ended")[0]["cause"]["kind"] == "preempted"
+    )
 
 
 def test_near_the_time_limit_it_requeues_a_bounded_number_of_times(launch):
-    run = launch.start(*TWO, "backend.time=1h", "backend.signal=USR2", "backend.max_requeues=1", "--", launch.write("t.py", SAVES))
+    run = launch.start(
+        *TWO,
+        "backend.time=1h",
+        "backend.signal=USR2",
+        "backend.max_requeues=1",
+        "--",
+        launch.write("t.py", SAVES),
+    )
     for attempt in (0, 1):
         run.until(f"attempt {attempt} resumes", 2)
-        slurm("scontrol", "update", f"JobId={job_id(run)}", "TimeLimit=2") if attempt == 0 else slurm("scancel", "--batch", "--signal=USR1", job_id(run))
+        slurm(
+            "scontrol", "update", f"JobId={job_id(run)}", "TimeLimit=2"
+        ) if attempt == 0 else slurm("scancel", "--batch", "--signal=USR1", job_id(run))
         if attempt == 0:
             run.until("is requeued")
             slurm("scontrol", "update", f"JobId={job_id(run)}", "TimeLimit=60")
@@ -180,7 +250,11 @@ def test_inside_an_allocation(launch):
         shlex.join([LAUNCH, "backend=slurm", *words, *show])
         for words in (["run.dir=same", "topology.nodes=2"], ["run.dir=new", "backend.new_job=true"])
     )
-    out = launch.spawn(["salloc", "-N2", "-n4", "sh", "-ec", f"export SLURM_LEAK=leaked\n{script}"]).wait(0).out
+    out = (
+        launch.spawn(["salloc", "-N2", "-n4", "sh", "-ec", f"export SLURM_LEAK=leaked\n{script}"])
+        .wait(0)
+        .out
+    )
     lines = sorted(line.split()[2:] for line in out.splitlines())
     job = int(lines[0][0])
     assert lines[:2] == [[str(job), "node1", "leaked"], [str(job), "node2", "leaked"]]
@@ -188,14 +262,31 @@ def test_inside_an_allocation(launch):
 
 
 def test_under_the_users_own_srun(launch):
-    run = launch.spawn(["srun", "-N3", LAUNCH, "+recipe=hello", "topology.processes_per_node=2"]).wait(0)
-    assert run.out.count("of 6; together we count 21") == 6 and len(list(Path("runs").iterdir())) == 1
-    assert "--ntasks-per-node=1" in launch.spawn(["srun", "-N1", "-n2", LAUNCH, "--", "true"]).wait(2).err
+    run = launch.spawn(
+        ["srun", "-N3", LAUNCH, "+recipe=hello", "topology.processes_per_node=2"]
+    ).wait(0)
+    assert (
+        run.out.count("of 6; together we count 21") == 6 and len(list(Path("runs").iterdir())) == 1
+    )
+    assert (
+        "--ntasks-per-node=1"
+        in launch.spawn(["srun", "-N1", "-n2", LAUNCH, "--", "true"]).wait(2).err
+    )
 
 
 def test_a_sweep_is_queued_at_once_and_capped(launch):
     script = "mkdir busy && sleep 0.5 && rmdir busy && exit $CODE"
-    run = launch.cli("--multirun", "backend=slurm", "backend.max_parallel=1", "job.env.CODE=0,5,00", "--", "sh", "-c", script, code=5)
+    run = launch.cli(
+        "--multirun",
+        "backend=slurm",
+        "backend.max_parallel=1",
+        "job.env.CODE=0,5,00",
+        "--",
+        "sh",
+        "-c",
+        script,
+        code=5,
+    )
     assert [line.split()[:3] for line in run.out.splitlines()[1:]] == [
         ["job.env.CODE=0", "succeeded", "0"], ["job.env.CODE=5", "failed", "5"], ["job.env.CODE=00", "succeeded", "0"],
     ]  # fmt: skip

@@ -54,7 +54,18 @@ def our_server(launch):
 
 
 @pytest.mark.parametrize(
-    "kind", ["tcp", "file", "hash", "prefix", "native", "torch client", "torch tcp", "torch file", "torch hash"]
+    "kind",
+    [
+        "tcp",
+        "file",
+        "hash",
+        "prefix",
+        "native",
+        "torch client",
+        "torch tcp",
+        "torch file",
+        "torch hash",
+    ],
 )
 def test_conformance(kind, request):
     with contextlib.ExitStack() as stack:
@@ -99,7 +110,11 @@ def test_every_query_gets_the_answer_that_torchs_server_gives(our_server, seed):
                 ("queue_push", f"q{key}", value), ("queue_pop", f"q{key}", patient), ("queue_len", f"q{key}"),
             ]
         )  # fmt: skip
-        if name in ("get", "wait", "multi_get") and not patient and not clients[0].check([key, *keys]):
+        if (
+            name in ("get", "wait", "multi_get")
+            and not patient
+            and not clients[0].check([key, *keys])
+        ):
             continue
         answers = []
         for client in clients:
@@ -115,7 +130,10 @@ def test_every_query_gets_the_answer_that_torchs_server_gives(our_server, seed):
 
 def test_a_barrier_releases_everyone(our_server):
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda _: torch_client(our_server).barrier("b", 4), range(4))) == [None] * 4
+        assert (
+            list(pool.map(lambda _: torch_client(our_server).barrier("b", 4), range(4)))
+            == [None] * 4
+        )
 
 
 HELLO = protocol.encode(Query.VALIDATE, protocol.MAGIC)
@@ -136,8 +154,11 @@ HELLO = protocol.encode(Query.VALIDATE, protocol.MAGIC)
     ids=range(8),
 )
 def test_garbage_closes_one_connection_and_nothing_else(data):
-    with store.TCPStore(LOCAL, 0, serve=True) as good, socket.create_connection((LOCAL, good.port), 30) as bad:
-        good.set("text", "abc")
+    with (
+        store.TCPStore(LOCAL, 0, serve=True) as good,
+        socket.create_connection((LOCAL, good.port), 30) as bad,
+    ):
+        good.compare_set("text", "", "abc")  # unlike set, it waits for the server
         bad.sendall(data)
         if data.endswith(b"val"):
             bad.shutdown(socket.SHUT_WR)
@@ -193,7 +214,12 @@ def test_each_bad_endpoint_has_its_own_message(url, message):
 
 
 def test_rendezvous_from_the_environment(monkeypatch):
-    for name, value in {"MASTER_ADDR": LOCAL, "MASTER_PORT": free_port(), "WORLD_SIZE": 2, "RANK": 0}.items():
+    for name, value in {
+        "MASTER_ADDR": LOCAL,
+        "MASTER_PORT": free_port(),
+        "WORLD_SIZE": 2,
+        "RANK": 0,
+    }.items():
         monkeypatch.setenv(name, str(value))
     late = threading.Thread(target=lambda: store.rendezvous(rank=1).store.set("from", "one"))
     late.start()
@@ -211,8 +237,9 @@ def test_an_unchanged_script_meets_at_any_store(launch, kind, ranks):
     launch.write(
         "t.py",
         f"import os, torch, torch.distributed as dist\ndist.init_process_group('gloo')\n{SUM}"
-        "print(type(dist.distributed_c10d._get_default_store().underlying_store.underlying_store).__name__)\n"
-        "dist.barrier()\nexit(os.environ['LAUNCH_ATTEMPT'] == '0')".replace(".underlying_store)", ")"),
+        "store = dist.distributed_c10d._get_default_store()\n"
+        "while isinstance(store, dist.PrefixStore): store = store.underlying_store\n"
+        "print(type(store).__name__)\ndist.barrier()\nexit(os.environ['LAUNCH_ATTEMPT'] == '0')",
     )
     meet = ["store.endpoint=file://kv dir/x"] * (kind == "file")
     Path("kv dir").mkdir()
@@ -240,9 +267,14 @@ def test_scripts_that_bring_their_own_port_store_or_rpc(launch):
 
 
 def test_stores_that_cannot_work_are_refused(launch):
-    assert "inside one process" in launch.refuses("store=hash", "topology.processes_per_node=2", "--", "true")
+    assert "inside one process" in launch.refuses(
+        "store=hash", "topology.processes_per_node=2", "--", "true"
+    )
     assert "no effect" in launch.refuses("+recipe=jax_cpu", "store=file")
     with socket.create_server((LOCAL, 0)) as busy:
         endpoint = f"store.endpoint={LOCAL}:{busy.getsockname()[1]}"
         assert "is in use" in launch(endpoint, "--", "true", code=2).err
-        assert "is in use" in launch(endpoint, "topology.nodes=2", "timeouts.init=4", "--", "true", code=2).err
+        assert (
+            "is in use"
+            in launch(endpoint, "topology.nodes=2", "timeouts.init=4", "--", "true", code=2).err
+        )

@@ -19,9 +19,18 @@ with open(os.environ["OUT"] + os.environ["RANK"], "w") as file:
 @pytest.mark.parametrize(
     ("line", "env"),
     [
-        ("--standalone --nproc_per_node=2 show.py --nnodes 9 -m -- a=b '${local_rank}' '$$x ${y}' ''", {}),
-        ("--nproc 2 --max-restarts 3 --role trainer --master-port {port} --rdzv-id x -m show --help", {"OMP_NUM_THREADS": "3"}),
-        ("--rdzv-backend c10d --rdzv-endpoint localhost:0 --rdzv_id x --virtual-local-rank --no-python ./show.py", {"PET_NPROC_PER_NODE": "2", "PYTHONUNBUFFERED": "1"}),
+        (
+            "--standalone --nproc_per_node=2 show.py --nnodes 9 -m -- a=b '${local_rank}' '$$x ${y}' ''",
+            {},
+        ),
+        (
+            "--nproc-per-node 2 --nnode 1 --max-restarts 3 --role trainer --master-port {port} --rdzv-id x -m show --help",
+            {"OMP_NUM_THREADS": "3"},
+        ),
+        (
+            "--rdzv-backend c10d --rdzv-endpoint localhost:0 --rdzv_id x --virtual-local-rank --no-python ./show.py",
+            {"PET_NPROC_PER_NODE": "2", "PYTHONUNBUFFERED": "1"},
+        ),
         ("show.py job.name=x", {"PET_NPROC_PER_NODE": "cpu", "PET_MAX_RESTARTS": "1"}),
     ],
 )
@@ -31,20 +40,34 @@ def test_ranks_get_what_torchrun_gives_them(launch, line, env):
     for program in ("torchrun", "launch"):
         words = shlex.split(line.replace("{port}", port := str(free_port())))
         launch.spawn([BIN / program, *words], env=env | {"OUT": f"out-{program}"}).wait(0)
-        seen[program] = [json.loads(path.read_text()) for path in sorted(Path().glob(f"out-{program}*"))]
-    chosen = {"OUT", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_SIGNALS_TO_HANDLE"}
+        seen[program] = [
+            json.loads(path.read_text()) for path in sorted(Path().glob(f"out-{program}*"))
+        ]
+    chosen = {
+        "OUT",
+        "MASTER_ADDR",
+        "MASTER_PORT",
+        "TORCHELASTIC_ERROR_FILE",
+        "TORCHELASTIC_SIGNALS_TO_HANDLE",
+    }
     chosen |= set() if "-id" in line or "_id" in line else {"TORCHELASTIC_RUN_ID"}
     assert seen["torchrun"]
     for theirs, ours in zip(seen["torchrun"], seen["launch"], strict=True):
         assert (ours["argv"], ours["unbuffered"]) == (theirs["argv"], theirs["unbuffered"])
-        differing = {name for name, value in theirs["env"].items() if ours["env"].get(name) != value}
+        differing = {
+            name for name, value in theirs["env"].items() if ours["env"].get(name) != value
+        }
         assert differing <= chosen
         assert "--master-port" not in line or ours["env"]["MASTER_PORT"] == port
 
 
 def test_every_flag_of_torchrun_is_known():
     text = subprocess.run([BIN / "torchrun", "--help"], capture_output=True, text=True).stdout
-    flags = {flag.replace("_", "-") for flag in re.findall(r"\[--([\w-]+)", text)} | {"module", "redirects", "tee"}
+    flags = {flag.replace("_", "-") for flag in re.findall(r"\[--([\w-]+)", text)} | {
+        "module",
+        "redirects",
+        "tee",
+    }
     assert flags == set(torchrun.FLAGS)
 
 
@@ -52,11 +75,23 @@ def test_plan_shows_overrides_that_mean_the_same(launch):
     flags = "--nnodes 2 --node-rank 1 --master-addr 127.0.0.1 --nproc-per-node 4 -r 3 -t 0:1 --rdzv-conf timeout=9 --signals-to-handle SIGTERM,SIGUSR1 --duplicate-stdout-filters a,,b,c"
     first = launch.cli("plan", *flags.split(), "t.py").out.split("\n")[0]
     words = shlex.split(first)[4:-2]
-    assert {"topology.processes_per_node=4", "store.endpoint=127.0.0.1:29500", "logs.console=0:1,*:0"} <= set(words)
+    assert {
+        "topology.processes_per_node=4",
+        "store.endpoint=127.0.0.1:29500",
+        "logs.console=0:1,*:0",
+    } <= set(words)
     assert launch.plan(*words, "--", "t.py") == launch.plan(*flags.split(), "t.py")
 
 
-@pytest.mark.parametrize("flag", ["--rdzv-backend=etcd", "--logs-specs=mine", "--rdzv-conf=protocol=https", "--numa-binding=socket"])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--rdzv-backend=etcd",
+        "--logs-specs=mine",
+        "--rdzv-conf=protocol=https",
+        "--numa-binding=socket",
+    ],
+)
 def test_a_flag_that_cannot_be_honoured_is_refused_by_name(launch, flag):
     assert flag.split("=")[0] in launch.refuses(flag, "t.py")
 
@@ -73,7 +108,13 @@ def test_logs_and_record(launch):
     )
     flags = "--nproc-per-node 2 --tee 1 --local-ranks-filter 1 --log-dir logs --duplicate-stdout-filters app"
     run = launch.cli(*flags.split(), "train", code=1)
-    assert run.out == "[default1]:apple\n[default1]:pear\n" and "rank 1 raised ZeroDivisionError" in run.err
+    assert (
+        run.out == "[default1]:apple\n[default1]:pear\n"
+        and "rank 1 raised ZeroDivisionError" in run.err
+    )
     (attempt,) = Path("logs").glob("*/attempt_0")
-    assert "ZeroDivisionError" in json.loads((attempt / "1/error.json").read_text())["message"]["message"]
+    assert (
+        "ZeroDivisionError"
+        in json.loads((attempt / "1/error.json").read_text())["message"]["message"]
+    )
     assert (attempt / "filtered_stdout.log").read_text().endswith("[rank 1] apple\n")

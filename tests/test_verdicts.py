@@ -4,8 +4,8 @@ import pty
 import select
 import signal
 import socket
-import threading
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -29,11 +29,15 @@ TORCH = "import os, sys, time, torch, torch.distributed as dist\ndist.init_proce
 )  # fmt: skip
 def test_the_culprit_is_named(launch, fault, kind):
     run = launch(*QUICK * (fault != "torch_times_out"), "--", FAULTS, fault, ranks=4, code=None)
-    assert run.code != 0 and run.blame == (kind, [0, 1, 2, 3] if fault == "all_raise" else [1]), run.err
+    assert run.code != 0 and run.blame == (kind, [0, 1, 2, 3] if fault == "all_raise" else [1]), (
+        run.err
+    )
     if f"# {fault}" in FAULTS.read_text():
         assert run.cause["location"]["line"] == line_of(FAULTS, f"# {fault}")
     screen = run.err[run.err.index("launch: failed") :]
-    assert len(screen.splitlines()) <= 24 and screen.endswith(launch.cli("report", run.dir.name).out)
+    assert len(screen.splitlines()) <= 24 and screen.endswith(
+        launch.cli("report", run.dir.name).out
+    )
     if fault == "all_raise":
         assert [group["ranks"] for group in run.cause["stacks"]] == [[0, 1, 2, 3]]
     if fault in ("spins", "torch_times_out", "calls_another"):
@@ -44,7 +48,9 @@ def test_the_culprit_is_named(launch, fault, kind):
 def test_a_hang_in_fsdp_is_restarted(launch):
     launch.write(
         "t.py",
-        "from torch.distributed.fsdp import fully_shard\n" + TORCH + "model = fully_shard(torch.nn.Linear(4, 4))\n"
+        "from torch.distributed.fsdp import fully_shard\n"
+        + TORCH
+        + "model = fully_shard(torch.nn.Linear(4, 4))\n"
         "time.sleep(600 * (rank == 1 and os.environ['LAUNCH_ATTEMPT'] == '0'))\nmodel(torch.ones(4)).sum().backward()\n"
         "doubled = torch.compile(lambda t: (dist.all_reduce(t), t * 2)[1], backend='eager', fullgraph=True)\n"
         "print(doubled(torch.ones(1)))\ndist.destroy_process_group()",
@@ -63,7 +69,9 @@ def test_slow_quiet_busy_and_suspended_jobs_are_not_hung(launch):
         "dist.barrier()\nprint('looping')\nstop = torch.zeros(1)\nwhile not stop:\n"
         "    time.sleep(0.1 * rank); stop += os.path.exists('go'); dist.all_reduce(stop)",
     )
-    run = launch.start("timeouts.hang=3", "timeouts.heartbeat=2", "--", "t.py", ranks=3).until("looping", 3)
+    run = launch.start("timeouts.hang=3", "timeouts.heartbeat=2", "--", "t.py", ranks=3).until(
+        "looping", 3
+    )
     everything = launch.processes()
     for process in everything:
         process.suspend()
@@ -75,10 +83,20 @@ def test_slow_quiet_busy_and_suspended_jobs_are_not_hung(launch):
 
 
 def test_a_stall_is_told_and_dumped_and_the_job_goes_on(launch):
-    launch.write("t.py", TORCH + "while rank and not os.path.exists('go'): time.sleep(0.01)\ndist.barrier()\nwhile not os.path.exists('end'): time.sleep(0.01)")
+    launch.write(
+        "t.py",
+        TORCH
+        + "while rank and not os.path.exists('go'): time.sleep(0.01)\ndist.barrier()\nwhile not os.path.exists('end'): time.sleep(0.01)",
+    )
     run = launch.start("timeouts.stall=1", "--", "t.py", ranks=2).until("stalled for")
-    assert "rank 1 is stuck" in run.err and "rank 0 in barrier #1 of group 0 (ranks 0-1), for rank 1" in run.err
-    assert "t.py:4" in launch.cli("dump", run.dir).out and (run.dir / "attempt_0/dumps/rank_0.json").exists()
+    assert (
+        "rank 1 is stuck" in run.err
+        and "rank 0 in barrier #1 of group 0 (ranks 0-1), for rank 1" in run.err
+    )
+    assert (
+        "t.py:4" in launch.cli("dump", run.dir).out
+        and (run.dir / "attempt_0/dumps/rank_0.json").exists()
+    )
     assert "stalled" in launch.cli("status", run.dir).out
     Path("go").touch()
     run.until("the stall is over")
@@ -87,7 +105,13 @@ def test_a_stall_is_told_and_dumped_and_the_job_goes_on(launch):
 
 
 def test_silence_ends_a_frozen_job_with_its_stacks(launch):
-    run = launch("timeouts.silence=1", "--", launch.write("t.py", "import time\ntime.sleep(600)"), ranks=2, code=1)
+    run = launch(
+        "timeouts.silence=1",
+        "--",
+        launch.write("t.py", "import time\ntime.sleep(600)"),
+        ranks=2,
+        code=1,
+    )
     assert run.blame == ("hang", [0, 1]) and "time.sleep(600)" in run.cause["stacks"][0]["text"]
 
 
@@ -104,11 +128,31 @@ def test_every_failed_call_is_logged_even_behind_a_shell_script(launch):
         "    attempt(lambda: dist.all_gather_object([0, 0], 0, group))",
     )
     launch.write("site/sitecustomize.py", "print('mine')")
-    run = launch("--", "sh", "-c", f"{sys.executable} -c pass; {sys.executable} t.py; true", ranks=3, env={"PYTHONPATH": "site"})
+    run = launch(
+        "--",
+        "sh",
+        "-c",
+        f"{sys.executable} -c pass; {sys.executable} t.py; true",
+        ranks=3,
+        env={"PYTHONPATH": "site"},
+    )
     lines = [json.loads(line) for line in run.log(2, "c10d.jsonl").splitlines()]
-    assert [line["func_name"] for line in lines] == ["broadcast", "all_reduce", "isend", "new_group", "all_gather_object"]
+    assert [line["func_name"] for line in lines] == [
+        "broadcast",
+        "all_reduce",
+        "isend",
+        "new_group",
+        "all_gather_object",
+    ]
     assert [line["call_site"]["line"] for line in lines] == [11, 12, 13, 14, 15]
-    expected = {"pg_name": "1", "backend": "gloo", "world_size": 3, "group_size": 2, "global_rank": 2, "local_rank": 2}
+    expected = {
+        "pg_name": "1",
+        "backend": "gloo",
+        "world_size": 3,
+        "group_size": 2,
+        "global_rank": 2,
+        "local_rank": 2,
+    }
     assert expected.items() <= lines[1].items() and "peer" in lines[1]["error"] and lines[1]["host"]
     assert run.log(0) == "mine\nmine\n" and run.log(0, "c10d.jsonl") == ""
 
@@ -120,8 +164,13 @@ def test_every_failed_call_is_logged_even_behind_a_shell_script(launch):
         ([], "import sys\nsys.excepthook = print\n1 / 0", "exception", 3),
         ([], "import sys\ntry: sys.exit(1)\nexcept SystemExit: pass\nsys.exit(5)", "exit", 4),
         ([], "import json\njson.loads('{')", "exception", 2),
-        ([], "import threading\nthreading.Thread(target=threading.Event().wait).start()\n1 / 0", "exception", 3),
-        (["-I"], "\n1 / 0", "exception", 2),
+        (
+            [],
+            "import threading\nthreading.Thread(target=threading.Event().wait).start()\n1 / 0",
+            "exception",
+            3,
+        ),
+        (["-I"], "pass\n1 / 0", "exception", 2),
     ],
 )
 def test_the_line_is_found_however_python_ends(launch, command, source, kind, line):
@@ -130,14 +179,21 @@ def test_the_line_is_found_however_python_ends(launch, command, source, kind, li
 
 
 def test_errors_that_are_got_over_end_nothing(launch):
-    launch.write("t.py", "import subprocess, sys, time\nsys.excepthook(ValueError, ValueError('only printed'), None)\nsubprocess.run([sys.executable, '-c', '1 / 0'])\ntime.sleep(1)")
+    launch.write(
+        "t.py",
+        "import subprocess, sys, time\nsys.excepthook(ValueError, ValueError('only printed'), None)\nsubprocess.run([sys.executable, '-c', '1 / 0'])\ntime.sleep(1)",
+    )
     assert launch("--", "t.py").cause is None
     assert launch("--", "sh", "-c", f"{sys.executable} -c 1/0; sleep 1").cause is None
 
 
 def test_out_of_memory_is_called_that_only_on_evidence(launch):
     assert launch("--", "sh", "-c", "kill -9 $$", code=137).cause["kind"] == "signal"
-    own = [line.split(":")[2] for line in Path("/proc/self/cgroup").read_text().split() if ":memory:" in line]
+    own = [
+        line.split(":")[2]
+        for line in Path("/proc/self/cgroup").read_text().split()
+        if ":memory:" in line
+    ]
     cgroup = Path(f"/sys/fs/cgroup/memory{own[0] if own else '/absent'}", f"launch-{launch.mark}")
     try:
         cgroup.mkdir()
@@ -153,12 +209,16 @@ def test_out_of_memory_is_called_that_only_on_evidence(launch):
         cgroup.rmdir()
 
 
-@pytest.mark.parametrize(("stop", "reply"), [("if rank == 1: breakpoint()", "c"), ("dist.breakpoint(1)", "q")])
+@pytest.mark.parametrize(
+    ("stop", "reply"), [("if rank == 1: breakpoint()", "c"), ("dist.breakpoint(1)", "q")]
+)
 def test_the_debugger_gets_the_terminal_and_pauses_the_clocks(launch, stop, reply):
     launch.write("t.py", TORCH + f"{stop}\ndist.barrier()\nprint('resumed')")
     ours, theirs = pty.openpty()
     words = ["timeouts.hang=1.5", "restart.max=3", "logs.console=0:all", "--", "t.py"]
-    run = launch.start(*words, ranks=2, before=["setsid", "--ctty"], stdin=theirs, stdout=theirs, stderr=theirs)
+    run = launch.start(
+        *words, ranks=2, before=["setsid", "--ctty"], stdin=theirs, stdout=theirs, stderr=theirs
+    )
     screen = bytearray()
 
     def shows(text):
@@ -187,7 +247,13 @@ for step in range(4):
 
 @pytest.mark.parametrize(
     ("fault", "kind"),
-    [("1 / 0", "exception"), ("sys.exit(3)", "exit"), ("sys.exit(0)", "early_exit"), ("os._exit(0)", "early_exit"), ("os.kill(os.getpid(), 9)", "signal")],
+    [
+        ("1 / 0", "exception"),
+        ("sys.exit(3)", "exit"),
+        ("sys.exit(0)", "early_exit"),
+        ("os._exit(0)", "early_exit"),
+        ("os.kill(os.getpid(), 9)", "signal"),
+    ],
 )
 def test_jax_names_the_process_and_not_its_peers(launch, fault, kind):
     run = launch("--", launch.write("t.py", JAX), fault, ranks=3, code=None)
@@ -212,12 +278,25 @@ def test_a_jax_process_that_leaves_still_finishes_its_collectives(launch):
             total(x)
         """,
     )
-    run = launch("accelerator=cpu", "framework.xla_dump=true", "job.env.XLA_FLAGS=--xla_dump_hlo_as_proto", "--", "t.py", ranks=2)
+    run = launch(
+        "accelerator=cpu",
+        "framework.xla_dump=true",
+        "job.env.XLA_FLAGS=--xla_dump_hlo_as_proto",
+        "--",
+        "t.py",
+        ranks=2,
+    )
     assert run.log().endswith(f"{512 * 256 * 256}\n") and list(run.dir.glob("attempt_0/1/xla/*.pb"))
 
 
 def test_jax_does_not_swallow_sigterm(launch):
-    run = launch.start("timeouts.shutdown=1h", "--", launch.write("t.py", JAX), "print('in'); time.sleep(600)", ranks=2)
+    run = launch.start(
+        "timeouts.shutdown=1h",
+        "--",
+        launch.write("t.py", JAX),
+        "print('in'); time.sleep(600)",
+        ranks=2,
+    )
     run.until("] in").send(signal.SIGTERM)
     assert run.wait(143).report["ranks"][1]["exit_code"] in (-signal.SIGTERM, -signal.SIGABRT)
 
@@ -236,5 +315,11 @@ def test_a_port_server_is_asked(launch):
                 client.sendall(b"%d\n" % port)
 
         threading.Thread(target=serve, daemon=True).start()
-        run = launch("framework=jax", "--", "printenv", "JAX_COORDINATOR_ADDRESS", env={"PORTSERVER_ADDRESS": f"@{launch.mark}"})
+        run = launch(
+            "framework=jax",
+            "--",
+            "printenv",
+            "JAX_COORDINATOR_ADDRESS",
+            env={"PORTSERVER_ADDRESS": f"@{launch.mark}"},
+        )
     assert run.log() == f"127.0.0.1:{port}\n"

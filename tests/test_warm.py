@@ -46,19 +46,36 @@ unclosed.write("kept")
 """
 
 
-@pytest.mark.parametrize("command", [["app/main.py"], ["-m", "app.main"], ["-m", "app"], [sys.executable, "-O", "app/main.py"]])
+@pytest.mark.parametrize(
+    "command",
+    [["app/main.py"], ["-m", "app.main"], ["-m", "app"], [sys.executable, "-O", "app/main.py"]],
+)
 def test_a_rank_cannot_tell(launch, both, command):
-    launch.write(f"{LIBRARY}/heavy.py", "import atexit, sys; print('loading'); print('warning', file=sys.stderr); atexit.register(print, 'bye')")
+    launch.write(
+        f"{LIBRARY}/heavy.py",
+        "import atexit, sys; print('loading'); print('warning', file=sys.stderr); atexit.register(print, 'bye')",
+    )
     for name in ("main", "__main__"):
         launch.write(f"app/{name}.py", SELF_PORTRAIT)
     warm, _ = both("job.args.n=${rank}", "--", *command, "a b")
     assert "import heavy" in warm.started["preloaded"]
-    assert warm.log(1).endswith("late thread\nexit handler\nbye\n") and warm.log(1, "unclosed") == "kept"
+    assert (
+        warm.log(1).endswith("late thread\nexit handler\nbye\n")
+        and warm.log(1, "unclosed") == "kept"
+    )
 
 
 @pytest.mark.parametrize(
     ("source", "code"),
-    [("def f(): 1 / 0\nf()", 1), ("import broken", 1), ("import absent", 1), ("def (", 1), ("raise SystemExit('why')", 1), ("raise KeyboardInterrupt", 130), ("import sys; sys.exit(7)", 7)],
+    [
+        ("def f(): 1 / 0\nf()", 1),
+        ("import broken", 1),
+        ("import absent", 1),
+        ("def (", 1),
+        ("raise SystemExit('why')", 1),
+        ("raise KeyboardInterrupt", 130),
+        ("import sys; sys.exit(7)", 7),
+    ],
 )
 def test_failures_look_the_same(launch, both, source, code):
     launch.write(f"{LIBRARY}/broken.py", "print('once')\nraise ImportError('no')")
@@ -70,7 +87,9 @@ def test_failures_look_the_same(launch, both, source, code):
 def test_libraries_load_once_and_the_users_modules_in_every_rank(launch, both):
     launch.write(f"{LIBRARY}/heavy.py", "import time; LOADED = time.monotonic_ns()")
     launch.write("pkg/__init__.py", "from . import model")
-    launch.write("pkg/model.py", "import heavy, time\nclass Net: pass\nLOADED = time.monotonic_ns()")
+    launch.write(
+        "pkg/model.py", "import heavy, time\nclass Net: pass\nLOADED = time.monotonic_ns()"
+    )
     launch.write("t.py", "import pkg\nprint(pkg.model.heavy.LOADED, pkg.model.LOADED)")
     warm, _ = both("--", "t.py", same=False)
     (library0, own0), (library1, own1) = (warm.log(rank).split() for rank in range(2))
@@ -92,9 +111,21 @@ def test_preloading_stops_where_the_script_could_affect_an_import(launch, both):
         ("X = 'WORLD_SIZE' in os.environ", "print(lib.X)", "reads WORLD_SIZE"),
         ("X = sys.argv[1:]", "print(lib.X)", "reads sys.argv"),
         ("X = os.getpid()", "print(lib.X == os.getpid())", "process id"),
-        ("import tempfile; X = tempfile.TemporaryDirectory()", "os.mkdir(lib.X.name + '/mine')", "when it is imported"),
-        ("from concurrent.futures import *; X = ThreadPoolExecutor(1); X.submit(int).result()", "print(lib.X.submit(int).result(30))", "starts a thread"),
-        ("import ctypes; c = ctypes.CDLL(None); c.pthread_create(ctypes.byref(ctypes.c_ulong()), None, c.pause, None)", "print(len(os.listdir('/proc/self/task')))", "leaves a thread"),
+        (
+            "import tempfile; X = tempfile.TemporaryDirectory()",
+            "os.mkdir(lib.X.name + '/mine')",
+            "when it is imported",
+        ),
+        (
+            "from concurrent.futures import *; X = ThreadPoolExecutor(1); X.submit(int).result()",
+            "print(lib.X.submit(int).result(30))",
+            "starts a thread",
+        ),
+        (
+            "import ctypes; c = ctypes.CDLL(None); c.pthread_create(ctypes.byref(ctypes.c_ulong()), None, c.pause, None)",
+            "print(len(os.listdir('/proc/self/task')))",
+            "leaves a thread",
+        ),
         ("X = open('/dev/zero', 'rb')", "print(lib.X.tell())", "keeps /dev/zero open"),
         ("import random; random.seed(3)", "print(lib.random.random())", "random generator"),
         ("open('imported', 'a').write('x')", "", "writes a file"),
@@ -126,11 +157,24 @@ def test_ranks_and_restarts_draw_their_own_random_numbers(launch):
     )
     run = launch("restart.max=1", "--", "t.py", ranks=2, env={"PYTHONPATH": LIBRARY})
     assert "import torch" in run.events("ranks_started")[1]["preloaded"]
-    assert len({n for rank in (0, 1) for attempt in (0, 1) for n in run.log(rank, attempt=attempt).split()}) == 16
+    assert (
+        len(
+            {
+                n
+                for rank in (0, 1)
+                for attempt in (0, 1)
+                for n in run.log(rank, attempt=attempt).split()
+            }
+        )
+        == 16
+    )
 
 
 def test_a_restart_reads_the_users_code_again(launch):
-    launch.write("t.py", "import json\nimport helper\nprint(helper.X)\nopen('helper.py', 'w').write('X = 22')\nexit(helper.X == 1)")
+    launch.write(
+        "t.py",
+        "import json\nimport helper\nprint(helper.X)\nopen('helper.py', 'w').write('X = 22')\nexit(helper.X == 1)",
+    )
     launch.write("helper.py", "X = 1")
     assert launch("restart.max=1", "--", "t.py").log(attempt=1) == "22\n"
 
@@ -138,7 +182,10 @@ def test_a_restart_reads_the_users_code_again(launch):
 def test_the_users_names_win_over_ours_and_the_standard_librarys(launch, both):
     for name in ("launcher", "json", "socket", "random"):
         launch.write(f"{name}.py", f"X = 'my {name}'")
-    launch.write("t.py", "import launcher, json, socket, random\nprint(launcher.X, json.X, socket.X, random.X)")
+    launch.write(
+        "t.py",
+        "import launcher, json, socket, random\nprint(launcher.X, json.X, socket.X, random.X)",
+    )
     assert both("--", "t.py")[0].log() == "my launcher my json my socket my random\n"
 
 
@@ -184,7 +231,10 @@ def test_a_parallel_torch_op_at_import_does_not_hang_the_ranks(launch):
 
 def test_another_venv_without_us(launch):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "other"], check=True)
-    launch.write("t.py", "import importlib.util, sys\nprint(sys.prefix, importlib.util.find_spec('launcher'))\n1 / 0")
+    launch.write(
+        "t.py",
+        "import importlib.util, sys\nprint(sys.prefix, importlib.util.find_spec('launcher'))\n1 / 0",
+    )
     python = str(launch.folder / "other/bin/python")
     assert launch.plan("--", "t.py", env={"PYTHON_EXEC": python})["python"] == python
     run = launch("job.python=other/bin/python", "--", "t.py", code=1)
@@ -195,6 +245,12 @@ def test_another_venv_without_us(launch):
 def test_what_cannot_be_forked_starts_cold_and_says_why(launch):
     launch.write("python.sh", f'#!/bin/sh\necho wrapped $RANK; exec {sys.executable} -I "$@"')
     launch.write("t.py", "print('ran')")
-    for word, why in (("job.python=./python.sh", "is a script"), ("job.env.OMP_NUM_THREADS=1${rank}", "OMP_NUM_THREADS"), ("job.wrapper=env", "job.wrapper")):
+    for word, why in (
+        ("job.python=./python.sh", "is a script"),
+        ("job.env.OMP_NUM_THREADS=1${rank}", "OMP_NUM_THREADS"),
+        ("job.wrapper=env", "job.wrapper"),
+    ):
         run = launch(word, "--", "t.py", ranks=2)
-        assert re.search(why, json.dumps(run.events("ranks_started"))) and run.out.count("ran\n") == 2
+        assert (
+            re.search(why, json.dumps(run.events("ranks_started"))) and run.out.count("ran\n") == 2
+        )

@@ -7,7 +7,10 @@ from jax.experimental import multihost_utils
 
 if sys.argv[1:]:
     jax.distributed.initialize(
-        sys.argv[1], 8, int(sys.argv[2]), cluster_detection_method="deactivate",
+        sys.argv[1],
+        8,
+        int(sys.argv[2]),
+        cluster_detection_method="deactivate",
         coordinator_bind_address=sys.argv[1],
     )
 else:

@@ -83,7 +83,7 @@ class Agent:
             self._spawn(self._keep_time())
             await asyncio.wait([work, self.crash], return_when=asyncio.FIRST_COMPLETED)
             if self.crash.done():
-                self.crash.result()  # a bug of ours: die with its traceback, and the guard cleans up
+                self.crash.result()  # our bug: die with its traceback; the guard cleans up
             work.result()
             template = self.template.pid
             self.template.close()

@@ -50,11 +50,8 @@ class Annotator:
         error, code = self.error(rank.error, offset), rank.exit_code
         stack, operations = rank.stack, rank.operations
         # A watchdog or a coordination service ends a rank from C++, and only stderr says why.
-        if (
-            error is None
-            and code in (1, -signal.SIGABRT, 128 + signal.SIGABRT)
-            and not rank.exit_stack
-        ):
+        aborted = code in (-signal.SIGABRT, 128 + signal.SIGABRT)
+        if error is None and (aborted or (code == 1 and not rank.exit_stack)):
             blame, line = self.blame(rank.stderr)
             if blame != "own" and code:
                 name = signal_name(-code) if code < 0 else f"exit code {code}"

@@ -10,7 +10,9 @@ import subprocess
 import sys
 
 AGENT_COMMAND = (sys.executable, os.path.join(os.path.dirname(__file__), "__main__.py"))
-SIGNALS = frozenset(signal.Signals[f"SIG{name}"] for name in "TERM INT HUP QUIT USR1 USR2".split())
+SIGNALS = frozenset(
+    signal.Signals[f"SIG{name}"] for name in ["TERM", "INT", "HUP", "QUIT", "USR1", "USR2"]
+)
 
 
 def raise_descriptor_limit() -> tuple[int, int]:

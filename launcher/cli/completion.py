@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
     words = [
         *SUBCOMMANDS,
         "+recipe=",
-        *(f"{key}=" for key in (*registry.providers, *registry.keys())),
+        *(f"{key}=" for key in (*registry.providers, *registry.config_keys())),
     ]
     if word.startswith("+recipe="):
         from launcher.config.sources import recipes

@@ -35,7 +35,7 @@ def keys() -> list[tuple[str, str, str]]:
 
     rows = [
         (k, default(field), field.metadata.get("doc", ""))
-        for k, field in installed().keys().items()
+        for k, field in installed().config_keys().items()
     ]
     sections = list(dict.fromkeys(key.partition(".")[0] for key, _, _ in rows))
     return sorted(rows, key=lambda row: sections.index(row[0].partition(".")[0]))

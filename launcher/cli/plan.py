@@ -13,7 +13,14 @@ from launcher.runs.redact import Redactor
 from launcher.worker.ranges import compress
 
 _ROWS = 32
-_PLUMBING = {"LAUNCH_OBSERVERS", "LAUNCH_AGENT", "LAUNCH_RANK_DIR", "TORCHELASTIC_ERROR_FILE", "ROLE_RANK", "RANK"}  # fmt: skip
+_PLUMBING = {
+    "LAUNCH_OBSERVERS",
+    "LAUNCH_AGENT",
+    "LAUNCH_RANK_DIR",
+    "TORCHELASTIC_ERROR_FILE",
+    "ROLE_RANK",
+    "RANK",
+}
 
 
 def main(arguments: list[str]) -> int:
@@ -53,7 +60,8 @@ def _print(plan: Plan, redact: Redactor) -> None:
     nodes = f"{len(plan.hosts)} node{'s' * (len(plan.hosts) != 1)}"
     print(f"{plan.world_size} rank{'s' * (plan.world_size != 1)} on {nodes}")
     print(
-        f"backend {plan.backend}, accelerator {plan.accelerator}, framework {'+'.join(plan.frameworks)}, store {plan.store}"
+        f"backend {plan.backend}, accelerator {plan.accelerator}, "
+        f"framework {'+'.join(plan.frameworks)}, store {plan.store}"
     )
     print(f"python: {plan.python or 'none; the command is run as it is'}")
     print(f"start:  {f'cold, because {plan.cold_because}' if plan.cold_because else 'warm'}")

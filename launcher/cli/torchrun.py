@@ -138,11 +138,8 @@ def _processes(flags: dict[str, str]) -> dict[str, Any]:
 
 def _rendezvous(flags: dict[str, str]) -> dict[str, Any]:
     keys: dict[str, Any] = {}
-    settings = dict(
-        (part.partition("=")[0].strip(), part.partition("=")[2].strip())
-        for part in flags.get("rdzv-conf", "").split(",")
-        if part.strip()
-    )
+    pairs = (part.partition("=") for part in flags.get("rdzv-conf", "").split(",") if part.strip())
+    settings = {name.strip(): value.strip() for name, _, value in pairs}
     if {"keep_alive_interval", "keep_alive_max_attempt"} & settings.keys():
         interval = values.duration(settings.pop("keep_alive_interval", 5))
         tries = values.integer(settings.pop("keep_alive_max_attempt", 3))

@@ -36,7 +36,7 @@ class Validator:
                 example = next(iter(schema.keys(sections[name])), "name")
                 raise self.error(name, f"{name} is a section. Set its keys, like {name}.{example}.")
             for key in section:
-                if f"{name}.{key}" not in self.registry.keys() and not (
+                if f"{name}.{key}" not in self.registry.config_keys() and not (
                     name in GROUPS and key == "name"
                 ):
                     if name in GROUPS:
@@ -44,7 +44,7 @@ class Validator:
                     raise self.unknown(f"{name}.{key}")
 
     def unknown(self, key: str) -> LaunchError:
-        known = [*self.registry.keys(), *GROUPS, "recipe"]
+        known = [*self.registry.config_keys(), *GROUPS, "recipe"]
         moved = [name for name in known if name.endswith(f".{key.rpartition('.')[2]}")]
         hint = suggest(key, known)
         if len(moved) == 1:

@@ -174,11 +174,12 @@ class Meeting:
                 continue
             channel = Channel(*streams)
             try:
-                await asyncio.wait_for(channel.introduce(secret, hello), 2 * patience)
+                await asyncio.wait_for(channel.introduce(secret, hello), min(limit, 15))
                 return channel
             except (EOFError, asyncio.TimeoutError):
                 channel.abort()
-                if not self.by_file and before > 1 and network.is_this_machine(host):
+                waited = time.monotonic() - started
+                if not self.by_file and waited > 1 and network.is_this_machine(host):
                     raise PortInUse(
                         f"port {port} is in use on this machine, and not by a node of this job. "
                         "Choose another port in store.endpoint."

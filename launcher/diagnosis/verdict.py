@@ -88,7 +88,9 @@ class _Case:
         if not failed and not self.waits:
             return None
         awaited = [self.known(number) for number in sorted(waits.roots(self.waits))]
-        gone = [r for r in awaited if _left(r) is not None] if awaited else self.left_before_errors()
+        gone = (
+            [r for r in awaited if _left(r) is not None] if awaited else self.left_before_errors()
+        )
         if raising := [r for r in gone if r.handling and r.handling.blame == "own"]:
             cause = self.failure([dataclasses.replace(r, error=r.handling) for r in raising])
             return dataclasses.replace(cause, certain=False)  # it may yet say so itself

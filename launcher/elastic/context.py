@@ -22,7 +22,13 @@ from launcher.runs.report import Report
 
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # Of what a plan sets, these make the observer work. The rest are for the caller to set or not.
-_KEPT = ("LAUNCH_RANK_DIR", "LAUNCH_AGENT", "LAUNCH_OBSERVERS", "PYTHONPATH", "TORCHELASTIC_ERROR_FILE")  # fmt: skip
+_KEPT = (
+    "LAUNCH_RANK_DIR",
+    "LAUNCH_AGENT",
+    "LAUNCH_OBSERVERS",
+    "PYTHONPATH",
+    "TORCHELASTIC_ERROR_FILE",
+)
 
 
 class SignalException(Exception):
@@ -55,7 +61,9 @@ class PContext:
 
         def paths(stream: Std) -> dict[int, str]:
             log = running.run.log
-            return {r: str(log(0, r, stream)) if std & stream else "" for r, std in redirected.items()}
+            return {
+                r: str(log(0, r, stream)) if std & stream else "" for r, std in redirected.items()
+            }
 
         self.stdouts, self.stderrs = paths(Std.OUT), paths(Std.ERR)
         self.error_files = {r: f"{running.run.attempt(0)}/{r}/error.json" for r in redirected}
@@ -136,11 +144,15 @@ def start_processes(
     count = len(args)
     for what, given in (("args", args), ("envs", envs)):
         if set(given) != set(range(count)):
-            raise RuntimeError(f"{what}, local rank mapping mismatch: expected {set(range(count))}, got {set(given)}")
+            raise RuntimeError(
+                f"{what}, local rank mapping mismatch: {sorted(given)} is not 0 to {count - 1}"
+            )
     if start_method not in ("spawn", "fork", "forkserver"):
         raise ValueError(f"cannot find context for {start_method!r}")
     if numa_options is not None:
-        raise ValueError("numa_options cannot be honoured. Use launcher.run with accelerator.bind_cpus=true.")
+        raise ValueError(
+            "numa_options cannot be honoured. Use launcher.run with accelerator.bind_cpus=true."
+        )
     if not callable(entrypoint) and not shutil.which(entrypoint):
         code = errno.EACCES if os.path.exists(entrypoint) else errno.ENOENT
         raise OSError(code, os.strerror(code), entrypoint)
@@ -175,7 +187,11 @@ def start_processes(
             keys[f"job.env.{variable}"] = None if inherited is None else escape(inherited)
 
     def prefix(rank: int, stream: int) -> str:
-        return (log_line_prefixes or {}).get(rank, f"[{name}{rank}]:") if teed[rank] & stream else ""
+        return (
+            (log_line_prefixes or {}).get(rank, f"[{name}{rank}]:") if teed[rank] & stream else ""
+        )
 
-    running = embedded.Running(embedded.configure(command, implied=keys), packed.files, True, prefix)
+    running = embedded.Running(
+        embedded.configure(command, implied=keys), packed.files, True, prefix
+    )
     return PContext(name, running, {r: hidden[r] | teed[r] for r in range(count)}, temporary)

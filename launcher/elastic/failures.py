@@ -37,7 +37,9 @@ class ProcessFailure:
         with open(self.error_file) as file:
             self.error_file_data = json.load(file)
         self.message = self.error_file_data["message"]
-        holder = self.message["extraInfo"] if isinstance(self.message, dict) else self.error_file_data
+        holder = (
+            self.message["extraInfo"] if isinstance(self.message, dict) else self.error_file_data
+        )
         self.timestamp = int(holder.get("timestamp", 0))
 
     def signal_name(self) -> str:
@@ -52,7 +54,9 @@ class ChildFailedError(Exception):
     def __init__(self, name: str, failures: dict[int, ProcessFailure]) -> None:
         self.name, self.failures = name, failures
         rank, first = self.get_first_failure()
-        super().__init__(f"{name} FAILED; first rank {rank}, exit code {first.exitcode}: {first.message}")
+        super().__init__(
+            f"{name} FAILED; first rank {rank}, exit code {first.exitcode}: {first.message}"
+        )
 
     def get_first_failure(self) -> tuple[int, ProcessFailure]:
         return min(self.failures.items(), key=lambda item: item[1].timestamp)
@@ -78,7 +82,10 @@ def record(fn: Callable[_P, _T]) -> Callable[_P, _T | None]:
             if isinstance(error, ChildFailedError):
                 first = error.get_first_failure()[1]
                 data = data if first.error_file == _UNKNOWN else first.error_file_data
-            with suppress(KeyError, OSError), open(os.environ["TORCHELASTIC_ERROR_FILE"], "w") as file:
+            with (
+                suppress(KeyError, OSError),
+                open(os.environ["TORCHELASTIC_ERROR_FILE"], "w") as file,
+            ):
                 json.dump(data, file)
             raise
 

@@ -1,4 +1,4 @@
-"""Key-value stores with the semantics of torch's, and no need for torch. See docs/stores.md."""
+"""Key-value stores with the semantics of torch's, and no need for torch. See docs/nodes.md."""
 
 from launcher.store.base import HashStore, PrefixStore, Store, StoreError, StoreTimeout
 from launcher.store.client import TCPStore

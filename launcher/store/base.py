@@ -143,7 +143,7 @@ class HashStore(MappingStore):
 
 
 class PrefixStore(Store):
-    """The keys of another store that start with `prefix/`. `num_keys` counts all of that store's."""
+    """The keys of another store that start with `prefix/`. `num_keys` counts all of its keys."""
 
     def __init__(self, prefix: str, store: Store) -> None:
         self.prefix, self.store, self.timeout = prefix, store, store.timeout

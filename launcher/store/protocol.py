@@ -22,7 +22,7 @@ Query = enum.IntEnum(
 )
 # What follows each query's first byte: u is 32 bits, i is 64, k a key, v a value,
 # K a counted list of keys and P a counted list of key-value pairs.
-_FIELDS = ("u", "kv", "kvv", "k", "ki", "K", "K", "", "k", "kv", "K", "P", "", "u", "kv", "k", "k", "", "ki")  # fmt: skip
+_FIELDS = tuple("u,kv,kvv,k,ki,K,K,,k,kv,K,P,,u,kv,k,k,,ki".split(","))  # noqa: SIM905
 
 
 class ProtocolError(Exception):

@@ -25,12 +25,13 @@ def _expect(kept: object, rule: str) -> None:
 def check_store(connect: Callable[[], Store]) -> None:
     """`connect` gives a new client of one store, which starts out unused."""
     store = connect()
-    before = store.num_keys()
     store.set("a", "text")
-    store.set("b", b"\0\xff")
     _expect(store.get("a") == b"text", "get returns the bytes that were set")
-    _expect(store.get("b") == b"\0\xff" == connect().get("b"), "clients share their keys")
-    _expect(store.num_keys() == before + 2, "num_keys counts the keys")
+    before = store.num_keys()
+    store.set("b", b"\0\xff")
+    _expect(store.get("b") == b"\0\xff", "values may be any bytes")
+    _expect(store.num_keys() == before + 1, "num_keys counts the keys")
+    _expect(connect().get("a") == b"text", "clients share their keys")
     _expect(store.check(["a", "b"]) and not store.check(["a", "c"]), "check needs all the keys")
     _expect((store.add("n", 5), store.add("n", -7)) == (5, -2), "add starts from 0")
     _expect(store.get("n") == b"-2", "add keeps a decimal string")

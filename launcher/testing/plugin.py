@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from launcher.testing.pool import Pools
+    pass
 
 RANK_PLUGIN = "launch-rank"
 _POOLS = pytest.StashKey["Pools"]()
@@ -40,7 +40,10 @@ def rank(request: pytest.FixtureRequest) -> int:
 def identify(item: pytest.Item) -> list[str]:
     """The same in every process, whatever its root directory."""
     above = (pytest.Session, pytest.Directory, pytest.File)
-    return [str(item.path), *(node.name for node in item.listchain() if not isinstance(node, above))]
+    return [
+        str(item.path),
+        *(node.name for node in item.listchain() if not isinstance(node, above)),
+    ]
 
 
 def _request(item: pytest.Item | None) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -76,7 +79,9 @@ def _run_in_ranks(item: pytest.Item, request: Any, follows: pytest.Item | None) 
         files = {str(each.path) for each in item.session.items if _request(each)}
         invoked = config.invocation_params
         config.stash[_POOLS] = Pools([*map(str, invoked.args)], str(invoked.dir), files)
-    outcome = config.stash[_POOLS].run(identify(item), identify(follows) if follows else None, *request)
+    outcome = config.stash[_POOLS].run(
+        identify(item), identify(follows) if follows else None, *request
+    )
     if outcome.report:
         item.stash[_REPORT] = outcome.report
     for title, text in outcome.output:

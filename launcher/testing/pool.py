@@ -64,7 +64,11 @@ class Pools:
         self.keep_logs = False
 
     def run(
-        self, test: list[str], follows: list[str] | None, args: Sequence[Any], kwargs: dict[str, Any]
+        self,
+        test: list[str],
+        follows: list[str] | None,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
     ) -> Outcome:
         try:
             request = _Request(*args, **kwargs)
@@ -81,7 +85,9 @@ class Pools:
             self._drop_pool()
             raise
         if request.raises is not None and outcome.state in ("passed", "failed"):
-            if outcome.state == "failed" and re.search(request.raises, outcome.message or outcome.text):
+            if outcome.state == "failed" and re.search(
+                request.raises, outcome.message or outcome.text
+            ):
                 return Outcome("passed")
             got = outcome.text if outcome.state == "failed" else "every rank passed"
             return Outcome("failed", f"expected a failure matching {request.raises!r}, but: {got}")
@@ -182,10 +188,19 @@ class _Pool:
         for state in ("failed", "xfailed", "skipped"):
             if found := [result for result in results if result["state"] == state]:
                 alike = [each for each in found if each["place"] == found[0]["place"]]
-                first, ranks = min(alike, key=lambda each: each["rank"]), sorted(e["rank"] for e in alike)
+                first, ranks = (
+                    min(alike, key=lambda each: each["rank"]),
+                    sorted(e["rank"] for e in alike),
+                )
                 who = f"{state} on {named(ranks)} of {self.size}; this is rank {first['rank']}"
                 self.usable &= len(found) == self.size and state == "skipped"
-                return Outcome(state, f"{first['text']}\n{who}", first["report"] | {"who": who}, tuple(ranks), message=f"{first['message']}\n{who}")
+                return Outcome(
+                    state,
+                    f"{first['text']}\n{who}",
+                    first["report"] | {"who": who},
+                    tuple(ranks),
+                    message=f"{first['message']}\n{who}",
+                )
         if waiting:
             return self._timed_out(timeout)
         reports = (result["report"] for result in results)
@@ -205,7 +220,10 @@ class _Pool:
         answer = request_dump(self.running.run, lambda: self.running.poll(0))
         if answer is None:
             return self._verdict(0)
-        lines = [f"the test did not finish in {timeout:g} s ({answer[1].kind})", *render.explain(answer[1], stacks=4)]
+        lines = [
+            f"the test did not finish in {timeout:g} s ({answer[1].kind})",
+            *render.explain(answer[1], stacks=4),
+        ]
         return Outcome("failed", "\n".join(lines), ranks=answer[1].ranks)
 
     def close(self) -> None:

@@ -83,7 +83,10 @@ class _Rank:
                         f"this rank did not collect {'::'.join(order['test'])}; do its parameters "
                         f"differ between processes? {' '.join(self.problems)}"
                     )
-                item, follows = items[tuple(order["test"])], items.get(tuple(order["follows"] or ()))
+                item, follows = (
+                    items[tuple(order["test"])],
+                    items.get(tuple(order["follows"] or ())),
+                )
                 self.reports.clear()
                 self.renew()
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=follows)

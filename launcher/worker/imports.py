@@ -28,7 +28,9 @@ class ImportWatcher:
         if name not in self.callbacks:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec: Any = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            spec: Any = (
+                finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            )
             if spec is not None:
                 if hasattr(spec.loader, "exec_module"):
                     spec.loader = _Loader(spec.loader, self.callbacks[name])

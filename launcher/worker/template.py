@@ -2,7 +2,7 @@
 
 The template is the job's own command, `python -u train.py ...`, held inside `sitecustomize`. A
 forked rank simply returns from there, and the interpreter goes on to run the script. So
-`__main__`, `sys.path[0]`, tracebacks and the way it exits are Python's own, with nothing to imitate.
+`__main__`, `sys.path[0]`, tracebacks and the way it exits are Python's own.
 """
 
 from __future__ import annotations

@@ -25,8 +25,8 @@ _SAME_SIZE = {"all_reduce": "tensor", "broadcast": "tensor", "reduce": "tensor"}
 _SAME_SIZE |= {"all_gather_single": "input_tensor", "all_gather_into_tensor": "input_tensor"}
 _COLLECTIVES = (
     *_SAME_SIZE, "all_gather", "all_gather_coalesced", "all_gather_object", "all_reduce_coalesced",
-    "all_to_all", "all_to_all_single", "barrier", "broadcast_object_list", "gather", "gather_object",
-    "reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor", "scatter",
+    "all_to_all", "all_to_all_single", "barrier", "broadcast_object_list", "gather",
+    "gather_object", "reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor", "scatter",
     "scatter_object_list", "monitored_barrier",
 )  # fmt: skip
 _DIRECT = ("send", "recv", "isend", "irecv", "send_object_list", "recv_object_list")
@@ -72,7 +72,7 @@ class Collectives:
         return self.groups
 
     def describe(self, name: str, given: dict[str, Any]) -> tuple[Any, ...] | None:
-        """The arguments of `Observer.begin`, or None if this call waits for nobody in particular."""
+        """The arguments of `Observer.begin`, or None if this call waits for nobody."""
         size, peer = "", -1
         if name == "init_process_group":
             self.groups, self.since = {}, time.time_ns()

@@ -10,8 +10,23 @@ from typing import Any
 
 WINDOW = 32
 # Collectives in which every member has to pass the same amount of data.
-_SAME_SIZE = {"all_reduce", "allreduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base", "all_gather"}  # fmt: skip
-_DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32", "Byte": "uint8"}  # fmt: skip
+_SAME_SIZE = {
+    "all_reduce",
+    "allreduce",
+    "broadcast",
+    "reduce",
+    "_all_gather_base",
+    "_reduce_scatter_base",
+    "all_gather",
+}
+_DTYPES = {
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "Long": "int64",
+    "Int": "int32",
+    "Byte": "uint8",
+}
 _LIBRARY = re.compile(r"^<|-packages/|/lib(64)?/python\d|/plugins/torch/")
 
 

@@ -9,8 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from launcher.hookspecs import (
-    Accelerator, Backend, Config, Device, Framework, Inventory, Job, Provider, Slot, Status, StoreType,
-    Submission, hookimpl, option,
+    Accelerator,
+    Backend,
+    Config,
+    Device,
+    Framework,
+    Inventory,
+    Job,
+    Provider,
+    Slot,
+    Status,
+    StoreType,
+    Submission,
+    hookimpl,
+    option,
 )
 from launcher.store import FileStore, Store
 
