@@ -31,6 +31,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
+        if isinstance(value, types.CodeType):
+            # Some versions of cloudpickle blank the file's name, and a verdict needs it.
+            rebuild, parts = self.dispatch_table[types.CodeType](value)
+            blank = "<dynamic-code>"
+            return rebuild, tuple(value.co_filename if part == blank else part for part in parts)
         if isinstance(value, types.ModuleType):
             self.modules[value.__name__] = None
         elif reduced is NotImplemented and isinstance(value, type | types.FunctionType):

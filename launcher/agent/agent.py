@@ -218,8 +218,8 @@ class Agent:
                 await attempt.stop(number)
                 found = await attempt.evidence(False, 0, self.offset)
                 notes, self.attempt = attempt.close(), None
-                store = self.registry.store(self.config.store.name)
-                store.clean_up(attempt.plan.ranks[0].env["LAUNCH_STORE"])
+                if url := attempt.plan.ranks[0].env.get("LAUNCH_STORE"):
+                    self.registry.store(self.config.store.name).clean_up(url)
             self.tell("ended", ranks=records.dump(found), notes=notes)
 
         self.stopping = self.stopping or self._spawn(stop())
@@ -262,7 +262,14 @@ class Agent:
         for number in (signal.SIGTSTP, signal.SIGCONT):
             loop.add_signal_handler(number, self._pass_on, number)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        self.lifeline.watch(self._kill, lambda: self._cancel(signal.SIGTERM, "`launch` was killed"))
+        self.lifeline.watch(self._kill, self._orphaned)
+
+    def _orphaned(self) -> None:
+        """To the other nodes of a job, one whose `launch` was killed is a node that died."""
+        if self.config.topology.max_nodes == 1:
+            return self._cancel(signal.SIGTERM, "`launch` was killed")
+        why = Interruption("node_lost", f"`launch` was killed on {os.uname().nodename}")
+        self._stop_job(why, 1, alone=True)
 
     def _pass_on(self, number: int) -> None:
         if self.attempt:
@@ -287,7 +294,7 @@ class Agent:
         self._stop_job(why, 128 + number, alone and number == signal.SIGTERM)
 
     def _stop_job(self, why: Interruption, exit_code: int, alone: bool) -> None:
-        """`alone`: if the job is elastic, it is only this node that has to go."""
+        """`alone`: it is only this node that has to go, should the job be able to spare it."""
         self.interruption = {**records.dump(why), "exit_code": exit_code, "alone": alone}
         self.tell("interrupt", **self.interruption)
         if not self.cancelled.done():

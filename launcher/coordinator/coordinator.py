@@ -12,7 +12,7 @@ from launcher import records
 from launcher.coordinator import restarts
 from launcher.coordinator.channel import Message
 from launcher.coordinator.listeners import Listeners
-from launcher.coordinator.members import Member, Members, tick_interval
+from launcher.coordinator.members import Member, Members, host_lost, tick_interval
 from launcher.coordinator.watch import Watch
 from launcher.diagnosis.evidence import Cause, RankEvidence
 from launcher.diagnosis.verdict import circumstance
@@ -39,6 +39,7 @@ class Coordinator:
         self.started_at: float | None = None
         self.interruption: Message | None = None
         self.problem: str | None = None
+        self.layout: Layout | None = None
         self.dumps_wanted: list[str] = []
         self.questions = 0
         self.notes: list[str] = []
@@ -98,9 +99,10 @@ class Coordinator:
         elif kind == "debugger":
             self._debugger(member, message["rank"], message["state"])
         elif kind == "interrupt":
-            if message["alone"] and self.elastic and not member.is_host:
+            lost = message["kind"] == "node_lost"
+            if message["alone"] and (self.elastic or lost) and not member.is_host:
                 member.leaving = True
-                cause = circumstance("cancelled", message["summary"], "", message["exit_code"])
+                cause = circumstance(message["kind"], message["summary"], "", message["exit_code"])
                 member.channel.send("dismissed", cause=records.dump(cause))
             else:
                 self._interrupt(message)
@@ -221,6 +223,8 @@ class Coordinator:
     def _interrupted(self, evidence: list[RankEvidence]) -> Cause | None:
         if not (why := self.interruption):
             return None
+        if why["kind"] == "node_lost" and why.get("alone"):
+            return host_lost(self.layout)
         advice = "Allow it more time, or have it resume from a checkpoint." * (
             why["kind"] == "timeout"
         )
@@ -269,7 +273,7 @@ class Coordinator:
         nodes = self.members.addressed(members)
         host = next(node for node, member in zip(nodes, members, strict=True) if member.is_host)
         port = server.listener.getsockname()[1]
-        layout = Layout(
+        layout = self.layout = Layout(
             self.job.run_id, self.attempts, nodes, self.store_host or host.address, port, host.id
         )
         self.attempts += 1

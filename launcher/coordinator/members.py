@@ -221,9 +221,7 @@ class Members:
 
     async def close(self) -> None:
         """Agents hang up once they have the report. Closing first could reset it away."""
-        for member in self.present:
-            with contextlib.suppress(OSError):
-                member.channel.writer.write_eof()
+        self.emit = lambda *args, **fields: None  # their leaving is no news
         others = [member for member in self.present if not member.is_host]
         for _ in range(500):
             if all(member.lost for member in others):

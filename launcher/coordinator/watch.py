@@ -37,7 +37,7 @@ class Watch:
         lost = [m for m in self.members if (m.lost or m.leaving) and not m.finished]
         if not lost:
             return None
-        how = lost[0].lost or "was told to leave the job"
+        how = lost[0].lost or "left the job: its `launch` was ended"
         return node_lost(self.layout, [self.members.index(member) for member in lost], how)
 
     async def collect(self, dump: bool = True, patience: float = 1.5) -> list[RankEvidence]:

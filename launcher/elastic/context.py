@@ -50,10 +50,15 @@ class RunProcsResult:
 
 class PContext:
     def __init__(
-        self, name: str, running: embedded.Running, redirected: dict[int, Std], temporary: bool
+        self,
+        name: str,
+        running: embedded.Running,
+        redirected: dict[int, Std],
+        temporary: bool,
+        is_program: bool,
     ) -> None:
         self.name, self.nprocs = name, len(redirected)
-        self._running, self._temporary = running, temporary
+        self._running, self._temporary, self._is_program = running, temporary, is_program
         self._lock = threading.RLock()
         self._result: RunProcsResult | None = None
         self._handlers: dict[int, Any] = {}
@@ -116,7 +121,9 @@ class PContext:
                 result.return_values = calling.collect(run, report)
             else:
                 codes = {rank.rank: rank.exit_code for rank in report.ranks}
-                for rank in report.cause.ranks or self._pids or range(self.nprocs):
+                # As in torch, programs that we had to stop count as failures, and functions do not.
+                stopped = [rank for rank, code in codes.items() if code and self._is_program]
+                for rank in dict.fromkeys([*(report.cause.ranks or range(self.nprocs)), *stopped]):
                     pid, code = self._pids.get(rank, 0), codes.get(rank) or 1
                     result.failures[rank] = ProcessFailure(rank, pid, code, self.error_files[rank])
             shutil.rmtree(run.path if self._temporary else run.path / "call", ignore_errors=True)
@@ -194,4 +201,5 @@ def start_processes(
     running = embedded.Running(
         embedded.configure(command, implied=keys), packed.files, True, prefix
     )
-    return PContext(name, running, {r: hidden[r] | teed[r] for r in range(count)}, temporary)
+    redirected = {rank: hidden[rank] | teed[rank] for rank in range(count)}
+    return PContext(name, running, redirected, temporary, not callable(entrypoint))

@@ -130,7 +130,8 @@ class Slurm(Backend):
         used_up = (
             "" if again or not submitted else f" after {restarts} requeues (backend.max_requeues)"
         )
-        requeued = int(seen.get("Restarts", 0)) > restarts
+        # A container may have no scontrol; srun's last words in the log then have to do.
+        requeued = int(seen.get("Restarts", 0)) > restarts if seen else "PREEMPTION" in said
         if "NODE FAILURE" in said or state == "NODE_FAIL":
             return Interruption(
                 "node_lost", f"Slurm lost a node of job {job_id}", requeue=again and requeued

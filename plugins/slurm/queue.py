@@ -44,7 +44,10 @@ def call(
 
 
 def show(job_id: str, timeout: float = 30) -> dict[str, str]:
-    text = call("scontrol", "show", "job", job_id, timeout=timeout).stdout
+    for _ in range(5):  # while Slurm stops a job, it signals this command along with the rest
+        if (done := call("scontrol", "show", "job", job_id, timeout=timeout)).returncode >= 0:
+            break
+    text = done.stdout
     return dict(re.findall(r"(?:^|\s)(\w+)=(\S*)", text.partition("\n")[2]))  # past the job's name
 
 

@@ -87,7 +87,6 @@ def srun_command(job: Job, options: Options, inside: dict[str, Any] | None = Non
     elastic = job.config.topology.min_nodes < job.config.topology.max_nodes
     wanted = {
         "ntasks-per-node": 1,
-        "cpu-bind": "none",
         "kill-on-bad-exit": 0,  # the agents settle among themselves how a job ends
         "no-kill": elastic,
         "wait": 0 if elastic else math.ceil(limits.heartbeat + limits.shutdown + 30),
