@@ -3,6 +3,7 @@
 import dis
 import io
 import pickle
+import re
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -73,10 +74,9 @@ def pack(call: dict[str, Any]) -> Packed:
         for name in names
         if all(part.isidentifier() for part in name.split(".")) and "cloudpickle" not in name
     ]
-    settings = [
-        c for c in code.co_consts if isinstance(c, str) and c.isidentifier() and c.isupper()
-    ]
-    lines.append(f"# The function names: {' '.join(code.co_names)} {settings}")
+    variables = [c for c in code.co_consts if isinstance(c, str) and re.fullmatch("[A-Z_]+", c)]
+    lines.append(f"# The function names: {' '.join(code.co_names)}")
+    lines += [f"# It may set {name} = ..." for name in variables]
     lines.append(f"__import__('_launch_worker.call').call.main(__file__, {cloudpickle.__file__!r})")
     modules = frozenset(name.partition(".")[0] for name in (*names, *_imports(code, leading=False)))
     return Packed(

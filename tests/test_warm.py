@@ -222,6 +222,20 @@ def test_training_with_workers_gives_the_same_weights(launch, both):
     assert "import torch._dynamo" in warm.started["preloaded"] and warm.log().endswith("[2, 4]\n")
 
 
+def test_a_variable_set_for_a_late_import_is_seen_by_it(launch):
+    launch.write(
+        "t.py",
+        """
+        import os, torch
+        os.environ["TORCHDYNAMO_VERBOSE"] = "1"
+        torch.optim.SGD([torch.ones(1)])
+        print(torch._dynamo.config.verbose)
+        """,
+    )
+    run = launch("--", "t.py")
+    assert run.log() == "True\n" and "import torch" in run.events("ranks_started")[0]["preloaded"]
+
+
 def test_a_parallel_torch_op_at_import_does_not_hang_the_ranks(launch):
     launch.write(f"{LIBRARY}/lib.py", "import torch; X = torch.ones(2000, 2000).add(1).sum()")
     launch.write("t.py", "import lib, torch\nprint(torch.ones(2000, 2000).add(1).sum() == lib.X)")

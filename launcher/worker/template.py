@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 
     from .observer import Observer
 
-# A script that names one of these may set it after `import torch`, for a module loaded later.
-_SETS_LATE_VARIABLES = re.compile(rb"""["'](PY)?TORCH|TORCH\w+\s*=|["']TRITON_|dotenv""")
+# The script may set a variable after `import torch`, for a module that is loaded later still.
+_SETS = rb"""(?:setdefault|putenv)\(\s*["']NAME["']|\bNAME["']?\]?\s*(?:\+?=(?!=)|:\s)"""
 
 
 class Template:
@@ -104,9 +104,16 @@ class Template:
     def statements(self, scan: Scan) -> Any:
         yield from scan.statements
         source = b"\n".join(scan.sources.values())
+
+        def check(name: str) -> None:
+            word = os.fsencode(name)
+            if word in source and re.search(_SETS.replace(b"NAME", re.escape(word)), source):
+                self.back_out(f"the script sets {name}, which a later import reads")
+
         for module, pattern in self.settings["late"].items():
             needed = module.partition(".")[0] in sys.modules and re.search(pattern.encode(), source)
-            if needed and not _SETS_LATE_VARIABLES.search(source):
+            if needed and b"dotenv" not in source:
+                self.wires.on_read = check
                 yield f"import {module}"
 
     def say(self, **message: object) -> None:

@@ -52,8 +52,12 @@ class Tripwires:
         self.undo: list[tuple[Any, str, Any, Any]] = []
         self.descriptors = _descriptors()
 
-        def is_varying(environ: object, name: object) -> str | None:
-            name = os.fsdecode(name) if isinstance(name, bytes) else name
+        self.on_read: Callable[[str], None] = lambda name: None
+
+        def is_varying(environ: object, key: object) -> str | None:
+            name = os.fsdecode(key) if isinstance(key, bytes) else str(key)
+            if sys._getframe(2).f_code.co_name != "__iter__":  # not a copy of them all
+                self.on_read(name)
             return f"reads {name}" if name in varying else None
 
         def unless_known(what: str) -> Callable[..., str | None]:
