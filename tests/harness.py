@@ -53,7 +53,9 @@ class Run:
 
     def wait(self, code=None):
         self.code = self.process.wait(200)
-        assert not re.search(r'(?m)^  File ".*/launcher/(agent|coordinator|cli)/', self.err), self.err
+        assert not re.search(r'(?m)^  File ".*/launcher/(agent|coordinator|cli)/', self.err), (
+            self.err
+        )
         assert code is None or self.code == code, (
             f"exit {self.code}\n{self.out[-3000:]}\n{self.err[-6000:]}"
         )

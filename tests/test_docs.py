@@ -40,7 +40,11 @@ def test_help_and_completion(launch, monkeypatch):
     assert "timeouts.hang=null" in launch.cli("--help").out
     monkeypatch.setenv("PATH", str(BIN), prepend=":")
     script = 'eval "$(launch completion)"; COMP_LINE="launch $0"; COMP_POINT=99; _launch; echo "${COMPREPLY[@]}"'
-    for word, expected in (("+recipe=tpu_4", "tpu_4chip"), ("timeouts.ha", "timeouts.hang="), ("backend=s", "slurm")):
+    for word, expected in (
+        ("+recipe=tpu_4", "tpu_4chip"),
+        ("timeouts.ha", "timeouts.hang="),
+        ("backend=s", "slurm"),
+    ):
         assert launch.spawn(["bash", "-c", script, word]).wait(0).out.strip().endswith(expected)
 
 
@@ -49,7 +53,11 @@ def test_a_run_directory_of_format_1_opens(launch):
     shutil.copytree(ROOT / "tests/data/format-1", "old")
     assert "old: failed: rank 2 raised ValueError" in launch.cli("status", "old").out
     verdict = launch.cli("report", "--full", "old").out
-    assert "train.py:14" in verdict and "after 2 attempts" in verdict and "ranks 0-1 in all_reduce" in verdict
+    assert (
+        "train.py:14" in verdict
+        and "after 2 attempts" in verdict
+        and "ranks 0-1 in all_reduce" in verdict
+    )
     assert launch.cli("logs", "old", "--rank", "0").out == "step 0\nstep 1\n" * 2
     assert "rank 2" in launch.cli("analyze", "old").out
     launch.cli("report", "old", "--html")

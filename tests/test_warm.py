@@ -84,6 +84,52 @@ def test_failures_look_the_same(launch, both, source, code):
     assert warm.cause == cold.cause
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "out = open(path, 'w'); out.write('kept')",
+        "import gzip; out = gzip.open(path, 'wt'); out.write('kept'); lib.keep.append(out)",
+        "lib.Cycle.keep.append(open(path, 'w')); lib.Cycle.keep[0].write('kept')",
+        "class Loud:\n def __del__(self): print('finalised', path[-3:])\nloud = Loud()",
+        "def steps():\n try: yield\n finally: print('closed')\nnext(running := steps())",
+        "import late; late.saver.unsaved = 'a library saves on its way out'",
+        "import ctypes; ctypes.CDLL(None).puts(b'from C')",
+        "import sqlite3; db = sqlite3.connect(path); db.execute('pragma journal_mode=wal'); db.execute('create table t(x)')",
+        "import threading, time; threading.Thread(target=time.sleep, args=[999], daemon=True).start()",
+    ],
+    ids=lambda ending: ending[:24],
+)
+def test_what_is_left_at_exit_is_finalised_though_a_library_refers_to_it(launch, both, ending):
+    launch.write(f"{LIBRARY}/lib.py", "keep = []\nclass Cycle: keep = []")
+    launch.write(
+        f"{LIBRARY}/late.py",
+        "class Saver:\n def __del__(self): print(self.unsaved)\nsaver = Saver()",
+    )
+    head = "import late\n" * ("late" in ending) + "import os, lib\nlib.Cycle.callback = lambda: 0\n"
+    launch.write("t.py", f"{head}path = os.environ['LAUNCH_RANK_DIR'] + '/out'\n{ending}")
+    warm, cold = (
+        {path.name: path.stat().st_size for path in (run.dir / "attempt_0/0").iterdir()}
+        for run in both("--", "t.py", ranks=1)
+    )
+    assert warm == cold and (any(warm.values()) or "daemon" in ending)
+
+
+def test_a_collective_that_nobody_awaited_is_finished_at_exit(launch):
+    launch.write(
+        "t.py",
+        """
+        import os, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        total = torch.ones(1_000_000)
+        work = dist.all_reduce(total, async_op=True)
+        if dist.get_rank() == 1:
+            work.wait()
+            print(total[0].item())
+        """,
+    )
+    assert launch("--", "t.py", ranks=2).log(1) == "2.0\n"
+
+
 def test_libraries_load_once_and_the_users_modules_in_every_rank(launch, both):
     launch.write(f"{LIBRARY}/heavy.py", "import time; LOADED = time.monotonic_ns()")
     launch.write("pkg/__init__.py", "from . import model")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    pass
+    from launcher.testing.pool import Pools  # noqa: F401 (it is used, in quotes)
 
 RANK_PLUGIN = "launch-rank"
 _POOLS = pytest.StashKey["Pools"]()

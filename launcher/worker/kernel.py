@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import os
 import signal
 import sys
 
@@ -17,3 +19,12 @@ def die_with_parent() -> None:
 def adopt_orphans() -> None:
     """Descendants whose parent dies become our children, `setsid` or not."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def descriptors() -> dict[str, str]:
+    """What each open descriptor leads to."""
+    found = {}
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found[fd] = os.readlink(f"/proc/self/fd/{fd}")
+    return found

@@ -36,6 +36,8 @@ class Observer:
     def __init__(self) -> None:
         self.after_fork: list[Callable[[], None]] = []
         """Called in each rank that was forked from the template, to reseed for instance."""
+        self.holders: list[str] = []
+        """Modules whose globals keep connections open. Emptying them shortens a warm exit."""
         self.progress: Callable[[], tuple[object, bool]] = lambda: (None, False)
         """A value that changes when collectives complete, and whether one is pending. Cheap."""
         self.operations: Callable[[bool], list[dict[str, Any]]] = lambda dump: []
@@ -248,6 +250,11 @@ class Observer:
         self.report()
         with self._lock:
             self._closed = True
+        if self._error and self._error["type"] == "KeyboardInterrupt":
+            # Python ends by SIGINT only if the last source text that it ran raised this, and the
+            # imports behind our report have run some since.
+            with contextlib.suppress(KeyboardInterrupt):
+                exec("raise KeyboardInterrupt")
 
 
 class _Fate:

@@ -22,6 +22,7 @@ from collections.abc import Callable
 
 from .kernel import die_with_parent
 from .scan import Scan
+from .teardown import Teardown
 from .tripwires import Tripwires, fork, trial_fork
 
 TYPE_CHECKING = False
@@ -47,6 +48,7 @@ class Template:
         self.folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
         self.on_path = False
         self.scan: Scan | None = None
+        self.teardown = Teardown(observer.holders if observer else [])
         self.wires = Tripwires(set(self.settings["varying"]), self.settings["argv"], self.tripped)
 
     def run(self, run_sitecustomize: Callable[[], None]) -> None:
@@ -143,7 +145,7 @@ class Template:
                 self.back_out(f"an import {problem}")
             sys.stdout.flush()
             sys.stderr.flush()
-            gc.freeze()
+            self.teardown.freeze()
             self.say(preloaded=self.preloaded, stopped=stopped)
             while not self.is_rank:
                 self.fork_batch()
@@ -202,6 +204,7 @@ class Template:
                 with contextlib.suppress(Exception):
                     callback()
             self.observer.start()
+        self.teardown.in_rank()
         gc.enable()
 
 

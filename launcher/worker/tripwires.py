@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Callable
 
 from .frames import is_library
+from .kernel import descriptors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class Tripwires:
         self.armed = False
         self.tripped = tripped
         self.undo: list[tuple[Any, str, Any, Any]] = []
-        self.descriptors = _descriptors()
+        self.descriptors = descriptors()
 
         self.on_read: Callable[[str], None] = lambda name: None
 
@@ -61,7 +62,7 @@ class Tripwires:
             return f"reads {name}" if name in varying else None
 
         def unless_known(what: str) -> Callable[..., str | None]:
-            return lambda *args, **kwargs: None if _is_known(_importing()) else what
+            return lambda *args, **kwargs: None if is_known(_importing()) else what
 
         self.patch(type(os.environ), "__getitem__", is_varying)
         self.patch(threading.Thread, "start", lambda thread: "starts a thread")
@@ -106,7 +107,7 @@ class Tripwires:
                 return
             if isinstance(args[0], int) or "__pycache__" in str(args[0]) or args[0] == os.devnull:
                 return
-            self.trip(None if _is_known(_importing()) else _ACTIONS[event])
+            self.trip(None if is_known(_importing()) else _ACTIONS[event])
 
     def remove(self) -> None:
         self.armed = False
@@ -118,7 +119,7 @@ class Tripwires:
         """What the imports so far have left that a fork would break or share."""
         if not os.path.isdir("/proc/self/task"):
             return "cannot be checked here"
-        for fd, target in _descriptors().items():
+        for fd, target in descriptors().items():
             if self.descriptors.get(fd) != target and target not in (os.devnull, "/dev/urandom"):
                 return f"keeps {target} open"
         if _threads():
@@ -183,19 +184,11 @@ def _importing() -> str:
     return str(frame.f_globals["__name__"]) if frame else "a module"
 
 
-def _is_known(module: str) -> bool:
+def is_known(module: str) -> bool:
     top = module.partition(".")[0]
     return top in _KNOWN or (
         top != "sitecustomize" and top in getattr(sys, "stdlib_module_names", ())
     )
-
-
-def _descriptors() -> dict[str, str]:
-    found = {}
-    for fd in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            found[fd] = os.readlink(f"/proc/self/fd/{fd}")
-    return found
 
 
 def _threads() -> list[str]:

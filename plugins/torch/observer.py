@@ -39,6 +39,7 @@ def install(observer: Observer) -> None:
     observer.on_import("torch.distributed.distributed_c10d", observe)
     observer.on_import("torch.distributed.rendezvous", _redirect_rendezvous)
     observer.after_fork.append(_reseed)
+    observer.holders.append("torch.distributed.distributed_c10d")
 
 
 def _reseed() -> None:

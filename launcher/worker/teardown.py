@@ -1,0 +1,114 @@
+"""How much of its interpreter a forked rank takes apart when it exits.
+
+What the template imported is frozen, so that the collector leaves its pages shared. But whatever a
+frozen object refers to is then never collected: one callback registered with a library would keep
+the script's globals alive, and its unclosed files unflushed. Thawing puts that right, and takes
+longer than the rest of a short job. So we look at what is left first:
+
+- something to finalise, or an open file: thaw, and Python does exactly what it does cold;
+- only sockets and devices: Python empties the modules, which releases their owners;
+- nothing: freeing the libraries' memory has no effect that anyone could see, and is skipped.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import io
+import socket
+import sys
+from types import GeneratorType, ModuleType
+
+from .frames import is_library
+from .kernel import descriptors
+from .tripwires import is_known
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_NOT_FILES = ("/dev/", "/proc/", "/memfd:")
+
+
+class Teardown:
+    """Make it before preloading, so that its exit handler runs last."""
+
+    def __init__(self, holders: list[str]) -> None:
+        self.holders = holders
+        self.shared: dict[str, Any] = {}
+        self.own: list[ModuleType] = []
+        self.inherited: dict[str, str] = {}
+        self.must_thaw = False
+        atexit.register(self._after_exit_handlers)
+
+    def freeze(self) -> None:
+        kinds = _with_finalizers(gc.get_objects())
+        self.must_thaw = not all(is_known(str(kind.__module__)) for kind in kinds)
+        main = sys.modules["__main__"]  # multiprocessing gives it a second name
+        self.shared = {name: module for name, module in sys.modules.items() if module is not main}
+        gc.freeze()
+
+    def in_rank(self) -> None:
+        self.inherited = descriptors()
+
+    def _opened(self) -> list[str]:
+        return [target for fd, target in descriptors().items() if self.inherited.get(fd) != target]
+
+    def _after_exit_handlers(self) -> None:
+        shared, self.shared = self.shared, {}
+        with contextlib.suppress(Exception):
+            made = gc.get_objects()  # which leaves out the frozen ones
+            kinds = _with_finalizers(made)
+            unfinished = any(type(each) in kinds and not _is_finished(each) for each in made)
+            files = [p for p in self._opened() if p[0] == "/" and not p.startswith(_NOT_FILES)]
+            if not (self.must_thaw or unfinished or files):
+                self.shared = shared
+                self.own = [m for name, m in sys.modules.items() if _is_own(name, m, shared)]
+                sys.modules[__name__] = _Herald(self._before_modules_go)
+                return
+        gc.unfreeze()
+
+    def _before_modules_go(self) -> None:
+        """No other thread can run by now."""
+        holders = [self.shared[name] for name in self.holders if name in self.shared]
+        for module in (*self.own, *holders):
+            vars(module).clear()
+        gc.collect()
+        shared, self.shared = self.shared, {}
+        if not self._opened():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(shared))
+            sys.modules.update(dict.fromkeys(shared.keys() & sys.modules.keys()))
+
+
+class _Herald(ModuleType):
+    """Takes this module's place. The interpreter drops modules in the order of their import, so
+    it goes before any that were preloaded."""
+
+    def __init__(self, dropped: Callable[[], None]) -> None:
+        super().__init__(__name__)
+        self._dropped = dropped
+
+    def __del__(self) -> None:
+        if sys.is_finalizing():
+            with contextlib.suppress(Exception):
+                self._dropped()
+
+
+def _is_own(name: str, module: object, shared: dict[str, Any]) -> bool:
+    if name in shared or type(module) is not ModuleType:
+        return False
+    return name == "__main__" or not is_library(vars(module).get("__file__") or "<frozen>")
+
+
+def _with_finalizers(objects: list[Any]) -> set[type]:
+    kinds = set(map(type, objects)) - {socket.socket, io.StringIO, io.BytesIO}
+    return {kind for kind in kinds if any("__del__" in vars(base) for base in kind.__mro__)}
+
+
+def _is_finished(thing: Any) -> bool:
+    if type(thing) is GeneratorType:
+        return thing.gi_frame is None
+    return type(thing).__module__ == "_io" and thing.closed
