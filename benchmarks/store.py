@@ -9,10 +9,15 @@ from measure import LAUNCH, Row, medians, running
 from launcher.agent.process import raise_descriptor_limit
 from launcher.store.protocol import MAGIC, Query, encode
 
-LIBUV = (
-    "import time, torch.distributed as d; s = d.TCPStore('127.0.0.1', 0, None, True); "
-    "print('port', s.port, flush=True); time.sleep(600)"
-)
+# On IPv4, so that its look-up of each client's name is answered from /etc/hosts.
+LIBUV = """
+import socket, time, torch.distributed as dist
+sock = socket.create_server(("127.0.0.1", 0), backlog=4096)
+port = sock.getsockname()[1]
+store = dist.TCPStore("127.0.0.1", port, None, True, master_listen_fd=sock.detach())
+print("port", port, flush=True)
+time.sleep(600)
+"""
 
 
 def meet(port: int, count: int) -> float:
@@ -53,7 +58,7 @@ def store() -> list[Row]:
     ):
         port, libuv = int(our_line.split()[-1]), int(their_line.split()[-1])
         small, large, theirs = medians(
-            lambda: meet(port, 200), lambda: meet(port, 2048), lambda: meet(libuv, 2048), rounds=9
+            lambda: meet(port, 200), lambda: meet(port, 2048), lambda: meet(libuv, 2048), rounds=21
         )
     return [
         Row(

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import os
 import signal
 import time
@@ -46,6 +47,7 @@ def serve(orders: int, news: int) -> int:
         async def run() -> None:
             await Agent(job, order["node"], tuple(order["limits"]), lifeline).run()
 
+        gc.freeze()  # or a crowd of store clients has the collector go through every module
         asyncio.run(run())
     return 0
 

@@ -11,6 +11,7 @@ from typing import TypeVar
 from launcher.errors import LaunchError
 
 _Self = TypeVar("_Self", bound="Store")
+_NUMBER = re.compile(rb"\s*[-+]?[0-9]{1,64}")
 
 
 class StoreError(LaunchError):
@@ -27,10 +28,10 @@ def as_bytes(value: bytes | str) -> bytes:
 
 def add_to(value: bytes | None, amount: int) -> int:
     """As torch does it: the leading decimal number, in 64 bits. ValueError if there is none."""
-    number = re.match(rb"\s*[-+]?[0-9]{1,64}", b"0" if value is None else value)
-    if not number or not -(2**63) <= int(number[0]) < 2**63:
+    number = _NUMBER.match(b"0" if value is None else value)
+    if not number or not -(2**63) <= (old := int(number[0])) < 2**63:
         raise ValueError("its value is not a number")
-    return (int(number[0]) + amount + 2**63) % 2**64 - 2**63
+    return (old + amount + 2**63) % 2**64 - 2**63
 
 
 class Store(abc.ABC):

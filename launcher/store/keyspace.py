@@ -25,12 +25,8 @@ class KeySpace:
         self.handlers: list[Callable[..., bytes | None]] = [
             getattr(self, f"on_{query.name.lower()}", self.on_ping) for query in Query
         ]
-
-    def handle(self, client: Client, query: int, arguments: list[Any]) -> None:
-        """Raises ValueError where torch's server would drop the client."""
-        reply = self.handlers[query](client, *arguments)
-        if reply:
-            client.send(reply)
+        """By query. Each returns its reply, if it has one yet, and raises ValueError where
+        torch's server would drop the client."""
 
     def forget(self, client: Client) -> None:
         for key in self.awaited.pop(client, ()):
@@ -39,9 +35,6 @@ class KeySpace:
                     table[key].pop(client, None)
                     if not table[key]:
                         del table[key]
-
-    def _exists(self, key: bytes) -> bool:
-        return key in self.values or key in self.queues
 
     def _wake(self, client: Client, key: bytes) -> None:
         self.awaited[client].discard(key)
@@ -71,10 +64,14 @@ class KeySpace:
         return INT64.pack(self._add(client, key, amount))
 
     def on_check(self, client: Client, keys: list[bytes]) -> bytes:
-        return protocol.READY if all(map(self._exists, keys)) else protocol.NOT_READY
+        return (
+            protocol.READY
+            if all(key in self.values or key in self.queues for key in keys)
+            else protocol.NOT_READY
+        )
 
     def on_wait(self, client: Client, keys: list[bytes]) -> bytes | None:
-        missing = {key for key in keys if not self._exists(key)}
+        missing = {key for key in keys if key not in self.values and key not in self.queues}
         if not missing:
             return protocol.STOP_WAITING
         self.forget(client)

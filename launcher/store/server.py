@@ -1,16 +1,20 @@
 """Serve a key space on a listening socket, in an asyncio loop.
 
-Plain non-blocking sockets, because asyncio's transports cost more to set up than a client costs
-to serve, and thousands connect at once.
+Plain sockets in a selector of our own, because what asyncio does for each connection and each event
+costs more than serving a query, and thousands of clients come at once.
 """
 
 import asyncio
 import errno
+import selectors
 import socket
 from collections.abc import Callable
+from selectors import EVENT_READ, EVENT_WRITE
 
 from launcher.store.keyspace import KeySpace
 from launcher.store.protocol import MAX_QUERY, Parser, ProtocolError
+
+_DONTWAIT, _PEEK = int(socket.MSG_DONTWAIT), int(socket.MSG_PEEK | socket.MSG_DONTWAIT)
 
 
 class StoreServer:
@@ -24,6 +28,8 @@ class StoreServer:
         self.other = other
         self.keys = KeySpace()
         self.connections: set[_Connection] = set()
+        self.selector = selectors.DefaultSelector()
+        self.loop.add_reader(self.selector.fileno(), self._serve)
         listener.setblocking(False)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         self._listen()
@@ -41,7 +47,17 @@ class StoreServer:
                     self.loop.remove_reader(self.listener)
                     self.loop.call_later(0.5, self._listen)
                 return
-            _Connection(self, sock).read()
+            _Connection(self, sock)
+
+    def _serve(self) -> None:
+        for _ in range(32):  # rounds, before the agent's other work has its turn
+            if not (ready := self.selector.select(0)):
+                return
+            for key, events in ready:
+                if events & EVENT_WRITE:
+                    key.data.flush()
+                if events & EVENT_READ:
+                    key.data.read()
 
     def reset(self) -> None:
         """Start again with no keys and no clients."""
@@ -54,6 +70,8 @@ class StoreServer:
             connection.close()
         self.loop.remove_reader(self.listener)
         self.listener.close()
+        self.loop.remove_reader(self.selector.fileno())
+        self.selector.close()
 
 
 class _Connection:
@@ -65,22 +83,24 @@ class _Connection:
         self.backlog = bytearray()
         self.spoke = False
         server.connections.add(self)
-        server.loop.add_reader(self.fd, self.read)
+        server.selector.register(self.fd, EVENT_READ, self)
 
     def read(self) -> None:
         server = self.server
         try:
             if not self.spoke and server.other:
-                if self.sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == b"{":
+                if self.sock.recv(1, _PEEK) == b"{":
                     self.detach()
                     server.other(self.sock)
                     return
-            data = self.sock.recv(65536, socket.MSG_DONTWAIT)
+            # Most queries are short, and Python allocates fewer than 512 bytes much faster.
+            data = self.sock.recv(65536 if self.parser.buffer else 448, _DONTWAIT)
             self.spoke = True
             for query, arguments in self.parser.feed(data):
-                server.keys.handle(self, query, arguments)
-                if len(self.backlog) > 2 * MAX_QUERY:
-                    raise ProtocolError("it asks, and does not read the answers")
+                if reply := server.keys.handlers[query](self, *arguments):
+                    self.send(reply)
+                    if len(self.backlog) > 2 * MAX_QUERY:
+                        raise ProtocolError("it asks, and does not read the answers")
             if not data:
                 self.close()
         except BlockingIOError:
@@ -89,20 +109,20 @@ class _Connection:
             self.close()
 
     def send(self, data: bytes) -> None:
-        if not self.backlog:
-            data = data[self._write(data) :]
-            if data:
-                self.server.loop.add_writer(self.fd, self.flush)
-        self.backlog += data
+        if self.backlog:
+            self.backlog += data
+        elif (sent := self._write(data)) < len(data):
+            self.backlog += data[sent:]
+            self.server.selector.modify(self.fd, EVENT_READ | EVENT_WRITE, self)
 
     def flush(self) -> None:
         del self.backlog[: self._write(self.backlog)]
         if not self.backlog:
-            self.server.loop.remove_writer(self.fd)
+            self.server.selector.modify(self.fd, EVENT_READ, self)
 
     def _write(self, data: bytes | bytearray) -> int:
         try:
-            return self.sock.send(data, socket.MSG_DONTWAIT)
+            return self.sock.send(data, _DONTWAIT)
         except BlockingIOError:
             return 0
         except OSError:
@@ -111,9 +131,7 @@ class _Connection:
     def detach(self) -> None:
         self.server.connections.discard(self)
         self.server.keys.forget(self)
-        self.server.loop.remove_reader(self.fd)
-        if self.backlog:
-            self.server.loop.remove_writer(self.fd)
+        self.server.selector.unregister(self.fd)
 
     def close(self) -> None:
         self.detach()
