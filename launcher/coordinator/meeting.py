@@ -40,6 +40,7 @@ class Meeting:
         if placement.meeting_file and self.by_file:
             self.endpoint = placement.meeting_file
         self.secret = job.secret
+        self.remind_at = 2.0
         self.coordinating: asyncio.Task[None] | None = None
         self.cleanup = contextlib.ExitStack()
 
@@ -191,7 +192,8 @@ class Meeting:
                 f"nobody answered at {self.endpoint} within timeouts.init ({limit:g} s). Check "
                 "that the job was started on that node, and that no firewall is in the way."
             )
-        if (before - 2) // 60 != (waited - 2) // 60:
+        if waited >= self.remind_at:
+            self.remind_at = waited + 60
             self.say(f"waiting for the node that hosts {self.endpoint}, which has not arrived")
         return None
 
