@@ -9,6 +9,7 @@ import os
 import pickle
 import shlex
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from measure import (
     BIN,
     LAUNCH,
     PROGRAMS,
+    ROUNDS,
     TORCHRUN,
     Row,
     faster,
@@ -145,17 +147,34 @@ def leaks() -> list[Row]:
 
 
 def observation() -> list[Row]:
-    def step_time(launcher: list[object]) -> float:
-        return float(output(*launcher, "--nproc-per-node=2", DDP, "loop").split("mean")[-1])
+    """Two runs of one loop differ by more than 1%, so the parts are also measured within a run."""
+    command = "--nproc-per-node=2", PROGRAMS / "loop.py"
+    runs = [
+        [json.loads(output(*each, *command)) for each in (LAUNCH, TORCHRUN)] for _ in range(ROUNDS)
+    ]
 
-    ours, theirs = medians(lambda: step_time(LAUNCH), lambda: step_time(TORCHRUN), rounds=5)
+    def median(key: str, launcher: int = 0) -> float:
+        return statistics.median(run[launcher][key] for run in runs)
+
+    ours, theirs, wrapper, share = (
+        median("step"),
+        median("step", 1),
+        median("wrapper"),
+        median("share"),
+    )
     return [
         Row(
             "A DDP step, observed",
             f"{ours * 1e3:.2f} ms",
             f"torchrun {theirs * 1e3:.2f} ms",
             f"{ours / theirs - 1:+.1%}",
-        )
+        ),
+        Row(
+            "Its cost within one run: wrapper and watching",
+            f"{wrapper * 1e6:.0f} µs a step, {share:.2%} of a core",
+            "unwrapped steps",
+            f"{wrapper / ours + share / 2:+.1%}",
+        ),
     ]
 
 
