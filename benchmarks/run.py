@@ -172,7 +172,7 @@ def observation() -> list[Row]:
         Row(
             "Its cost within one run: wrapper and watching",
             f"{wrapper * 1e6:.0f} µs a step, {share:.2%} of a core",
-            "unwrapped steps",
+            "the step",
             f"{wrapper / ours + share / 2:+.1%}",
         ),
     ]

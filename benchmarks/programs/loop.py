@@ -1,5 +1,5 @@
-"""A DDP loop that reduces its loss, on odd steps past the launcher's wrapper. Prints the median
-step, the wrapper's cost, and the share of a core that the launcher's processes and thread used."""
+"""A DDP loop that also reduces its loss from Python. Prints the median step, the time of it that
+is spent in the launcher's wrapper, and the share of a core that its processes and thread used."""
 
 import json
 import statistics
@@ -14,16 +14,33 @@ dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512))
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 watchers = [t for t, frame in sys._current_frames().items() if frame.f_code.co_name == "_serve"]
-reducers = dist.all_reduce, dist.all_reduce.__wrapped__ if watchers else dist.all_reduce
+spans: list[float] = []
 
 
-def step(number: int) -> float:
+def timed(function):
+    def call(*args):
+        start = time.perf_counter()
+        function(*args)
+        spans.append(time.perf_counter() - start)
+
+    return call
+
+
+if watchers:  # time the call on both sides of the wrapper
+    cells = dict(
+        zip(dist.all_reduce.__code__.co_freevars, dist.all_reduce.__closure__, strict=True)
+    )
+    cells["function"].cell_contents = timed(cells["function"].cell_contents)
+all_reduce = timed(dist.all_reduce)
+
+
+def step() -> float:
     start = time.perf_counter()
     optimizer.zero_grad()
     loss = model(torch.ones(256, 512)).sum()
     loss.backward()
     optimizer.step()
-    reducers[number % 2](loss.detach())
+    all_reduce(loss.detach())
     return time.perf_counter() - start
 
 
@@ -32,10 +49,10 @@ def watching() -> float:
     return processes + sum(time.clock_gettime(time.pthread_getcpuclockid(t)) for t in watchers)
 
 
-[step(number) for number in range(100)]
-before, times = watching(), [step(number) for number in range(2000)]
+[step() for _ in range(100)]
+before, times = watching(), [step() for _ in range(1500)]
 share = (watching() - before) / sum(times)
 if dist.get_rank() == 0:
-    wrapper = statistics.median(a - b for a, b in zip(times[::2], times[1::2], strict=True))
-    print(json.dumps({"step": statistics.median(times[::2]), "wrapper": wrapper, "share": share}))
+    wrapper = statistics.median(b - a for a, b in zip(spans[::2], spans[1::2], strict=True))
+    print(json.dumps({"step": statistics.median(times), "wrapper": wrapper, "share": share}))
 dist.destroy_process_group()

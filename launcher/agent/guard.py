@@ -37,6 +37,9 @@ class Guard(Submission):
         adopt_orphans()
         raise_descriptor_limit()
         agent.news.setblocking(False)
+        self.wake, self.waker = socket.socketpair()
+        self.waker.setblocking(False)
+        signal.set_wakeup_fd(self.waker.fileno(), warn_on_full_buffer=False)
         self._order({"job": records.dump(job), "node": self.node, "limits": agent.limits})
 
     def _order(self, message: dict[str, object]) -> None:
@@ -45,10 +48,15 @@ class Guard(Submission):
             self.agent.orders.flush()
 
     def pause(self, timeout: float) -> None:
+        """A signal ends the wait too."""
         waiting = select.poll()
-        waiting.register(self.agent.news, select.POLLIN)
-        if any(flags & select.POLLHUP for _, flags in waiting.poll(timeout * 1000)):
-            self.agent.popen.wait()
+        for sock in (self.agent.news, self.wake):
+            waiting.register(sock, select.POLLIN)
+        for fd, flags in waiting.poll(timeout * 1000):
+            if fd == self.wake.fileno():
+                self.wake.recv(4096)
+            elif flags & select.POLLHUP:
+                self.agent.popen.wait()
 
     def poll(self, soon: bool) -> Status:
         if not self.ended:
@@ -113,7 +121,9 @@ class Guard(Submission):
         self._release()
         with contextlib.suppress(OSError):
             self.agent.orders.close()
-        self.agent.news.close()
+        signal.set_wakeup_fd(-1)
+        for sock in (self.agent.news, self.wake, self.waker):
+            sock.close()
         self.alive.close()
         if self.own_report and not self.run.is_held("coordinator") and not self.run.final_report():
             with contextlib.suppress(OSError):

@@ -70,7 +70,7 @@ def stand_guard(where: str) -> int:
         signal.signal(number, lambda number, frame: guard.signal(number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     while True:
-        guard.pause(0.2)
+        guard.pause(0.2 if tied else 1)
         ended = guard.poll(soon=False).state == "ended"
         for message in guard.messages():
             with contextlib.suppress(OSError):

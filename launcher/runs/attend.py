@@ -64,7 +64,7 @@ class Attendant:
     def _print(self) -> None:
         pause = 0.01
         while self.follower and not self.over.is_set():
-            pause = 0.01 if self.follower.step() else min(pause * 1.5, 0.1)
+            pause = 0.01 if self.follower.step() else min(pause * 1.2, 0.2)
             if not self.follower.behind:
                 self.over.wait(pause + len(self.follower.tails) / 5000)
         if self.follower:

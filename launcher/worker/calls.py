@@ -30,18 +30,16 @@ class CallLog:
     def begin(
         self, name: str, group: str, members: str, seq: int, size: str, peer: int, site: str
     ) -> int:
-        """`seq` counts the group's collectives from 1, and is 0 for point-to-point."""
+        """Returns where in `memory` its state is. `seq` counts the group's collectives from 1,
+        and is 0 for point-to-point."""
         number = next(self.numbers)
         text = f"r{number}\t{name}\t{group}\t{seq}\t{size}\t{peer}\t{site[-400:]}\t{members}"
-        record = text.encode(errors="replace")
+        record = text.encode("utf-8", "replace")
         if len(record) >= SLOT_SIZE:
             record = record[: max(0, record.rfind(b",", 0, SLOT_SIZE - 1))]
         at = number % SLOTS * SLOT_SIZE
         self.memory[at : at + len(record) + 1] = record + b"\0"
         return at
-
-    def end(self, at: int, state: int) -> None:
-        self.memory[at] = state
 
 
 def read(memory: bytes) -> list[dict[str, object]]:

@@ -75,9 +75,12 @@ class Observer:
         return self._calls.begin(name, group, members, seq, size, peer, site)
 
     def end(self, call: int, error: BaseException | None = None) -> None:
-        refused = isinstance(error, (TypeError, ValueError))  # it never reached the other ranks
-        self._calls.end(call, calls.REFUSED if refused else calls.FAILED if error else calls.DONE)
-        self._last_failure = frames.error(error) if error and not refused else None
+        if error is None:
+            self._calls.memory[call], self._last_failure = calls.DONE, None
+        elif isinstance(error, (TypeError, ValueError)):  # it never reached the other ranks
+            self._calls.memory[call], self._last_failure = calls.REFUSED, None
+        else:
+            self._calls.memory[call], self._last_failure = calls.FAILED, frames.error(error)
 
     @staticmethod
     def members(ranks: list[int]) -> str:

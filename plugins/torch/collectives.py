@@ -48,6 +48,7 @@ class Collectives:
         self.counts: dict[tuple[str, str], int] = {}
         self.works: Any = weakref.WeakKeyDictionary()
         self.since = 0
+        self.world: tuple[str, list[int], str] | None = None  # asked for on nearly every call
         for name in (*_COLLECTIVES, *_DIRECT, *_SETUP, *_OTHERS):
             if function := getattr(c10d, name, None):
                 setattr(
@@ -75,7 +76,7 @@ class Collectives:
         """The arguments of `Observer.begin`, or None if this call waits for nobody."""
         size, peer = "", -1
         if name == "init_process_group":
-            self.groups, self.since = {}, time.time_ns()
+            self.groups, self.since, self.world = {}, time.time_ns(), None
             self.counts = {key: count for key, count in self.counts.items() if key[0] == "init"}
             self.observer.join()
             world = max(given.get("world_size", -1), 0) or int(os.environ["WORLD_SIZE"])
@@ -89,9 +90,13 @@ class Collectives:
             if name == "destroy_process_group" and given.get("group") is None:
                 self.groups_by_name()
                 self.observer.leave()
+                self.world = None
             return None
         else:
-            group, ranks, members = self.group(given.get("group"))
+            if (chosen := given.get("group")) is None:
+                group, ranks, members = self.world = self.world or self.group(None)
+            else:
+                group, ranks, members = self.group(chosen)
             group = "monitored" if name == "monitored_barrier" else group
         if name in _DIRECT:
             side = "dst" if "send" in name else "src"
@@ -101,24 +106,21 @@ class Collectives:
                 peer = int(given[side])
             return name, group, members, 0, size, peer
         if name in _SAME_SIZE and not (tensor := given[_SAME_SIZE[name]]).is_sparse:
-            size = f"{tensor.numel()} x {str(tensor.dtype)[6:]}"
+            size = f"{tensor.numel()} x {_dtype_name(tensor.dtype)}"
         seq = self.counts[group, members] = self.counts.get((group, members), 0) + 1
         return name, group, members, seq, size, peer
 
     def wrap(self, function: Callable[..., Any], name: str, parameters: list[str]) -> Any:
-        torch = self.torch
+        torch, is_setup = self.torch, name in _SETUP
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return function(*args, **kwargs)
             given = dict(zip(parameters, args), **kwargs)
-            if (
-                name in _SETUP
-                and given.get("timeout") is None
-                and "timeout" not in parameters[: len(args)]
-            ):
-                kwargs.update(_default_timeout())
+            if is_setup and given.get("timeout") is None:
+                if "timeout" not in parameters[: len(args)]:
+                    kwargs.update(_default_timeout())
             call = _Call(self, name, given, sys._getframe(1))
             try:
                 result = function(*args, **kwargs)
@@ -178,6 +180,8 @@ class Collectives:
 class _Call:
     """One wrapped call. No method of it raises."""
 
+    __slots__ = ("described", "group", "name", "outermost", "owner", "slot")
+
     def __init__(
         self, owner: Collectives, name: str, given: dict[str, Any], caller: Any, work: Any = None
     ) -> None:
@@ -222,6 +226,11 @@ class _Call:
             if self.outermost and isinstance(error, Exception) and not logged:
                 error.__dict__["_launch_logged"] = True
                 self.owner.log(self.name, self.group, error)
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _default_timeout() -> dict[str, Any]:
