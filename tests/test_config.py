@@ -99,6 +99,8 @@ def test_overrides_mean_what_was_typed():
         ("job:\n  name: a\n  name: b\n", "job.yaml:3: name is given twice"),
         ("job:\n  name: \u201cx\u201d\n", "curly quotes"),
         ("job:\n\xa0\xa0name: x\n", "no-break space"),
+        ("job:\n  name:\xa0x\n", "job.yaml:2: this has a no-break space"),
+        ("```yaml\njob:\n  name: x\n```\n", "Markdown fence"),
         ("job: {}\n---\njob: {}\n", "second document"),
         (b"job:\n  name: caf\xe9\n", "job.yaml:2: this is not UTF-8"),
         ("- a\n", "a config is a mapping"),

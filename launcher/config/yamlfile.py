@@ -94,6 +94,8 @@ def _explain(path: Path, text: str, error: yaml.YAMLError) -> str:
     problem = f"{getattr(error, 'problem', error)}"
     if "another document" in problem:
         problem = "a second document starts here; keep one job in a file"
+    if line.startswith("```"):
+        problem = "this is a Markdown fence; remove the lines of backticks"
     for character, name in _INVISIBLE.items():
         if character in line:
             problem = f"this line has {name}; YAML takes plain spaces"
@@ -128,6 +130,10 @@ class _Reader:
             return node.value
         if re.fullmatch("[\u201c\u2018].*[\u201d\u2019]", node.value):
             raise LaunchError(f"{self.at(node)}: these are curly quotes. Use straight ones.")
+        if found := re.search("(?:^-?|:)([\xa0\u200b])", node.value):  # where YAML needs a space
+            raise LaunchError(
+                f"{self.at(node)}: this has {_INVISIBLE[found[1]]}. Use plain spaces."
+            )
         return scalar(node.value)
 
     def mapping(self, node: yaml.MappingNode, prefix: str, depth: int) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import struct
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from launcher.store import protocol
 from launcher.store.base import add_to
