@@ -16,7 +16,11 @@ import torch.distributed as dist
 fault = sys.argv[1]
 rank = int(os.environ["RANK"])
 culprit = rank == 1
-timeout = datetime.timedelta(seconds=5 if fault == "torch_times_out" else 600)
+timeout = datetime.timedelta(seconds=5 if fault.endswith("times_out") else 600)
+
+
+def load(batch):
+    raise KeyError("no such file")  # worker_raises
 
 
 def go_wrong():
@@ -34,6 +38,13 @@ def go_wrong():
         os.kill(os.getpid(), signal.SIGSTOP)
     if fault == "torch_times_out":
         time.sleep(600)  # torch_times_out
+    if fault == "worker_raises":
+        next(iter(torch.utils.data.DataLoader([0], collate_fn=load, num_workers=1)))
+    if fault in ("barrier_in_finally", "barrier_in_finally_times_out"):
+        try:
+            int("x")  # barrier_in_finally # barrier_in_finally_times_out
+        finally:
+            dist.barrier()
     if fault == "calls_another":
         dist.barrier()  # calls_another
     if fault == "waits_elsewhere":
@@ -59,6 +70,8 @@ def step(number):
             dist.barrier(pairs[1])
     if now and fault == "another_shape":
         dist.all_reduce(torch.ones(2 if culprit else 64))  # another_shape
+    if fault == "skips_its_pair" and rank < 2 and not (culprit and number == 3):
+        dist.all_reduce(torch.ones(1), group=pairs[0])
     model(torch.ones(2)).sum().backward()
 
 

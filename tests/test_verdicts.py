@@ -25,10 +25,12 @@ TORCH = "import os, sys, time, torch, torch.distributed as dist\ndist.init_proce
         ("holds_the_gil", "hang"), ("is_stopped", "hang"), ("never_joins", "hang"),
         ("never_sends", "hang"), ("blocks_a_chain", "hang"), ("torch_times_out", "hang"),
         ("calls_another", "mismatch"), ("another_shape", "mismatch"), ("waits_elsewhere", "mismatch"),
+        ("skips_its_pair", "mismatch"), ("worker_raises", "exception"),
+        ("barrier_in_finally", "exception"), ("barrier_in_finally_times_out", "exception"),
     ],
 )  # fmt: skip
 def test_the_culprit_is_named(launch, fault, kind):
-    run = launch(*QUICK * (fault != "torch_times_out"), "--", FAULTS, fault, ranks=4, code=None)
+    run = launch(*QUICK * ("times_out" not in fault), "--", FAULTS, fault, ranks=4, code=None)
     assert run.code != 0 and run.blame == (kind, [0, 1, 2, 3] if fault == "all_raise" else [1]), (
         run.err
     )

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.diagnosis import dumps
+from launcher.diagnosis import dumps, pytext
 from launcher.diagnosis.describe import signal_name
 from launcher.diagnosis.evidence import Error, Frame, RankEvidence
 from launcher.hookspecs import Provider
@@ -42,6 +42,7 @@ class Annotator:
         if error is None:
             return None
         blame, _ = self.blame("\n".join([f"{error.type}: {error.message}", *error.causes]))
+        error = pytext.with_origin(error)
         frames = self.frames(error.frames)
         return dataclasses.replace(error, blame=blame, frames=frames, time=error.time + offset)
 

@@ -1,5 +1,6 @@
 """Read the stacks that Python prints: tracebacks, and faulthandler's dumps."""
 
+import dataclasses
 import re
 
 from launcher.diagnosis.evidence import Error, Frame
@@ -39,3 +40,14 @@ def last_traceback(text: str) -> Error | None:
     if not last or body.partition("\n")[2][last.end() :].count("\n") > 5:
         return None
     return Error(last[1].rpartition(".")[2], last[2] or "", frames(body), body)
+
+
+def with_origin(error: Error) -> Error:
+    """A DataLoader or a pool raises its worker's error again, with the traceback as text."""
+    for text in (error.message, *error.causes[:1]):
+        inner = last_traceback(text.rstrip('"\n'))
+        if inner and any(frame.user for frame in inner.frames):
+            return dataclasses.replace(
+                error, message=f"{inner.message} (in a worker)", frames=error.frames + inner.frames
+            )
+    return error

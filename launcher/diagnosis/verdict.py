@@ -91,11 +91,10 @@ class _Case:
         gone = (
             [r for r in awaited if _left(r) is not None] if awaited else self.left_before_errors()
         )
-        if raising := [r for r in gone if r.handling and r.handling.blame == "own"]:
-            cause = self.failure([dataclasses.replace(r, error=r.handling) for r in raising])
-            return dataclasses.replace(cause, certain=False)  # it may yet say so itself
+        if cause := self.cleaning_up(gone):
+            return cause
         if mismatch := waits.find_mismatch(self.ranks):
-            return self.mismatch(mismatch)
+            return self.cleaning_up(map(self.known, mismatch.odd)) or self.mismatch(mismatch)
         if gone:
             return self.early_exit(gone)
         if failed and self.blames == {"peer"}:
@@ -106,10 +105,8 @@ class _Case:
             return self.cause("mismatch", told, f"{summary}; its sender is not known")
         if awaited:
             return self.hang(awaited)
-        if stuck := waits.deadlocked(self.waits):
-            calls = describe.calls({n: self.waits[n].operation for n in stuck})
-            summary = f"ranks wait for each other: {calls}, which the others never call"
-            return self.cause("mismatch", map(self.known, stuck), summary)
+        if cycle := waits.in_deadlock(self.waits):
+            return self.cleaning_up(map(self.known, sorted(cycle))) or self.deadlock(cycle)
         if self.waits:
             calls = describe.calls({n: wait.operation for n, wait in self.waits.items()})
             cause = self.cause("hang", map(self.known, self.waits), f"{calls}, and it does not end")
@@ -151,6 +148,25 @@ class _Case:
         advice = None if -code in _CRASHES else _FROM_OUTSIDE
         return self.cause("signal", culprits, summary, advice=advice, exit_code=exit_code)
 
+    def cleaning_up(self, strays: Iterable[RankEvidence]) -> Cause | None:
+        """Ranks that went their own way in a `finally` or an `except` did so for an error."""
+        raising = [rank for rank in strays if rank.handling and rank.handling.blame == "own"]
+        if not raising:
+            return None
+        cause = self.failure([dataclasses.replace(r, error=r.handling) for r in raising])
+        return dataclasses.replace(cause, certain=False)  # it may yet say so itself
+
+    def deadlock(self, cycle: set[int]) -> Cause:
+        departed = {number for number in cycle if waits.broke_routine(self.known(number))}
+        telling = departed and departed != cycle
+        blamed = departed if telling else waits.least_crowded(self.waits, cycle)
+        calls = describe.calls({number: self.waits[number].operation for number in blamed})
+        how = (
+            "after leaving the order of earlier steps" if telling else "which the others never call"
+        )
+        summary = f"ranks wait for each other: {calls}, {how}"
+        return self.cause("mismatch", map(self.known, sorted(blamed)), summary)
+
     def mismatch(self, found: waits.Mismatch) -> Cause:
         usual = {n: call for n, call in found.calls.items() if n not in found.odd}
         summary = describe.calls({number: found.calls[number] for number in found.odd})
@@ -187,6 +203,8 @@ class _Case:
             else:
                 how["is stuck"].append(rank.rank)
         summary = "; ".join(describe.agree(ranks, text) for text, ranks in how.items())
+        if (error := culprits[0].handling) and error.blame == "own":
+            summary += f" while handling {describe.headline(error)}"
         if "timeout" in self.blames:
             summary += ", and the others timed out waiting"
         return self.cause("hang", culprits, summary)

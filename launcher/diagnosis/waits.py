@@ -1,7 +1,7 @@
 """Who waits for whom, and where ranks disagree about a collective."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ _Source = Callable[[RankEvidence], Sequence[Operation]]
 _SOURCES: tuple[_Source, _Source] = (lambda rank: rank.operations, lambda rank: rank.calls)
 # No recorder sees these, so they are followed through the Python calls alone.
 SETUP_GROUPS = ("init", "new_group", "monitored")
+_LATELY = 6  # a rank that skips a collective may get through a few more before it is held
 
 
 @dataclass(frozen=True)
@@ -102,17 +103,45 @@ def roots(waits: dict[int, Wait]) -> set[int]:
     return awaited - waits.keys()
 
 
-def deadlocked(waits: dict[int, Wait]) -> set[int]:
-    """When everyone waits for someone: those in the least crowded call that others wait for."""
+def in_deadlock(waits: dict[int, Wait]) -> set[int]:
+    """When everyone waits for someone: the ranks that wait for each other, or, if no two do,
+    all those that wait and are waited for."""
     awaited = set().union(*{wait.missing for wait in waits.values()})
-    crowds: dict[object, set[int]] = defaultdict(set)
-    for rank, wait in waits.items():
-        if wait.missing:
-            crowds[_key(wait.operation), wait.operation.seq or -1 - rank].add(rank)
-    # A point-to-point call counts as a crowd of one.
-    candidates = [crowd for crowd in crowds.values() if crowd & awaited]
-    fewest = min(map(len, candidates), default=0)
-    return set().union(*(crowd for crowd in candidates if len(crowd) == fewest))
+    stuck = {rank for rank in awaited & waits.keys() if waits[rank].missing}
+    camps: dict[frozenset[int], set[int]] = defaultdict(set)
+    for rank in stuck:
+        camps[waits[rank].missing].add(rank)
+    mutual = set()
+    for missing, ranks in camps.items():
+        for theirs in {waits[other].missing for other in missing & stuck}:
+            mutual |= ranks & theirs
+    return mutual or stuck
+
+
+def least_crowded(waits: dict[int, Wait], among: set[int]) -> set[int]:
+    """Those whose call the fewest ranks have made. A point-to-point call is a crowd of one."""
+    places = {rank: (_key(w.operation), w.operation.seq or -1 - rank) for rank, w in waits.items()}
+    crowds = Counter(places.values())
+    fewest = min(crowds[places[rank]] for rank in among)
+    return {rank for rank in among if crowds[places[rank]] == fewest}
+
+
+def broke_routine(rank: RankEvidence) -> bool:
+    """Whether, of late, a collective that had always led to the same one led to another."""
+    steps = [(_key(each), each.name, each.size) for each in rank.operations if each.seq]
+    # Each group's record has its own start, and the order is whole only after the last of those.
+    starts: dict[GroupKey, tuple[int, int]] = {}
+    for index, each in enumerate(each for each in rank.operations if each.seq):
+        starts.setdefault(_key(each), (index, each.seq))
+    whole = max((index for index, seq in starts.values() if seq > 1), default=0)
+    followers: dict[object, list[object]] = defaultdict(list)
+    for index in range(whole, len(steps) - 1):
+        earlier = followers[steps[index]]
+        routine = len(earlier) >= 2 and earlier[-1] == earlier[-2]
+        if index >= len(steps) - _LATELY and routine and steps[index + 1] not in earlier:
+            return True
+        earlier.append(steps[index + 1])
+    return False
 
 
 def find_mismatch(ranks: Sequence[RankEvidence]) -> Mismatch | None:

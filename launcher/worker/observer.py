@@ -53,6 +53,7 @@ class Observer:
         self._closed = False
         self._left_at: float | None = None
         self._error: dict[str, Any] | None = None
+        self._context: dict[str, Any] | None = None
         self._last_failure: dict[str, Any] | None = None
         self._exit: dict[str, Any] = {}
 
@@ -198,7 +199,8 @@ class Observer:
             "joined": self.joined,
             "left_at": self._left_at,
             "error": self._error,
-            "handling": frames.error(handled) if isinstance(handled, Exception) else None,
+            "handling": self._context
+            or (frames.error(handled) if isinstance(handled, Exception) else None),
             "last_failure": self._last_failure,
             **self._exit,
         }
@@ -222,6 +224,8 @@ class Observer:
 
     def _raised(self, exception: BaseException) -> None:
         self.failed, self._error = True, frames.error(exception)
+        if isinstance(exception.__context__, Exception):  # it failed while cleaning up after that
+            self._context = frames.error(exception.__context__)
         extra = {"py_callstack": self._error["traceback"], "timestamp": str(int(time.time()))}
         summary = f"{self._error['type']}: {self._error['message']}"
         path = os.path.join(os.environ["LAUNCH_RANK_DIR"], "error.json")

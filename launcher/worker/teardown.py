@@ -80,7 +80,8 @@ class Teardown:
         shared, self.shared = self.shared, {}
         if not self._opened():
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(shared))
-            sys.modules.update(dict.fromkeys(shared.keys() & sys.modules.keys()))
+            dropped: dict[str, Any] = dict.fromkeys(shared.keys() & sys.modules.keys())
+            sys.modules.update(dropped)
 
 
 class _Herald(ModuleType):

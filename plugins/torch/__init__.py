@@ -51,7 +51,7 @@ class Torch(Framework):
         r"timed out in monitoredBarrier|Dist(Store|Network)Error: .*([Tt]imeout|timed out)"
     )
     peer_errors = (
-        r"Connection closed by peer|gloo/transport/.*(reset by peer|Broken pipe|Read error|"
+        r"Connection closed by peer \[|gloo/transport/.*(by peer|Broken pipe|Read error|"
         r"Socket closed|unexpectedly closed|pair closure)|Gloo connectFullMesh failed|"
         r"DistNetworkError: .*(Failed to (recv|send)|reset by peer|Broken pipe|closed)"
     )
