@@ -302,6 +302,15 @@ def test_another_venv_without_us(launch):
     assert run.events("ranks_started")[0]["warm"]
 
 
+def test_a_python_built_for_an_old_c_library(launch):
+    """As conda's and uv's are."""
+    launch.write("old/sitecustomize.py", "import os; del os.memfd_create, os.splice")
+    launch.write("t.py", "print('ran')\n1 / 0")
+    run = launch("--", "t.py", env={"PYTHONPATH": str(launch.folder / "old")}, code=1)
+    assert run.events("ranks_started")[0]["warm"] and run.log() == "ran\n"
+    assert run.cause["location"]["line"] == 2 and run.log(name="error.json")
+
+
 def test_what_cannot_be_forked_starts_cold_and_says_why(launch):
     launch.write("python.sh", f'#!/bin/sh\necho wrapped $RANK; exec {sys.executable} -I "$@"')
     launch.write("t.py", "print('ran')")

@@ -11,6 +11,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from launcher.worker.kernel import splice
+
 _BATCH = 1 << 20
 _REST = 0.01  # waking for every small write would cost as much CPU as the ranks' printing
 
@@ -23,7 +25,7 @@ class Pump:
         self.file: int | None = None
         self.moved = self.lost = 0
         self.tail = b""
-        self.can_splice = hasattr(os, "splice")
+        self.can_splice = True
         self.timer: asyncio.TimerHandle | None = None
         os.set_blocking(self.reader, False)
         self.write(b"")
@@ -49,8 +51,7 @@ class Pump:
         try:
             if self.can_splice and self.file is not None:
                 try:
-                    # The bytes are in the pipe or in the file at every moment, even if we die.
-                    moved = os.splice(self.reader, self.file, _BATCH, flags=os.SPLICE_F_NONBLOCK)
+                    moved = splice(self.reader, self.file, _BATCH)
                     self.moved += moved
                     return moved
                 except OSError as error:

@@ -15,6 +15,7 @@ from launcher.agent.children import Children
 from launcher.agent.rank import Rank
 from launcher.planning.command import PythonCommand, as_python
 from launcher.planning.model import Plan
+from launcher.worker.kernel import memory_file
 
 _BATCH = 100  # one message carries at most 253 descriptors
 # These change with the attempt or the nodes present, which must not cost us the template.
@@ -141,7 +142,7 @@ class Template:
             for rank in ranks
         ]
         with contextlib.ExitStack() as stack:
-            file, (gate, opener) = os.memfd_create("launch-ranks"), os.pipe()
+            file, (gate, opener) = memory_file("launch-ranks"), os.pipe()
             for fd in (file, gate, opener):
                 stack.callback(os.close, fd)
             os.pwrite(file, json.dumps(requests).encode(), 0)

@@ -10,6 +10,8 @@ import itertools
 import mmap
 import os
 
+from .kernel import memory_file
+
 SLOTS, SLOT_SIZE = 64, 1024
 RUNNING, DONE, FAILED, REFUSED = b"rdfx"
 _STATES = {RUNNING: "pending", DONE: "done", FAILED: "failed"}
@@ -22,7 +24,7 @@ class CallLog:
         self.numbers = itertools.count(1)
 
     def share(self) -> int:
-        self.fd = os.memfd_create("launch-calls")
+        self.fd = memory_file("launch-calls")
         os.ftruncate(self.fd, SLOTS * SLOT_SIZE)
         self.memory = mmap.mmap(self.fd, SLOTS * SLOT_SIZE)
         return self.fd

@@ -17,6 +17,7 @@ from types import ModuleType
 
 from . import calls, debugger, frames, ranges
 from .imports import ImportWatcher
+from .kernel import memory_file
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -144,7 +145,7 @@ class Observer:
         link = socket.socket(socket.AF_UNIX)
         link.settimeout(None)
         link.connect(f"\0{os.environ['LAUNCH_AGENT']}")
-        stacks = os.memfd_create("launch-stacks")
+        stacks = memory_file("launch-stacks")
         faulthandler.register(STACK_SIGNAL, stacks)
         if not faulthandler.is_enabled():
             faulthandler.enable(2)
