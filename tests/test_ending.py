@@ -121,6 +121,12 @@ def test_a_program_that_cannot_start(launch):
     assert run.blame == ("start_failed", [0])
 
 
+def test_too_few_descriptors_are_explained(launch):
+    run = launch("--", "true", ranks=100, before=["prlimit", "--nofile=256:256"], code=2)
+    assert "100 ranks need 864 open files, and the hard limit is 256" in run.err
+    launch("--", "true", ranks=24, before=["prlimit", "--nofile=256:256"])
+
+
 def test_twenty_jobs_at_once_do_not_collide(launch):
     runs = [
         launch.spawn([launch.command, "+recipe=hello", "topology.processes_per_node=2"])

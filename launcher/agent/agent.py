@@ -11,7 +11,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from launcher import records
-from launcher.agent import ports
+from launcher.agent import ports, tree
 from launcher.agent.annotate import Annotator
 from launcher.agent.attempt import Attempt
 from launcher.agent.children import Children
@@ -115,6 +115,7 @@ class Agent:
         """This node, notices, and what keeps it from running its ranks."""
         try:
             node, notices = survey(self.config, self.registry, os.environ)
+            tree.check_room(node.processes)
             accelerator = self.registry.accelerator(node.accelerator)
             accelerator.check(self.config)
             used = node.processes * self.config.topology.devices_per_process

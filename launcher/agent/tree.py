@@ -2,13 +2,31 @@
 
 import contextlib
 import os
+import resource
 import signal
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import psutil
 
+from launcher.errors import LaunchError
+
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
+
+
+def check_room(ranks: int) -> None:
+    """Whether we could look after that many ranks here."""
+    needed, limit = 8 * ranks + 64, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if 0 <= limit < needed:
+        raise LaunchError(
+            f"{ranks} ranks need {needed} open files, and the hard limit is {limit}. Raise it "
+            "(`ulimit -Hn`), or start fewer."
+        )
+    if os.path.islink("/proc/self") and os.readlink("/proc/self") != str(os.getpid()):
+        raise LaunchError(
+            "/proc belongs to another PID namespace, so ranks could not be found or ended. Mount "
+            "a new one (`unshare --mount-proc`)."
+        )
 
 
 def descendants(spare: Collection[int] = ()) -> list[psutil.Process]:

@@ -47,6 +47,11 @@ def main() -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 141
+    except PermissionError as error:
+        print(
+            f"launch: cannot use {error.filename}: {error.strerror}. Is it yours?", file=sys.stderr
+        )
+        return 2
     finally:
         if AgentProcess.spare:
             AgentProcess.spare.dismiss()

@@ -1,6 +1,7 @@
 """Defaults, recipes, a job file and overrides, merged in that order and checked."""
 
 import copy
+import os
 import threading
 import warnings
 from collections.abc import Sequence
@@ -113,7 +114,7 @@ def _merge(registry: Registry, overrides: Sequence[Override], job_file: Path | N
     ours = [entry for entry in found if not str(entry.config_path).startswith(("recipe/", "file/"))]
     for entry in ours:
         layers.add(repository.documents[str(entry.config_path)], entry.package or "")
-    if sources.user_defaults().is_file():
+    if os.path.isfile(sources.user_defaults()):
         picked = {g: layers.tree[g]["name"] for g in GROUPS if _picked(g, repository)}
         layers.add(yamlfile.read(sources.user_defaults()))
         for group, name in picked.items():
