@@ -20,6 +20,10 @@ TORCHRUN = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1"]
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 
 
+class Failed(Exception):
+    pass
+
+
 class Row(NamedTuple):
     what: str
     ours: str
@@ -32,7 +36,7 @@ def output(*command: object, **env: str) -> str:
         [*map(str, command)], env=os.environ | env, capture_output=True, text=True
     )
     if done.returncode:
-        raise SystemExit(f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+        raise Failed(f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     return done.stdout
 
 
@@ -42,9 +46,18 @@ def seconds(*command: object, **env: str) -> float:
     return time.perf_counter() - start
 
 
+def _measured(contender: Callable[[], float]) -> float:
+    """Now and then a gloo rank aborts as it exits, under any launcher. That run does not count."""
+    try:
+        return contender()
+    except Failed as failure:
+        print(f"trying again, because {str(failure)[:200]}", file=sys.stderr)
+        return contender()
+
+
 def medians(*contenders: Callable[[], float], rounds: int = ROUNDS) -> list[float]:
     """They take turns, so that a change in the machine's load falls on all alike."""
-    results = [[contender() for contender in contenders] for _ in range(rounds)]
+    results = [[_measured(contender) for contender in contenders] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*results, strict=True)]
 
 
