@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -147,11 +148,17 @@ def leaks() -> list[Row]:
 
 
 def observation() -> list[Row]:
-    """Two runs of one loop differ by more than 1%, so the parts are also measured within a run."""
-    command = "--nproc-per-node=2", PROGRAMS / "loop.py"
-    runs = [
-        [json.loads(output(*each, *command)) for each in (LAUNCH, TORCHRUN)] for _ in range(ROUNDS)
-    ]
+    for name in "ab":
+        os.mkfifo(name)
+    baton = os.open("a", os.O_RDWR)
+    os.write(baton, b".")  # each pair of jobs leaves it there again
+
+    def loop(launcher: list[object], names: str) -> dict[str, float]:
+        return json.loads(output(*launcher, "--nproc-per-node=2", PROGRAMS / "loop.py", *names))
+
+    with ThreadPoolExecutor() as pool:
+        runs = [list(pool.map(loop, (LAUNCH, TORCHRUN), ("ab", "ba"))) for _ in range(ROUNDS)]
+    os.close(baton)
 
     def median(key: str, launcher: int = 0) -> float:
         return statistics.median(run[launcher][key] for run in runs)
@@ -167,7 +174,7 @@ def observation() -> list[Row]:
             "A DDP step, observed",
             f"{ours * 1e3:.2f} ms",
             f"torchrun {theirs * 1e3:.2f} ms",
-            f"{ours / theirs - 1:+.1%}",
+            f"{statistics.median(a['step'] / b['step'] for a, b in runs) - 1:+.1%}",
         ),
         Row(
             "Its cost within one run: wrapper and watching",

@@ -1,7 +1,12 @@
-"""A DDP loop that also reduces its loss from Python. Prints the median step, the time of it that
-is spent in the launcher's wrapper, and the share of a core that its processes and thread used."""
+"""A DDP loop that also reduces its loss from Python: `loop.py ME OTHER`.
+
+Two jobs take turns of 20 steps through the FIFOs of those names, because the machine's speed drifts
+by more than the difference between them. Prints the median step, the time of it that is spent in
+the launcher's wrapper, and the share of a core that the launcher's processes and thread used.
+"""
 
 import json
+import os
 import statistics
 import sys
 import time
@@ -49,9 +54,20 @@ def watching() -> float:
     return processes + sum(time.clock_gettime(time.pthread_getcpuclockid(t)) for t in watchers)
 
 
-[step() for _ in range(100)]
-before, times = watching(), [step() for _ in range(1500)]
-share = (watching() - before) / sum(times)
+def turn() -> list[float]:
+    if dist.get_rank() == 0:
+        os.read(mine, 1)
+    dist.barrier()
+    times = [step() for _ in range(20)]
+    if dist.get_rank() == 0:
+        os.write(other, b".")
+    return times[2:]
+
+
+mine, other = (os.open(name, os.O_RDWR) for name in sys.argv[1:])
+turn(), turn()
+began, before, times = time.monotonic(), watching(), [t for _ in range(50) for t in turn()]
+share = (watching() - before) / (time.monotonic() - began)
 if dist.get_rank() == 0:
     wrapper = statistics.median(b - a for a, b in zip(spans[::2], spans[1::2], strict=True))
     print(json.dumps({"step": statistics.median(times), "wrapper": wrapper, "share": share}))

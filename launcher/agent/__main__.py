@@ -6,11 +6,13 @@ working directory cannot be mistaken for us.
     --agent ORDERS NEWS   the agent itself, with the descriptors that lead to its guard
 """
 
+import gc
 import os
 import sys
 
 
 def main() -> int:
+    gc.set_threshold(50_000)  # imports, and a crowd of store clients, allocate much and free little
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(here)]
     sys.path.append(os.path.dirname(os.path.dirname(here)))

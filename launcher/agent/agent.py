@@ -207,6 +207,7 @@ class Agent:
             self.lifeline, self.tell,
         )  # fmt: skip
         self.attempt.starting = self._spawn(self.attempt.start(later))
+        gc.collect()  # the last attempt
 
     async def _collect(self, order: Message) -> None:
         found = []

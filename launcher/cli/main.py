@@ -1,5 +1,6 @@
 """Pick the subcommand, and turn bad input into one message."""
 
+import gc
 import importlib
 import os
 import sys
@@ -21,6 +22,7 @@ SUBCOMMANDS = {
 
 
 def main() -> int:
+    gc.set_threshold(200_000)  # collecting what imports allocate would take a tenth of the start
     for fd in (0, 1, 2):  # if one is closed, the next file that we open would take its place
         try:
             os.fstat(fd)
@@ -48,10 +50,9 @@ def main() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 141
     except PermissionError as error:
-        print(
-            f"launch: cannot use {error.filename}: {error.strerror}. Is it yours?", file=sys.stderr
-        )
+        print(f"launch: may not use {error.filename}. Check its permissions.", file=sys.stderr)
         return 2
     finally:
+        gc.freeze()  # spares the interpreter its last collections
         if AgentProcess.spare:
             AgentProcess.spare.dismiss()

@@ -1,5 +1,6 @@
 """`launch [OVERRIDES] [-- COMMAND]`: run a job or a sweep."""
 
+import gc
 import importlib.metadata
 import os
 import signal
@@ -45,6 +46,8 @@ def main(arguments: list[str]) -> int:
     if len(set(folders)) < len(folders):
         raise LaunchError("the jobs of a sweep cannot share run.dir. Set run.root instead.")
     here.guard_in_this_process = True
+    gc.freeze()
+    gc.set_threshold(700)  # back from `main`'s, since we may now run for weeks
     session = _Session()
     if "--multirun" in invocation.switches:
         return session.sweep(jobs)
