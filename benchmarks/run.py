@@ -176,12 +176,8 @@ def observation() -> list[Row]:
             f"torchrun {theirs * 1e3:.2f} ms",
             f"{statistics.median(a['step'] / b['step'] for a, b in runs) - 1:+.1%}",
         ),
-        Row(
-            "Its cost within one run: wrapper and watching",
-            f"{wrapper * 1e6:.0f} µs a step, {share:.2%} of a core",
-            "the step",
-            f"{wrapper / ours + share / 2:+.1%}",
-        ),
+        Row("CPU spent watching that loop", f"{share:.2%} of a core", "", ""),
+        Row("Added to a collective called from Python", f"{wrapper * 1e6:.0f} µs", "", ""),
     ]
 
 

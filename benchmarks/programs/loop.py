@@ -1,8 +1,8 @@
-"""A DDP loop that also reduces its loss from Python: `loop.py ME OTHER`.
+"""A DDP loop: `loop.py ME OTHER`.
 
 Two jobs take turns of 20 steps through the FIFOs of those names, because the machine's speed drifts
-by more than the difference between them. Prints the median step, the time of it that is spent in
-the launcher's wrapper, and the share of a core that the launcher's processes and thread used.
+by more than the difference between them. Prints the median step, the time that a collective called
+from Python spends in the launcher's wrapper, and the share of a core that watching took.
 """
 
 import json
@@ -42,10 +42,8 @@ all_reduce = timed(dist.all_reduce)
 def step() -> float:
     start = time.perf_counter()
     optimizer.zero_grad()
-    loss = model(torch.ones(256, 512)).sum()
-    loss.backward()
+    model(torch.ones(256, 512)).sum().backward()
     optimizer.step()
-    all_reduce(loss.detach())
     return time.perf_counter() - start
 
 
@@ -59,6 +57,7 @@ def turn() -> list[float]:
         os.read(mine, 1)
     dist.barrier()
     times = [step() for _ in range(20)]
+    all_reduce(torch.ones(1))
     if dist.get_rank() == 0:
         os.write(other, b".")
     return times[2:]

@@ -28,7 +28,7 @@ _KNOWN = {
     "torch", "torchvision", "jax", "jaxlib", "transformers", "huggingface_hub", "datasets",
     "accelerate", "multiprocess", "dill", "joblib", "filelock", "fsspec", "psutil", "tqdm",
     "urllib3", "requests", "httpx", "aiohttp", "rich", "pkg_resources", "setuptools", "_pytest",
-    "hydra", "omegaconf", "cloudpickle", "cffi", "ml_dtypes",
+    "hydra", "omegaconf", "cloudpickle", "cffi", "ml_dtypes", "regex",
 }  # fmt: skip
 _ACTIONS = {
     "socket.connect": "opens a connection",
