@@ -128,10 +128,11 @@ def least_crowded(waits: dict[int, Wait], among: set[int]) -> set[int]:
 
 def broke_routine(rank: RankEvidence) -> bool:
     """Whether, of late, a collective that had always led to the same one led to another."""
-    steps = [(_key(each), each.name, each.size) for each in rank.operations if each.seq]
+    collectives = [each for each in rank.operations if each.seq]
+    steps = [(_key(each), each.name, each.size) for each in collectives]
     # Each group's record has its own start, and the order is whole only after the last of those.
     starts: dict[GroupKey, tuple[int, int]] = {}
-    for index, each in enumerate(each for each in rank.operations if each.seq):
+    for index, each in enumerate(collectives):
         starts.setdefault(_key(each), (index, each.seq))
     whole = max((index for index, seq in starts.values() if seq > 1), default=0)
     followers: dict[object, list[object]] = defaultdict(list)

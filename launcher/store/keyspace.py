@@ -36,6 +36,9 @@ class KeySpace:
                     if not table[key]:
                         del table[key]
 
+    def _missing(self, keys: list[bytes]) -> set[bytes]:
+        return {key for key in keys if key not in self.values and key not in self.queues}
+
     def _wake(self, client: Client, key: bytes) -> None:
         self.awaited[client].discard(key)
         if not self.awaited[client]:
@@ -64,14 +67,10 @@ class KeySpace:
         return INT64.pack(self._add(client, key, amount))
 
     def on_check(self, client: Client, keys: list[bytes]) -> bytes:
-        return (
-            protocol.READY
-            if all(key in self.values or key in self.queues for key in keys)
-            else protocol.NOT_READY
-        )
+        return protocol.NOT_READY if self._missing(keys) else protocol.READY
 
     def on_wait(self, client: Client, keys: list[bytes]) -> bytes | None:
-        missing = {key for key in keys if key not in self.values and key not in self.queues}
+        missing = self._missing(keys)
         if not missing:
             return protocol.STOP_WAITING
         self.forget(client)

@@ -27,7 +27,6 @@ class StoreServer:
         self.listener = listener
         self.other = other
         self.keys = KeySpace()
-        self.connections: set[_Connection] = set()
         self.selector = selectors.DefaultSelector()
         self.loop.add_reader(self.selector.fileno(), self._serve)
         listener.setblocking(False)
@@ -59,14 +58,17 @@ class StoreServer:
                 if events & EVENT_READ:
                     key.data.read()
 
+    def _connections(self) -> list["_Connection"]:
+        return [key.data for key in self.selector.get_map().values()]
+
     def reset(self) -> None:
         """Start again with no keys and no clients."""
-        for connection in [each for each in self.connections if each.spoke]:
+        for connection in [each for each in self._connections() if each.spoke]:
             connection.close()
         self.keys = KeySpace()
 
     def close(self) -> None:
-        for connection in list(self.connections):
+        for connection in self._connections():
             connection.close()
         self.loop.remove_reader(self.listener)
         self.listener.close()
@@ -82,7 +84,6 @@ class _Connection:
         self.parser = Parser()
         self.backlog = bytearray()
         self.spoke = False
-        server.connections.add(self)
         server.selector.register(self.fd, EVENT_READ, self)
 
     def read(self) -> None:
@@ -129,7 +130,6 @@ class _Connection:
             return len(data)  # the client is gone, which `read` is about to see
 
     def detach(self) -> None:
-        self.server.connections.discard(self)
         self.server.keys.forget(self)
         self.server.selector.unregister(self.fd)
 
