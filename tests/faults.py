@@ -1,6 +1,7 @@
-"""A DDP training loop with one planted fault, on rank 1: `faults.py FAULT`.
+"""A DDP training loop with one planted fault, on rank 1: `faults.py FAULT [SEED]`.
 
-A comment that names a fault marks the line that its verdict must point to.
+A comment that names a fault marks the line that its verdict must point to. With a seed, each rank
+is also held up for a moment, somewhere after the fault.
 """
 
 import datetime
@@ -12,6 +13,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from jitter import pause_somewhere
 
 fault = sys.argv[1]
 rank = int(os.environ["RANK"])
@@ -40,7 +42,7 @@ def go_wrong():
         time.sleep(600)  # torch_times_out
     if fault == "worker_raises":
         next(iter(torch.utils.data.DataLoader([0], collate_fn=load, num_workers=1)))
-    if fault in ("barrier_in_finally", "barrier_in_finally_times_out"):
+    if fault.startswith("barrier_in_finally"):
         try:
             int("x")  # barrier_in_finally # barrier_in_finally_times_out
         finally:
@@ -53,6 +55,8 @@ def go_wrong():
 
 def step(number):
     now = number == 2
+    if now and sys.argv[2:]:
+        pause_somewhere(f"{fault} {sys.argv[2]} {rank}")
     if now and culprit:
         go_wrong()
     if now and fault == "all_raise":
@@ -100,4 +104,4 @@ try:
         dist.barrier()
 finally:
     dist.destroy_process_group()
-    time.sleep(600 * (culprit and fault == "cleans_up_slowly"))
+    time.sleep(600 * (culprit and fault in ("cleans_up_slowly", "barrier_in_finally_times_out")))

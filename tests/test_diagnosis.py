@@ -26,16 +26,18 @@ OPERATIONS = st.builds(
     Operation, st.sampled_from(["all_reduce", "barrier"]), st.sampled_from("01"), st.just("0-3"),
     st.integers(0, 2), st.sampled_from(["done", "pending", "failed"]), peer=st.none() | st.integers(0, 3),
 )  # fmt: skip
-ERRORS = st.none() | st.builds(
+ERROR = st.builds(
     Error, st.sampled_from("AB"), st.just("m"), time=st.sampled_from([1.0, 2.0]),
     blame=st.sampled_from(["own", "peer", "timeout", "mismatch"]),
 )  # fmt: skip
+ERRORS = st.none() | ERROR
 
 
 def ranks(number):
     return st.builds(
         RankEvidence, st.just(number), exit_code=st.sampled_from([None, None, 0, 1, -9]), error=ERRORS,
-        handling=ERRORS, last_failure=ERRORS, stopped=st.booleans(), left_at=st.sampled_from([None, 1.5]),
+        handling=st.lists(ERROR, max_size=2).map(tuple),
+        last_failure=ERRORS, stopped=st.booleans(), left_at=st.sampled_from([None, 1.5]),
         operations=st.lists(OPERATIONS, max_size=2).map(tuple), calls=st.lists(OPERATIONS, max_size=2).map(tuple),
     )  # fmt: skip
 

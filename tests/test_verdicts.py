@@ -16,26 +16,37 @@ FAULTS = Path(__file__).with_name("faults.py")
 QUICK = ["timeouts.stall=1", "timeouts.hang=3"]
 TORCH = "import os, sys, time, torch, torch.distributed as dist\ndist.init_process_group('gloo')\nrank = dist.get_rank()\n"
 
+KINDS = {
+    "raises": "exception", "all_raise": "exception", "cleans_up_slowly": "exception",
+    "exits": "exit", "aborts": "signal", "ends_early": "early_exit", "spins": "hang",
+    "holds_the_gil": "hang", "is_stopped": "hang", "never_joins": "hang",
+    "never_sends": "hang", "blocks_a_chain": "hang", "torch_times_out": "hang",
+    "calls_another": "mismatch", "another_shape": "mismatch", "waits_elsewhere": "mismatch",
+    "skips_its_pair": "mismatch", "worker_raises": "exception",
+    "barrier_in_finally": "exception", "barrier_in_finally_times_out": "exception",
+}  # fmt: skip
 
-@pytest.mark.parametrize(
-    ("fault", "kind"),
-    [
-        ("raises", "exception"), ("all_raise", "exception"), ("cleans_up_slowly", "exception"),
-        ("exits", "exit"), ("aborts", "signal"), ("ends_early", "early_exit"), ("spins", "hang"),
-        ("holds_the_gil", "hang"), ("is_stopped", "hang"), ("never_joins", "hang"),
-        ("never_sends", "hang"), ("blocks_a_chain", "hang"), ("torch_times_out", "hang"),
-        ("calls_another", "mismatch"), ("another_shape", "mismatch"), ("waits_elsewhere", "mismatch"),
-        ("skips_its_pair", "mismatch"), ("worker_raises", "exception"),
-        ("barrier_in_finally", "exception"), ("barrier_in_finally_times_out", "exception"),
-    ],
-)  # fmt: skip
-def test_the_culprit_is_named(launch, fault, kind):
-    run = launch(*QUICK * ("times_out" not in fault), "--", FAULTS, fault, ranks=4, code=None)
-    assert run.code != 0 and run.blame == (kind, [0, 1, 2, 3] if fault == "all_raise" else [1]), (
-        run.err
+
+def run_fault(launch, fault, *seed):
+    run = launch(
+        *QUICK * ("times_out" not in fault), "--", FAULTS, fault, *seed, ranks=4, code=None
     )
+    culprits = [0, 1, 2, 3] if fault == "all_raise" else [1]
+    assert run.code != 0 and run.blame == (KINDS[fault], culprits), run.out + run.err
     if f"# {fault}" in FAULTS.read_text():
-        assert run.cause["location"]["line"] == line_of(FAULTS, f"# {fault}")
+        assert run.cause["location"]["line"] == line_of(FAULTS, f"# {fault}"), run.out + run.err
+    return run
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JITTER_ROUNDS", 0))))
+@pytest.mark.parametrize("fault", KINDS)
+def test_jitter_does_not_change_the_verdict(launch, fault, seed):
+    run_fault(launch, fault, seed)
+
+
+@pytest.mark.parametrize("fault", KINDS)
+def test_the_culprit_is_named(launch, fault):
+    run, kind = run_fault(launch, fault), KINDS[fault]
     screen = run.err[run.err.index("launch: failed") :]
     assert len(screen.splitlines()) <= 24 and screen.endswith(
         launch.cli("report", run.dir.name).out

@@ -38,9 +38,7 @@ class Annotator:
 
         return tuple(dataclasses.replace(frame, source=source(frame)) for frame in frames)
 
-    def error(self, error: Error | None, offset: float) -> Error | None:
-        if error is None:
-            return None
+    def error(self, error: Error, offset: float) -> Error:
         blame, _ = self.blame("\n".join([f"{error.type}: {error.message}", *error.causes]))
         error = pytext.with_origin(error)
         frames = self.frames(error.frames)
@@ -48,7 +46,7 @@ class Annotator:
 
     def __call__(self, rank: RankEvidence, offset: float) -> RankEvidence:
         """`offset` turns this node's clock into the coordinator's."""
-        error, code = self.error(rank.error, offset), rank.exit_code
+        error, code = rank.error and self.error(rank.error, offset), rank.exit_code
         stack, operations = rank.stack, rank.operations
         # A watchdog or a coordination service ends a rank from C++, and only stderr says why.
         aborted = code in (-signal.SIGABRT, 128 + signal.SIGABRT)
@@ -67,8 +65,8 @@ class Annotator:
             rank,
             host=self.host,
             error=error,
-            handling=self.error(rank.handling, offset),
-            last_failure=self.error(rank.last_failure, offset),
+            handling=tuple(self.error(each, offset) for each in rank.handling),
+            last_failure=rank.last_failure and self.error(rank.last_failure, offset),
             stack=self.frames(stack),
             exit_stack=self.frames(rank.exit_stack),
             operations=operations,

@@ -103,7 +103,8 @@ class Rank:
         if self.exit_code == 0 or (self.running and link and not link.open and not self.has_raised):
             snapshot = snapshot | {"error": None}  # a Python that the wrapper has got over
         stopped = any(map(tree.is_stopped, self.targets()))
-        if stopped or dumped is not None or (link and not link.open and snapshot.get("asked")):
+        mute = stopped or dumped is not None or (link and not link.open and snapshot.get("asked"))
+        if mute and not snapshot.get("final"):
             lasting = ("joined", "left_at", "error", "exit_stack")  # the rest is out of date
             snapshot = {key: snapshot[key] for key in lasting if key in snapshot}
         try:

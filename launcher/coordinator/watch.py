@@ -155,7 +155,7 @@ class Watch:
         before = {rank.rank: rank for rank in self.evidence}
         culprit = before[cause.ranks[0]]
         for rank in final:
-            known = culprit.error or culprit.handling
+            known = culprit.error or culprit.own_trouble
             if rank.error and known and rank.error.type == known.type and rank.rank in before:
                 if rank.error.blame == known.blame == "own":
                     code = None if rank.exit_code in _BY_US else rank.exit_code

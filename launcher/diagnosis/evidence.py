@@ -58,8 +58,8 @@ class RankEvidence:
     start_error: str | None = None
     error: Error | None = None
     """The one that ended it."""
-    handling: Error | None = None
-    """One that it is cleaning up after, and may yet raise again."""
+    handling: tuple[Error, ...] = ()
+    """Those that it is cleaning up after, and may yet raise again; the latest first."""
     last_failure: Error | None = None
     """From its last distributed call, if that failed, whether or not it was caught."""
     stack: tuple[Frame, ...] = ()
@@ -77,6 +77,11 @@ class RankEvidence:
     waited: float = 0
     stderr: str = ""
     """The last few lines."""
+
+    @property
+    def own_trouble(self) -> Error | None:
+        """What it is cleaning up after, if that is no other rank's doing."""
+        return next((error for error in self.handling if error.blame == "own"), None)
 
 
 @dataclass(frozen=True)

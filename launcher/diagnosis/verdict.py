@@ -150,10 +150,10 @@ class _Case:
 
     def cleaning_up(self, strays: Iterable[RankEvidence]) -> Cause | None:
         """Ranks that went their own way in a `finally` or an `except` did so for an error."""
-        raising = [rank for rank in strays if rank.handling and rank.handling.blame == "own"]
+        raising = [rank for rank in strays if rank.own_trouble]
         if not raising:
             return None
-        cause = self.failure([dataclasses.replace(r, error=r.handling) for r in raising])
+        cause = self.failure([dataclasses.replace(r, error=r.own_trouble) for r in raising])
         return dataclasses.replace(cause, certain=False)  # it may yet say so itself
 
     def deadlock(self, cycle: set[int]) -> Cause:
@@ -203,7 +203,7 @@ class _Case:
             else:
                 how["is stuck"].append(rank.rank)
         summary = "; ".join(describe.agree(ranks, text) for text, ranks in how.items())
-        if (error := culprits[0].handling) and error.blame == "own":
+        if error := culprits[0].own_trouble:
             summary += f" while handling {describe.headline(error)}"
         if "timeout" in self.blames:
             summary += ", and the others timed out waiting"

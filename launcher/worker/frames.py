@@ -65,6 +65,16 @@ def error(exception: BaseException) -> dict[str, Any]:
     }
 
 
+def chain(exception: BaseException | None) -> list[dict[str, Any]]:
+    """That error, the one that was being handled when it was raised, and so on."""
+    found: list[dict[str, Any]] = []
+    while isinstance(exception, Exception) and len(found) < 8:
+        if not isinstance(exception, StopIteration):  # the end of the data is no error
+            found.append(error(exception))
+        exception = exception.__context__
+    return found
+
+
 def _message(exception: BaseException) -> str:
     try:
         return str(exception)[:4000]

@@ -54,7 +54,7 @@ class Observer:
         self._closed = False
         self._left_at: float | None = None
         self._error: dict[str, Any] | None = None
-        self._context: dict[str, Any] | None = None
+        self._handling: list[dict[str, Any]] = []
         self._last_failure: dict[str, Any] | None = None
         self._exit: dict[str, Any] = {}
 
@@ -77,12 +77,15 @@ class Observer:
         return self._calls.begin(name, group, members, seq, size, peer, site)
 
     def end(self, call: int, error: BaseException | None = None) -> None:
-        if error is None:
-            self._calls.memory[call], self._last_failure = calls.DONE, None
-        elif isinstance(error, (TypeError, ValueError)):  # it never reached the other ranks
-            self._calls.memory[call], self._last_failure = calls.REFUSED, None
+        if error is None or isinstance(error, (TypeError, ValueError)):  # those never left the rank
+            self._last_failure, self._handling = None, []
+            self._calls.memory[call] = calls.DONE if error is None else calls.REFUSED
         else:
-            self._calls.memory[call], self._last_failure = calls.FAILED, frames.error(error)
+            self._last_failure, self._handling = (
+                frames.error(error),
+                frames.chain(error.__context__),
+            )
+            self._calls.memory[call] = calls.FAILED
 
     @staticmethod
     def members(ranks: list[int]) -> str:
@@ -200,8 +203,8 @@ class Observer:
             "joined": self.joined,
             "left_at": self._left_at,
             "error": self._error,
-            "handling": self._context
-            or (frames.error(handled) if isinstance(handled, Exception) else None),
+            "handling": self._handling or frames.chain(None if self._error else handled),
+            "final": self._closed or self._error is not None,
             "last_failure": self._last_failure,
             **self._exit,
         }
@@ -216,17 +219,20 @@ class Observer:
         return outermost.f_code.co_name not in ("<module>", "_run_module_as_main")
 
     def _on_exception(self, kind: Any, exception: BaseException, traceback: Any) -> None:
+        ours = self._link is not None and _thread.get_ident() == self._main_thread
+        fatal = ours and self._exiting()  # libraries also call the hook just to print something
+        if fatal:
+            with contextlib.suppress(Exception):
+                self._handling = frames.chain(exception)  # we may be asked while it is printed
         self._excepthook(kind, exception, traceback)
-        with contextlib.suppress(Exception):
-            if self._link is not None and _thread.get_ident() == self._main_thread:
-                if self._exiting():  # libraries also call the hook just to print something
-                    self._raised(exception)
-                    self.report()
+        if fatal:
+            with contextlib.suppress(Exception):
+                self._raised(exception)
+                self.report()
 
     def _raised(self, exception: BaseException) -> None:
-        self.failed, self._error = True, frames.error(exception)
-        if isinstance(exception.__context__, Exception):  # it failed while cleaning up after that
-            self._context = frames.error(exception.__context__)
+        self._error, self._handling = frames.error(exception), frames.chain(exception.__context__)
+        self.failed = True
         extra = {"py_callstack": self._error["traceback"], "timestamp": str(int(time.time()))}
         summary = f"{self._error['type']}: {self._error['message']}"
         path = os.path.join(os.environ["LAUNCH_RANK_DIR"], "error.json")
@@ -255,9 +261,9 @@ class Observer:
                 self._raised(handled)
 
     def _at_exit(self) -> None:
-        self.report()
         with self._lock:
             self._closed = True
+            self.report()
         if self._error and self._error["type"] == "KeyboardInterrupt":
             # Python ends by SIGINT only if the last source text that it ran raised this, and the
             # imports behind our report have run some since.
