@@ -63,6 +63,23 @@ def test_victims_are_never_blamed_whatever_the_clocks_say(culprit, times):
     assert diagnose(evidence).ranks == (culprit,)
 
 
+def test_a_mismatch_is_in_doubt_while_latecomers_could_tip_it():
+    def after(*sizes):
+        made = [(Operation("all_reduce", "0", "0-4", 1, "pending", size),) for size in sizes]
+        cause = diagnose(RankEvidence(n, calls=calls) for n, calls in enumerate(made))
+        return cause.ranks, cause.certain
+
+    assert after("2", "8") == ((0, 1), False)
+    assert after("2", "8", "8") == ((0,), False)
+    assert after("2", "8", "8", "8") == ((0,), True)
+
+
+def test_ranks_that_are_still_unwinding_the_same_error_count():
+    ours, other = Error("OSError", "no data"), Error("KeyError", "caught")
+    unwinding = [RankEvidence(1, handling=(ours,)), RankEvidence(2, handling=(other,))]
+    assert diagnose([RankEvidence(0, exit_code=1, error=ours), *unwinding]).ranks == (0, 1)
+
+
 @given(st.sets(st.integers(0, 60)), st.booleans())
 def test_ranges_round_trip(numbers, strides):
     assert ranges.expand(ranges.compress(numbers, strides)) == sorted(numbers)

@@ -31,15 +31,15 @@ def run_fault(launch, fault, *seed):
     run = launch(
         *QUICK * ("times_out" not in fault), "--", FAULTS, fault, *seed, ranks=4, code=None
     )
-    culprits = [0, 1, 2, 3] if fault == "all_raise" else [1]
-    assert run.code != 0 and run.blame == (KINDS[fault], culprits), run.out + run.err
+    assert run.code != 0 and run.cause["kind"] == KINDS[fault], run.out + run.err
+    assert run.cause["ranks"] == [1] or fault == "all_raise", run.out + run.err
     if f"# {fault}" in FAULTS.read_text():
         assert run.cause["location"]["line"] == line_of(FAULTS, f"# {fault}"), run.out + run.err
     return run
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("JITTER_ROUNDS", 0))))
-@pytest.mark.parametrize("fault", KINDS)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JITTER_ROUNDS", 1))))
+@pytest.mark.parametrize("fault", KINDS if "JITTER_ROUNDS" in os.environ else ["another_shape"])
 def test_jitter_does_not_change_the_verdict(launch, fault, seed):
     run_fault(launch, fault, seed)
 
@@ -52,6 +52,7 @@ def test_the_culprit_is_named(launch, fault):
         launch.cli("report", run.dir.name).out
     )
     if fault == "all_raise":
+        assert run.cause["ranks"] == [0, 1, 2, 3]
         assert [group["ranks"] for group in run.cause["stacks"]] == [[0, 1, 2, 3]]
     if fault in ("spins", "torch_times_out", "calls_another"):
         analysed = json.loads(launch.cli("analyze", run.dir, "--json").out)["cause"]

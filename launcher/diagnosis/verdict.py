@@ -62,6 +62,10 @@ def _left(rank: RankEvidence) -> float | None:
     return rank.left_at if rank.left_at is not None or rank.exit_code != 0 else rank.ended_at or 0
 
 
+def _as_raised(rank: RankEvidence) -> RankEvidence:
+    return dataclasses.replace(rank, error=rank.own_trouble)
+
+
 def _place(frames: Sequence[Frame]) -> Frame | None:
     return next((frame for frame in reversed(frames) if frame.user), None)
 
@@ -84,7 +88,8 @@ class _Case:
     def decide(self) -> Cause | None:
         failed = sorted(filter(has_failed, self.ranks), key=_when)
         if own := [rank for rank in failed if not waits.is_victim(rank) or rank.out_of_memory]:
-            return self.failure(own)
+            unwinding = [rank for rank in self.ranks if rank.own_trouble and not has_failed(rank)]
+            return self.failure([*own, *map(_as_raised, unwinding)])
         if not failed and not self.waits:
             return None
         awaited = [self.known(number) for number in sorted(waits.roots(self.waits))]
@@ -153,7 +158,7 @@ class _Case:
         raising = [rank for rank in strays if rank.own_trouble]
         if not raising:
             return None
-        cause = self.failure([dataclasses.replace(r, error=r.own_trouble) for r in raising])
+        cause = self.failure([_as_raised(rank) for rank in raising])
         return dataclasses.replace(cause, certain=False)  # it may yet say so itself
 
     def deadlock(self, cycle: set[int]) -> Cause:
@@ -173,6 +178,7 @@ class _Case:
         summary += f", but {describe.calls(usual)}" if usual else "; no majority says who is wrong"
         culprit, call = self.known(found.odd[0]), found.calls[found.odd[0]]
         cause = self.cause("mismatch", map(self.known, found.odd), summary)
+        cause = dataclasses.replace(cause, certain=found.settled)
         # The culprit may have got past the call, and its stack would then point somewhere else.
         sites = [c.site for c in (call, *culprit.calls) if c.site and c.name == call.name]
         moved_on = (

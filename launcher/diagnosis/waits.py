@@ -27,6 +27,8 @@ class Mismatch:
     calls: dict[int, Operation]
     odd: tuple[int, ...]
     """The minority; everyone, if there is no majority."""
+    settled: bool
+    """False while the members that have not made the call could still tip the count."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -169,5 +171,7 @@ def _first_mismatch(ranks: Sequence[RankEvidence], source: _Source) -> Mismatch 
         if len(camps) > 1:
             largest, second = sorted(camps.values(), key=len, reverse=True)[:2]
             innocent = set(largest) if len(largest) > len(second) else set()
-            return Mismatch(table[place], tuple(sorted(table[place].keys() - innocent)))
+            absent = len(members(place[1][1]) - table[place].keys())
+            settled = not absent or len(largest) > len(second) + absent
+            return Mismatch(table[place], tuple(sorted(table[place].keys() - innocent)), settled)
     return None

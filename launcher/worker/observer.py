@@ -223,12 +223,10 @@ class Observer:
         fatal = ours and self._exiting()  # libraries also call the hook just to print something
         if fatal:
             with contextlib.suppress(Exception):
-                self._handling = frames.chain(exception)  # we may be asked while it is printed
+                self._raised(exception)  # we may be asked while it is printed
         self._excepthook(kind, exception, traceback)
         if fatal:
-            with contextlib.suppress(Exception):
-                self._raised(exception)
-                self.report()
+            self.report()
 
     def _raised(self, exception: BaseException) -> None:
         self._error, self._handling = frames.error(exception), frames.chain(exception.__context__)
