@@ -27,6 +27,7 @@ class StoreServer:
         self.listener = listener
         self.other = other
         self.keys = KeySpace()
+        self.unsent: list[_Connection] = []
         self.selector = selectors.DefaultSelector()
         self.loop.add_reader(self.selector.fileno(), self._serve)
         listener.setblocking(False)
@@ -49,14 +50,19 @@ class StoreServer:
             _Connection(self, sock)
 
     def _serve(self) -> None:
+        # Each step is taken for all connections before the next: Python code runs several times
+        # slower when system calls in between keep emptying the processor's caches.
         for _ in range(32):  # rounds, before the agent's other work has its turn
             if not (ready := self.selector.select(0)):
                 return
-            for key, events in ready:
-                if events & EVENT_WRITE:
-                    key.data.flush()
-                if events & EVENT_READ:
-                    key.data.read()
+            self.unsent += [key.data for key, events in ready if events & EVENT_WRITE]
+            received = [(key.data, key.data.read()) for key, events in ready if events & EVENT_READ]
+            for connection, data in received:
+                if data:
+                    connection.answer(data)
+            unsent, self.unsent = self.unsent, []
+            for connection in unsent:
+                connection.flush()
 
     def _connections(self) -> list["_Connection"]:
         return [key.data for key in self.selector.get_map().values()]
@@ -77,59 +83,64 @@ class StoreServer:
 
 
 class _Connection:
-    __slots__ = ("backlog", "fd", "parser", "server", "sock", "spoke")
+    __slots__ = ("backlog", "blocked", "fd", "parser", "server", "sock", "spoke")
 
     def __init__(self, server: StoreServer, sock: socket.socket) -> None:
         self.server, self.sock, self.fd = server, sock, sock.fileno()
         self.parser = Parser()
         self.backlog = bytearray()
-        self.spoke = False
+        self.spoke = self.blocked = False
         server.selector.register(self.fd, EVENT_READ, self)
 
-    def read(self) -> None:
-        server = self.server
+    def read(self) -> bytes | None:
         try:
-            if not self.spoke and server.other:
-                if self.sock.recv(1, _PEEK) == b"{":
-                    self.detach()
-                    server.other(self.sock)
-                    return
-            # Most queries are short, and Python allocates fewer than 512 bytes much faster.
-            data = self.sock.recv(65536 if self.parser.buffer else 448, _DONTWAIT)
+            if not self.spoke and self.server.other and self.sock.recv(1, _PEEK) == b"{":
+                self.detach()
+                self.server.other(self.sock)
+                return None
             self.spoke = True
+            # Most queries are short, and Python allocates fewer than 512 bytes much faster.
+            if data := self.sock.recv(65536 if self.parser.buffer else 448, _DONTWAIT):
+                return data
+        except BlockingIOError:
+            return None
+        except OSError:
+            pass
+        self.close()
+        return None
+
+    def answer(self, data: bytes) -> None:
+        handlers = self.server.keys.handlers
+        try:
             for query, arguments in self.parser.feed(data):
-                if reply := server.keys.handlers[query](self, *arguments):
+                if reply := handlers[query](self, *arguments):
                     self.send(reply)
                     if len(self.backlog) > 2 * MAX_QUERY:
                         raise ProtocolError("it asks, and does not read the answers")
-            if not data:
-                self.close()
-        except BlockingIOError:
-            pass
-        except (OSError, ProtocolError, ValueError):
+        except (ProtocolError, ValueError):
+            self.flush()
             self.close()
 
     def send(self, data: bytes) -> None:
-        if self.backlog:
-            self.backlog += data
-        elif (sent := self._write(data)) < len(data):
-            self.backlog += data[sent:]
-            self.server.selector.modify(self.fd, EVENT_READ | EVENT_WRITE, self)
+        if not self.backlog:
+            self.server.unsent.append(self)
+        self.backlog += data
 
     def flush(self) -> None:
-        del self.backlog[: self._write(self.backlog)]
         if not self.backlog:
-            self.server.selector.modify(self.fd, EVENT_READ, self)
-
-    def _write(self, data: bytes | bytearray) -> int:
+            return
         try:
-            return self.sock.send(data, _DONTWAIT)
+            del self.backlog[: self.sock.send(self.backlog, _DONTWAIT)]
         except BlockingIOError:
-            return 0
+            pass
         except OSError:
-            return len(data)  # the client is gone, which `read` is about to see
+            self.backlog.clear()  # the client is gone, which `read` is about to see
+        if self.blocked != bool(self.backlog):
+            self.blocked = not self.blocked
+            self.server.selector.modify(self.fd, EVENT_READ | EVENT_WRITE * self.blocked, self)
 
     def detach(self) -> None:
+        self.backlog.clear()
         self.server.keys.forget(self)
         self.server.selector.unregister(self.fd)
 
