@@ -1,6 +1,7 @@
 """Simulated ranks meet through a store: connect, publish a key, wait for all, read a peer's."""
 
 import socket
+import struct
 import sys
 import time
 
@@ -42,8 +43,10 @@ def meet(port: int, count: int) -> float:
     everyone(lambda n: encode(Query.GET, name + b"/%d" % ((n + 1) % count)), 136)
     elapsed = time.perf_counter() - start
     for client in clients:
+        # With a reset, or the ports stay taken and each round connects more slowly than the last.
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         client.close()
-    time.sleep(0.3)  # for the server to see them go
+    time.sleep(0.1)  # for the server to see them go
     return elapsed
 
 
@@ -58,7 +61,7 @@ def store() -> list[Row]:
     ):
         port, libuv = int(our_line.split()[-1]), int(their_line.split()[-1])
         small, large, theirs = medians(
-            lambda: meet(port, 200), lambda: meet(port, 2048), lambda: meet(libuv, 2048), rounds=21
+            lambda: meet(port, 200), lambda: meet(port, 2048), lambda: meet(libuv, 2048), rounds=81
         )
     return [
         Row(

@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import random
 import socket
 import struct
@@ -14,7 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher import store
-from launcher.store import file, protocol
+from launcher.store import file, poller, protocol
+from launcher.store.base import add_to
 from launcher.store.protocol import Query
 from launcher.testing.conformance import check_store
 
@@ -167,11 +169,40 @@ def test_garbage_closes_one_connection_and_nothing_else(data):
         assert good.get("text") == b"abc" and good.num_keys() == 1
 
 
-def test_a_large_value():
+@pytest.mark.parametrize("epoll", [True, False])
+def test_a_large_value(monkeypatch, epoll):
+    if not epoll:
+        monkeypatch.setattr("launcher.store.server.make_poller", poller.PortablePoller)
     value = random.Random(0).randbytes(20 * 2**20)
     with store.TCPStore(LOCAL, 0, serve=True) as ours:
         ours.set("big", value)
         assert ours.get("big") == value
+
+
+def test_a_crowd_that_asks_all_at_once_and_a_client_that_leaves_unanswered():
+    with store.TCPStore(LOCAL, 0, serve=True) as host, contextlib.ExitStack() as stack:
+        host.compare_set("big", "", bytes(2**23))
+        crowd = [
+            stack.enter_context(socket.create_connection((LOCAL, host.port), 30))
+            for _ in range(201)
+        ]
+        with crowd.pop() as deserter:
+            deserter.sendall(HELLO + protocol.encode(Query.GET, b"/big"))
+        for client in crowd:
+            client.sendall(
+                HELLO
+                + protocol.encode(Query.ADD, b"/n", 1)
+                + protocol.encode(Query.BARRIER, b"/b", 200)
+            )
+        replies = [stack.enter_context(client.makefile("rb")).read(9) for client in crowd]
+        assert sorted(struct.unpack("=qb", reply) for reply in replies) == [
+            (n, 0) for n in range(1, 201)
+        ]
+
+
+@given(st.integers(0, 2**63 - 1), st.integers(-(2**63), 2**63 - 1))
+def test_counters_wrap_in_64_bits(old, amount):
+    assert add_to(b"%d" % old, amount) == ctypes.c_int64(old + amount).value
 
 
 KEY = st.binary(max_size=5)
@@ -181,6 +212,9 @@ QUERIES = st.one_of(
     st.tuples(st.just(Query.WAIT), st.lists(KEY, max_size=3)),
     st.tuples(st.just(Query.MULTI_SET), st.lists(st.tuples(KEY, KEY), max_size=3)),
     st.tuples(st.just(Query.LIST_KEYS)),
+    st.tuples(st.just(Query.GET), KEY),
+    st.tuples(st.just(Query.COMPARE_SET), KEY, KEY, KEY),
+    st.tuples(st.just(Query.PING), st.integers(0, 2**32 - 1)),
 )
 
 

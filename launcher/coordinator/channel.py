@@ -32,8 +32,13 @@ class Channel:
         self.limit = _STRANGER_LIMIT
 
     @classmethod
-    async def over(cls, sock: socket.socket) -> "Channel":
-        return cls(*await asyncio.open_connection(sock=sock))
+    async def over(cls, sock: socket.socket, opening: bytes = b"") -> "Channel":
+        """`opening` is what has already been read from it."""
+        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
+        reader.feed_data(opening)
+        protocol = asyncio.StreamReaderProtocol(reader)
+        transport, _ = await loop.create_connection(lambda: protocol, sock=sock)
+        return cls(reader, asyncio.StreamWriter(transport, protocol, reader, loop))
 
     def address(self, end: str) -> str:
         """`end` is sockname or peername. Empty for the coordinator's own agent."""

@@ -101,13 +101,13 @@ class Members:
         self.tasks: set[asyncio.Task[None]] = set()
         self.host_arrived = asyncio.Event()
 
-    def admit(self, sock: socket.socket) -> None:
-        task = asyncio.ensure_future(self._serve(sock))
+    def admit(self, sock: socket.socket, opening: bytes = b"") -> None:
+        task = asyncio.ensure_future(self._serve(sock, opening))
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
 
-    async def _serve(self, sock: socket.socket) -> None:
-        channel, is_host = await Channel.over(sock), sock.family == socket.AF_UNIX
+    async def _serve(self, sock: socket.socket, opening: bytes) -> None:
+        channel, is_host = await Channel.over(sock, opening), sock.family == socket.AF_UNIX
         try:
             hello, proof = await asyncio.wait_for(channel.challenge(self.secret), 60)
             if not is_host:

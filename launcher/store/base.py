@@ -28,6 +28,8 @@ def as_bytes(value: bytes | str) -> bytes:
 
 def add_to(value: bytes | None, amount: int) -> int:
     """As torch does it: the leading decimal number, in 64 bits. ValueError if there is none."""
+    if value and len(value) < 18 and value.isdigit() and -(2**62) < amount < 2**62:
+        return int(value) + amount  # the usual counter, which cannot overflow
     number = _NUMBER.match(b"0" if value is None else value)
     if not number or not -(2**63) <= (old := int(number[0])) < 2**63:
         raise ValueError("its value is not a number")

@@ -47,8 +47,9 @@ class KeySpace:
 
     def on_set(self, client: Client, key: bytes, value: bytes) -> None:
         self.values[key] = value
-        for waiter in self.waiters.pop(key, ()):
-            self._wake(waiter, key)
+        if key in self.waiters:
+            for waiter in self.waiters.pop(key):
+                self._wake(waiter, key)
 
     def on_compare_set(self, client: Client, key: bytes, expected: bytes, desired: bytes) -> bytes:
         if self.values.get(key, b"") == expected:
@@ -70,8 +71,7 @@ class KeySpace:
         return protocol.NOT_READY if self._missing(keys) else protocol.READY
 
     def on_wait(self, client: Client, keys: list[bytes]) -> bytes | None:
-        missing = self._missing(keys)
-        if not missing:
+        if (len(keys) == 1 and keys[0] in self.values) or not (missing := self._missing(keys)):
             return protocol.STOP_WAITING
         self.forget(client)
         self.awaited[client] = missing

@@ -2,7 +2,7 @@
 
 import enum
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 MAGIC = 0x3C85F7CE
@@ -44,6 +44,12 @@ def encode(query: int, *arguments: Any) -> bytes:
     return b"".join(parts)
 
 
+class _Incomplete(Exception):
+    def __init__(self, reach: int) -> None:
+        self.reach = reach
+        """How far the data must go, at least."""
+
+
 class Parser:
     """Memory grows with the bytes that have arrived, never with the size that they claim."""
 
@@ -54,58 +60,92 @@ class Parser:
         self.needed = 1
         self.validated = False
 
-    def feed(self, data: bytes) -> Iterator[tuple[int, list[Any]]]:
+    def feed(self, data: bytes) -> Iterator[tuple[int, tuple[Any, ...]]]:
         if self.buffer:
             self.buffer += data
             if len(self.buffer) < self.needed:
                 return
             data, self.buffer = bytes(self.buffer), bytearray()
         start, size = 0, len(data)
-        while start < size:
-            query = data[start]
-            if query >= len(_FIELDS) or not (self.validated or query == 0):
-                raise ProtocolError(f"query {query} is unknown, or came before VALIDATE")
-            arguments, end = _parse(data, start + 1, _FIELDS[query])
-            if arguments is None:
-                self.buffer += data[start:]
-                self.needed = end - start
-                if self.needed > MAX_QUERY:
-                    raise ProtocolError("the query is too large")
-                return
-            start = end
-            if query:
-                yield query, arguments
-            elif arguments[0] != MAGIC:
-                raise ProtocolError("wrong magic number")
-            self.validated = True
+        try:
+            while start < size:
+                query = data[start]
+                if query >= _QUERIES or (query and not self.validated):
+                    raise ProtocolError(f"query {query} is unknown, or came before VALIDATE")
+                arguments, start = _READERS[query](data, start + 1)
+                if query:
+                    yield query, arguments
+                elif arguments[0] == MAGIC:
+                    self.validated = True
+                else:
+                    raise ProtocolError("wrong magic number")
+        except (_Incomplete, struct.error) as short:
+            self.buffer += data[start:]
+            self.needed = (short.reach if isinstance(short, _Incomplete) else size + 1) - start
+            if self.needed > MAX_QUERY:
+                raise ProtocolError("the query is too large") from None
 
 
-def _parse(data: bytes, at: int, fields: str) -> tuple[list[Any] | None, int]:
-    """The arguments and where they end; or None, and how far the data must reach at least."""
-    size = len(data)
-    arguments: list[Any] = []
-    for field in fields:
-        end = at + (4 if field == "u" else 8)
-        if end > size:
-            return None, end
-        if field == "k" or field == "v":
-            length = _UINT64.unpack_from(data, at)[0]
-            if length > (MAX_KEY if field == "k" else MAX_VALUE):
-                raise ProtocolError(f"{length} bytes is past the limit")
-            at = end + length
-            if at > size:
-                return None, at
-            arguments.append(data[end:at])
-        elif field == "K" or field == "P":
-            count = _UINT64.unpack_from(data, at)[0]
-            if count > MAX_KEYS:
-                raise ProtocolError(f"{count} keys is past the limit")
-            items, at = _parse(data, end, ("k" if field == "K" else "kv") * count)
-            if items is None:
-                return None, at
-            pairs = field == "P"
-            arguments.append(list(zip(items[::2], items[1::2], strict=True)) if pairs else items)
-        else:
-            arguments.append((_UINT32 if field == "u" else INT64).unpack_from(data, at)[0])
-            at = end
-    return arguments, at
+# Each returns a query's arguments and where they end. struct.error means that a number is cut off.
+_Read = tuple[tuple[Any, ...], int]
+_length = _UINT64.unpack_from
+
+
+def _bytes(data: bytes, at: int, limit: int) -> tuple[bytes, int]:
+    (length,) = _length(data, at)
+    if length > limit:
+        raise ProtocolError(f"{length} bytes is past the limit")
+    end = at + 8 + length
+    if end > len(data):
+        raise _Incomplete(end)
+    return data[at + 8 : end], end
+
+
+def _key(data: bytes, at: int) -> _Read:
+    key, at = _bytes(data, at, MAX_KEY)
+    return (key,), at
+
+
+def _key_value(data: bytes, at: int) -> _Read:
+    key, at = _bytes(data, at, MAX_KEY)
+    value, at = _bytes(data, at, MAX_VALUE)
+    return (key, value), at
+
+
+def _key_values(data: bytes, at: int) -> _Read:
+    pair, at = _key_value(data, at)
+    value, at = _bytes(data, at, MAX_VALUE)
+    return (*pair, value), at
+
+
+def _key_number(data: bytes, at: int) -> _Read:
+    key, at = _bytes(data, at, MAX_KEY)
+    return (key, INT64.unpack_from(data, at)[0]), at + 8
+
+
+def _list_of(read: Callable[..., tuple[Any, int]], *more: int) -> Callable[[bytes, int], _Read]:
+    def read_list(data: bytes, at: int) -> _Read:
+        (count,) = _length(data, at)
+        if count > MAX_KEYS:
+            raise ProtocolError(f"{count} keys is past the limit")
+        items: list[Any] = []
+        at += 8
+        while len(items) < count:
+            item, at = read(data, at, *more)
+            items.append(item)
+        return (items,), at
+
+    return read_list
+
+
+_BY_FIELDS: dict[str, Callable[[bytes, int], _Read]] = {
+    "": lambda data, at: ((), at),
+    "u": lambda data, at: (_UINT32.unpack_from(data, at), at + 4),
+    "k": _key,
+    "kv": _key_value,
+    "kvv": _key_values,
+    "ki": _key_number,
+    "K": _list_of(_bytes, MAX_KEY),
+    "P": _list_of(_key_value),
+}
+_READERS, _QUERIES = [_BY_FIELDS[fields] for fields in _FIELDS], len(_FIELDS)

@@ -1,106 +1,104 @@
 """Serve a key space on a listening socket, in an asyncio loop.
 
-Plain sockets in a selector of our own, because what asyncio does for each connection and each event
-costs more than serving a query, and thousands of clients come at once.
+Bare descriptors in an epoll set of our own, because what asyncio, `selectors` and socket objects do
+for each connection and each event costs more than serving a query, and thousands come at once.
 """
 
 import asyncio
 import errno
-import selectors
+import os
 import socket
 from collections.abc import Callable
-from selectors import EVENT_READ, EVENT_WRITE
 
 from launcher.store.keyspace import KeySpace
+from launcher.store.poller import READ, WRITE, make_poller
 from launcher.store.protocol import MAX_QUERY, Parser, ProtocolError
-
-_DONTWAIT, _PEEK = int(socket.MSG_DONTWAIT), int(socket.MSG_PEEK | socket.MSG_DONTWAIT)
 
 
 class StoreServer:
-    """A connection that opens with `{` is not torch's, and is handed to `other` unread."""
+    """A connection that opens with `{` is not torch's, and goes to `other` with what was read."""
 
     def __init__(
-        self, listener: socket.socket, other: Callable[[socket.socket], None] | None = None
+        self, listener: socket.socket, other: Callable[[socket.socket, bytes], None] | None = None
     ) -> None:
         self.loop = asyncio.get_running_loop()
         self.listener = listener
         self.other = other
         self.keys = KeySpace()
+        self.connections: dict[int, _Connection] = {}
         self.unsent: list[_Connection] = []
-        self.selector = selectors.DefaultSelector()
-        self.loop.add_reader(self.selector.fileno(), self._serve)
+        self.poller = make_poller()
+        self.loop.add_reader(self.poller.fileno(), self._serve)
         listener.setblocking(False)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         self._listen()
 
     def _listen(self) -> None:
         if self.listener.fileno() >= 0:
-            self.loop.add_reader(self.listener, self._accept)
+            self.poller.register(self.listener.fileno(), READ)
 
     def _accept(self) -> None:
         for _ in range(512):
             try:
-                sock, _address = self.listener.accept()
+                # What `accept` calls, before it makes a socket object.
+                fd, _address = self.listener._accept()  # type: ignore[attr-defined]
             except OSError as error:
                 if error.errno in (errno.EMFILE, errno.ENFILE):
-                    self.loop.remove_reader(self.listener)
+                    self.poller.unregister(self.listener.fileno())
                     self.loop.call_later(0.5, self._listen)
                 return
-            _Connection(self, sock)
+            os.set_blocking(fd, False)
+            self.connections[fd] = _Connection(self, fd)
+            self.poller.register(fd, READ)
 
     def _serve(self) -> None:
         # Each step is taken for all connections before the next: Python code runs several times
         # slower when system calls in between keep emptying the processor's caches.
         for _ in range(32):  # rounds, before the agent's other work has its turn
-            if not (ready := self.selector.select(0)):
+            if not (ready := self.poller.poll(0, 64)):
                 return
-            self.unsent += [key.data for key, events in ready if events & EVENT_WRITE]
-            received = [(key.data, key.data.read()) for key, events in ready if events & EVENT_READ]
+            received = []
+            for fd, events in ready:
+                if not (connection := self.connections.get(fd)):
+                    self._accept()
+                    continue
+                if events & WRITE:
+                    self.unsent.append(connection)
+                if data := connection.read():
+                    received.append((connection, data))
             for connection, data in received:
-                if data:
-                    connection.answer(data)
-            unsent, self.unsent = self.unsent, []
-            for connection in unsent:
+                connection.answer(data)
+            for connection in self.unsent:
                 connection.flush()
-
-    def _connections(self) -> list["_Connection"]:
-        return [key.data for key in self.selector.get_map().values()]
+            self.unsent.clear()
 
     def reset(self) -> None:
         """Start again with no keys and no clients."""
-        for connection in [each for each in self._connections() if each.spoke]:
+        for connection in [each for each in self.connections.values() if each.spoke]:
             connection.close()
         self.keys = KeySpace()
 
     def close(self) -> None:
-        for connection in self._connections():
+        for connection in list(self.connections.values()):
             connection.close()
-        self.loop.remove_reader(self.listener)
+        self.loop.remove_reader(self.poller.fileno())
+        self.poller.close()
         self.listener.close()
-        self.loop.remove_reader(self.selector.fileno())
-        self.selector.close()
 
 
 class _Connection:
-    __slots__ = ("backlog", "blocked", "fd", "parser", "server", "sock", "spoke")
+    __slots__ = ("backlog", "blocked", "fd", "parser", "server", "spoke")
 
-    def __init__(self, server: StoreServer, sock: socket.socket) -> None:
-        self.server, self.sock, self.fd = server, sock, sock.fileno()
+    def __init__(self, server: StoreServer, fd: int) -> None:
+        self.server, self.fd = server, fd
         self.parser = Parser()
         self.backlog = bytearray()
         self.spoke = self.blocked = False
-        server.selector.register(self.fd, EVENT_READ, self)
 
     def read(self) -> bytes | None:
         try:
-            if not self.spoke and self.server.other and self.sock.recv(1, _PEEK) == b"{":
-                self.detach()
-                self.server.other(self.sock)
-                return None
-            self.spoke = True
             # Most queries are short, and Python allocates fewer than 512 bytes much faster.
-            if data := self.sock.recv(65536 if self.parser.buffer else 448, _DONTWAIT):
+            if data := os.read(self.fd, 65536 if self.parser.buffer else 448):
                 return data
         except BlockingIOError:
             return None
@@ -110,6 +108,11 @@ class _Connection:
         return None
 
     def answer(self, data: bytes) -> None:
+        if not self.spoke:
+            self.spoke = True
+            if data.startswith(b"{") and self.server.other:
+                self.detach()
+                return self.server.other(socket.socket(fileno=self.fd), data)
         handlers = self.server.keys.handlers
         try:
             for query, arguments in self.parser.feed(data):
@@ -130,20 +133,21 @@ class _Connection:
         if not self.backlog:
             return
         try:
-            del self.backlog[: self.sock.send(self.backlog, _DONTWAIT)]
+            del self.backlog[: os.write(self.fd, self.backlog)]
         except BlockingIOError:
             pass
         except OSError:
             self.backlog.clear()  # the client is gone, which `read` is about to see
         if self.blocked != bool(self.backlog):
             self.blocked = not self.blocked
-            self.server.selector.modify(self.fd, EVENT_READ | EVENT_WRITE * self.blocked, self)
+            self.server.poller.modify(self.fd, READ | WRITE * self.blocked)
 
     def detach(self) -> None:
         self.backlog.clear()
         self.server.keys.forget(self)
-        self.server.selector.unregister(self.fd)
+        self.server.poller.unregister(self.fd)
+        del self.server.connections[self.fd]
 
     def close(self) -> None:
         self.detach()
-        self.sock.close()
+        os.close(self.fd)
