@@ -57,7 +57,8 @@ class KeySpace:
         return sized(self.values.get(key, expected))
 
     def on_get(self, client: Client, key: bytes) -> bytes:
-        return sized(self.values.get(key, b""))
+        value = self.values.get(key, b"")
+        return INT64.pack(len(value)) + value
 
     def _add(self, client: Client, key: bytes, amount: int) -> int:
         total = add_to(self.values.get(key), amount)
