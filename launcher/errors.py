@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+NO_MORE_PROCESSES = "no more processes are allowed. Raise `ulimit -u`, or the container's limit"
+
 
 class LaunchError(Exception):
     """Bad input, or a machine that cannot run the job. The message names the cause and the fix."""

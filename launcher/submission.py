@@ -63,6 +63,8 @@ class Submission:
     """Set by `Job.start_here`: the one node whose ranks belong on this console."""
     detached: bool = False
     """`launch` should return now rather than follow it."""
+    longest_pause: float = 0.05
+    """Seconds between polls. It can be long if news and signals end `pause` early."""
 
     def poll(self, soon: bool) -> Status:
         """Called many times a second, so rate-limit anything costly. `soon` says that the job has

@@ -127,6 +127,40 @@ def test_too_few_descriptors_are_explained(launch):
     launch("--", "true", ranks=24, before=["prlimit", "--nofile=256:256"])
 
 
+def test_a_module_that_is_not_there_fails_to_start(launch):
+    run = launch("--", "-m", "nope", ranks=2, code=1)
+    assert run.cause["summary"] == "ranks 0-1 could not be started: No module named nope"
+    assert run.blame == ("start_failed", [0, 1]) and "runpy" not in run.err
+
+
+def test_a_loopback_that_is_down_is_named(launch, network):
+    network.ip("h1", "link set lo down")
+    assert "ip link set lo up" in launch("--", "true", before=network.on(1)).err
+    assert (
+        "ip link set lo up" in launch.spawn([*network.on(1), launch.command, "doctor"]).wait(1).out
+    )
+
+
+@pytest.mark.parametrize("limit", [1, 2, 5])
+def test_the_limit_on_processes_is_explained(launch, limit):
+    # Root is not bound by it, so: a user with no other processes, who may still use our files.
+    user = [
+        "setpriv",
+        f"--reuid={random.randrange(50_000, 60_000)}",
+        "--securebits=+no_setuid_fixup",
+    ]
+    user += ["--inh-caps=+dac_override", "--ambient-caps=+dac_override", "prlimit"]
+    probes = [[*user, "--nproc=1", "sh", "-c", script] for script in ("true", "true & wait")]
+    if [subprocess.run(probe, capture_output=True).returncode == 0 for probe in probes] != [
+        True,
+        False,
+    ]:
+        pytest.skip("needs root, and a kernel that enforces the limit")
+    run = launch("--", "sleep", "600", ranks=4, before=[*user, f"--nproc={limit}"], code=None)
+    assert run.code != 0 and "Traceback" not in run.err
+    assert "Raise `ulimit -u`" in " ".join(run.err.split())
+
+
 def test_twenty_jobs_at_once_do_not_collide(launch):
     runs = [
         launch.spawn([launch.command, "+recipe=hello", "topology.processes_per_node=2"])

@@ -20,6 +20,7 @@ from launcher.agent.rank import Rank
 from launcher.agent.warm import Cold, Template
 from launcher.config.schema import Config
 from launcher.diagnosis.evidence import RankEvidence
+from launcher.errors import NO_MORE_PROCESSES
 from launcher.planning.model import Plan
 
 _PRIVATE = ("LAUNCH_SECRET", "LAUNCH_OBSERVED")
@@ -78,7 +79,8 @@ class Attempt:
             try:
                 pid = self.children.spawn(command, env, plan.cwd, rank.output, rank.plan.cpus)
             except OSError as error:
-                rank.start_error = f"{error.filename or command[0]}: {error.strerror}"
+                why = f"{error.filename or command[0]}: {error.strerror}"
+                rank.start_error = NO_MORE_PROCESSES if isinstance(error, BlockingIOError) else why
                 self.tell("failed")
                 return
             self._started(rank, pid)

@@ -25,6 +25,8 @@ from launcher.worker.kernel import adopt_orphans
 class Guard(Submission):
     """Makes this process a subreaper, so it is only for processes that are ours."""
 
+    longest_pause = 1
+
     def __init__(self, job: Job, agent: AgentProcess, node: str | None = None) -> None:
         self.job, self.agent, self.run = job, agent, RunDir(job.run_dir)
         self.node = node or secrets.token_hex(8)

@@ -9,6 +9,8 @@ import socket
 import subprocess
 import sys
 
+from launcher.errors import NO_MORE_PROCESSES, LaunchError
+
 AGENT_COMMAND = (sys.executable, os.path.join(os.path.dirname(__file__), "__main__.py"))
 SIGNALS = frozenset(
     signal.Signals[f"SIG{name}"] for name in ["TERM", "INT", "HUP", "QUIT", "USR1", "USR2"]
@@ -28,6 +30,8 @@ def start_shielded(command: list[str], **options: object) -> "subprocess.Popen[b
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
         return subprocess.Popen(command, start_new_session=True, **options)  # type: ignore
+    except BlockingIOError:
+        raise LaunchError(f"{NO_MORE_PROCESSES}.") from None
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

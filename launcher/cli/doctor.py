@@ -78,6 +78,8 @@ def _network() -> Iterator[Finding]:
         )
     else:
         yield Finding(f"host name: {name}")
+    if network.loopback_is_down():
+        yield Finding("the loopback interface is down", "Run `ip link set lo up`.")
     chosen = os.environ.get("GLOO_SOCKET_IFNAME", "")
     if missing := set(filter(None, chosen.split(","))) - set(interfaces.values()):
         fix = f"Unset it, or choose from: {', '.join(sorted(set(interfaces.values())))}."
@@ -97,6 +99,8 @@ def _limits() -> Iterator[Finding]:
 
 
 def _collective(overrides: list[str]) -> Iterator[Finding]:
+    if network.loopback_is_down():
+        return  # it could only time out
     with tempfile.TemporaryDirectory() as folder:
         fixed = ["backend=local", "accelerator=cpu", "topology.processes_per_node=2"]
         fixed += [f"run.dir={folder}/run", "timeouts.job=2m", "logs.console=none"]

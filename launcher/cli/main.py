@@ -6,6 +6,7 @@ import os
 import sys
 
 from launcher.agent.process import AgentProcess
+from launcher.errors import LaunchError
 
 SUBCOMMANDS = {
     "plan": "Show what would run, and start nothing.",
@@ -29,14 +30,11 @@ def main() -> int:
         except OSError:
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
     name, arguments = "run", sys.argv[1:]
-    if arguments and arguments[0] in SUBCOMMANDS:
-        name, *arguments = arguments
-    elif arguments and arguments[0] not in ("-h", "--help", "--version"):
-        AgentProcess.spare = AgentProcess()
-
-    from launcher.errors import LaunchError
-
     try:
+        if arguments and arguments[0] in SUBCOMMANDS:
+            name, *arguments = arguments
+        elif arguments and arguments[0] not in ("-h", "--help", "--version"):
+            AgentProcess.spare = AgentProcess()
         code: int = importlib.import_module(f"launcher.cli.{name}").main(arguments)
         if sys.stdout:
             sys.stdout.flush()

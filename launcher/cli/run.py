@@ -9,7 +9,6 @@ import time
 from collections import deque
 
 from launcher.agent import here
-from launcher.agent.guard import Guard
 from launcher.agent.process import SIGNALS
 from launcher.cli import arguments as command_line
 from launcher.config.overrides import Override
@@ -99,7 +98,7 @@ class _Session:
                 for each in reversed(left):  # or ending one would let the next in its chain start
                     each.stop(number) if number in stoppers else each.pass_on(number)
             for each in left:
-                each.poll(1 if isinstance(each.submission, Guard) else 0.05 / len(left))
+                each.poll(each.submission.longest_pause / len(left))
         return [each.report for each in attendants if each.report]
 
     def finish(self, attendant: attend.Attendant, job: Job, report: Report) -> int:

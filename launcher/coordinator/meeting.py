@@ -62,6 +62,8 @@ class Meeting:
                 ascii((config.job.command, config.job.args)).encode()
             ).hexdigest(),
         }
+        if network.loopback_is_down():
+            self.say("loopback is down, so ranks cannot reach each other: `ip link set lo up`")
         if config.store.secret_file and not self.secret:
             self.secret = _shared_secret(run.path / config.store.secret_file)
         if config.topology.max_nodes == 1:

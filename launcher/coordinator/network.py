@@ -27,6 +27,14 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def loopback_is_down() -> bool:
+    """As it is in a new network namespace."""
+    try:
+        return "up" not in psutil.net_if_stats()["lo"].flags.split(",")
+    except (OSError, KeyError):
+        return False
+
+
 def reachable_addresses() -> list[str]:
     """Where another node might find us, the address of our host name first."""
     own = [a for a in interfaces() if not is_loopback(a) and not a.startswith("fe80")]

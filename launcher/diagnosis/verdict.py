@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from launcher.diagnosis import describe, waits
 from launcher.diagnosis.evidence import Cause, Error, Frame, Location, RankEvidence
+from launcher.errors import NO_MORE_PROCESSES
 from launcher.worker.ranges import named
 
 _ADVICE = {
@@ -140,7 +141,8 @@ class _Case:
         exit_code = code if code > 0 else 128 - code
         if first.start_error:
             summary = f"{who} could not be started: {first.start_error}"
-            return self.cause("start_failed", culprits, summary)
+            fewer = "Or run fewer ranks on a node." * (first.start_error == NO_MORE_PROCESSES)
+            return self.cause("start_failed", culprits, summary, advice=fewer)
         if first.error and not first.out_of_memory:
             summary = f"{who} raised {describe.headline(first.error)}"
             return self.cause("exception", culprits, summary, exit_code=exit_code)

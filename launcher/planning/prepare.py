@@ -140,7 +140,7 @@ def _program(program: Program) -> Program:
     python = asked or sys.executable
     if os.path.isdir(python):
         python = os.path.join(python, "bin", "python")
-    found = shutil.which(os.path.expanduser(python))
+    found = shutil.which(os.path.expanduser(python)) if asked else python
     if not found:
         source = "job.python" if program.python else "PYTHON_EXEC"
         raise LaunchError(f"{source} is {asked}, which is not a program. Give a Python's path.")

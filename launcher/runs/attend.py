@@ -8,7 +8,7 @@ import time
 
 from launcher.config.schema import Logs
 from launcher.diagnosis.verdict import circumstance
-from launcher.errors import LaunchError
+from launcher.errors import NO_MORE_PROCESSES, LaunchError
 from launcher.registry import Registry
 from launcher.runs.directory import STREAMS, RunDir, write_json
 from launcher.runs.follow import Follower, streams_for
@@ -59,7 +59,11 @@ class Attendant:
         self.reported_at: float | None = None
         self.over = threading.Event()
         self.printer = threading.Thread(target=self._print, daemon=True)
-        self.printer.start()
+        try:
+            self.printer.start()
+        except RuntimeError:
+            submission.cancel()
+            raise LaunchError(f"{NO_MORE_PROCESSES}.") from None
 
     def _print(self) -> None:
         pause = 0.01
