@@ -3,6 +3,7 @@
 python benchmarks/run.py [NAME ...]
 """
 
+import compileall
 import importlib.util
 import json
 import os
@@ -340,6 +341,10 @@ def main() -> None:
     known = {benchmark.__name__: benchmark for benchmark in everything}
     if unknown := set(sys.argv[1:]) - known.keys():
         raise SystemExit(f"no benchmark {', '.join(unknown)}; choose from {', '.join(known)}")
+    # pip did this for the peers. A checkout has no bytecode if PYTHONDONTWRITEBYTECODE is set.
+    package = Path(importlib.util.find_spec("launcher").origin).parent
+    for folder in (package, package / "plugins"):
+        compileall.compile_dir(folder, quiet=1)
     print("| What | launch | Beside | Ratio |\n|---|---|---|---|", flush=True)
     for name in sys.argv[1:] or known:
         with tempfile.TemporaryDirectory() as folder:
