@@ -46,6 +46,9 @@ class Annotator:
 
     def __call__(self, rank: RankEvidence, offset: float) -> RankEvidence:
         """`offset` turns this node's clock into the coordinator's."""
+        if rank.error and rank.error.traceback.endswith(f"runpy._Error: {rank.error.message}\n"):
+            no_such_module = rank.error.message
+            rank = dataclasses.replace(rank, start_error=no_such_module, error=None, exit_stack=())
         error, code = rank.error and self.error(rank.error, offset), rank.exit_code
         stack, operations = rank.stack, rank.operations
         # A watchdog or a coordination service ends a rank from C++, and only stderr says why.

@@ -119,10 +119,6 @@ class Rank:
             stack = pytext.dumped_stack(said, crashed=True) or stack
             if not link and self.exit_code > 0:
                 error = pytext.last_traceback(said)
-        start_error = self.start_error
-        if error and error.traceback.endswith(f"runpy._Error: {error.message}\n"):  # a wrong `-m`
-            start_error, error, stack = error.message, None, ()
-            seen = dataclasses.replace(seen, exit_stack=())
         made = [records.load(Operation, call) for call in calls.read(link.memory())] if link else []
         last_in_group = {(call.group, call.members, bool(call.seq)): call for call in made}.values()
         return dataclasses.replace(
@@ -131,7 +127,7 @@ class Rank:
             exit_code=self.exit_code,
             ended_at=self.ended_at,
             out_of_memory=self.out_of_memory,
-            start_error=start_error,
+            start_error=self.start_error,
             error=_timed(error, self.ended_at),
             stack=stack,
             calls=(*(call for call in made[:-16] if call in last_in_group), *made[-16:]),

@@ -67,12 +67,12 @@ def error(exception: BaseException) -> dict[str, Any]:
 
 def chain(exception: BaseException | None) -> list[dict[str, Any]]:
     """That error, the one that was being handled when it was raised, and so on."""
-    found: list[dict[str, Any]] = []
+    found: list[Exception] = []
     while isinstance(exception, Exception) and len(found) < 8:
-        if not isinstance(exception, StopIteration):  # the end of the data is no error
-            found.append(error(exception))
+        found.append(exception)
         exception = exception.__context__
-    return found
+    # The end of the data is no error.
+    return [error(each) for each in found if not isinstance(each, StopIteration)]
 
 
 def _message(exception: BaseException) -> str:

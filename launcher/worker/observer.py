@@ -54,8 +54,10 @@ class Observer:
         self._closed = False
         self._left_at: float | None = None
         self._error: dict[str, Any] | None = None
-        self._handling: list[dict[str, Any]] = []
         self._last_failure: dict[str, Any] | None = None
+        # What was being handled when each of those two was raised.
+        self._behind_error: list[dict[str, Any]] = []
+        self._behind_failure: list[dict[str, Any]] = []
         self._exit: dict[str, Any] = {}
 
     # For plugins.
@@ -78,13 +80,11 @@ class Observer:
 
     def end(self, call: int, error: BaseException | None = None) -> None:
         if error is None or isinstance(error, (TypeError, ValueError)):  # those never left the rank
-            self._last_failure, self._handling = None, []
+            self._last_failure, self._behind_failure = None, []
             self._calls.memory[call] = calls.DONE if error is None else calls.REFUSED
         else:
-            self._last_failure, self._handling = (
-                frames.error(error),
-                frames.chain(error.__context__),
-            )
+            self._behind_failure = frames.chain(error.__context__)
+            self._last_failure = frames.error(error)
             self._calls.memory[call] = calls.FAILED
 
     @staticmethod
@@ -197,13 +197,16 @@ class Observer:
         by_thread: dict[int, Any] = getattr(sys, "_current_exceptions", lambda: {})()
         handled = by_thread.get(self._main_thread)
         handled = handled[1] if isinstance(handled, tuple) else handled
+        handling = (
+            self._behind_error if self._error else self._behind_failure or frames.chain(handled)
+        )
         return {
             "stack": frames.stack(sys._current_frames().get(self._main_thread)),
             "operations": operations,
             "joined": self.joined,
             "left_at": self._left_at,
             "error": self._error,
-            "handling": self._handling or frames.chain(None if self._error else handled),
+            "handling": handling,
             "final": self._closed or self._error is not None,
             "last_failure": self._last_failure,
             **self._exit,
@@ -229,8 +232,8 @@ class Observer:
             self.report()
 
     def _raised(self, exception: BaseException) -> None:
-        self._error, self._handling = frames.error(exception), frames.chain(exception.__context__)
-        self.failed = True
+        self._behind_error = frames.chain(exception.__context__)
+        self.failed, self._error = True, frames.error(exception)
         extra = {"py_callstack": self._error["traceback"], "timestamp": str(int(time.time()))}
         summary = f"{self._error['type']}: {self._error['message']}"
         path = os.path.join(os.environ["LAUNCH_RANK_DIR"], "error.json")
