@@ -55,10 +55,13 @@ def _measured(contender: Callable[[], float]) -> float:
         return contender()
 
 
-def medians(*contenders: Callable[[], float], rounds: int = ROUNDS) -> list[float]:
-    """They take turns, so that a change in the machine's load falls on all alike."""
-    results = [[_measured(contender) for contender in contenders] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*results, strict=True)]
+def in_turns(*contenders: Callable[[], float], rounds: int = ROUNDS) -> list[list[float]]:
+    """By round. They take turns, so that a change in the machine's load falls on all alike."""
+    return [[_measured(contender) for contender in contenders] for _ in range(rounds)]
+
+
+def medians(*contenders: Callable[[], float]) -> list[float]:
+    return [statistics.median(column) for column in zip(*in_turns(*contenders), strict=True)]
 
 
 def faster(what: str, peer: str, ours: float, theirs: float) -> Row:

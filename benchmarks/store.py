@@ -1,11 +1,12 @@
 """Simulated ranks meet through a store: connect, publish a key, wait for all, read a peer's."""
 
 import socket
+import statistics
 import struct
 import sys
 import time
 
-from measure import LAUNCH, Row, medians, running
+from measure import LAUNCH, Row, in_turns, running
 
 from launcher.agent.process import raise_descriptor_limit
 from launcher.store.protocol import MAGIC, Query, encode
@@ -60,15 +61,18 @@ def store() -> list[Row]:
         running(sys.executable, "-c", LIBUV, until="port") as (_, their_line),
     ):
         port, libuv = int(our_line.split()[-1]), int(their_line.split()[-1])
-        small, large, theirs = medians(
+        rounds = in_turns(
             lambda: meet(port, 200), lambda: meet(port, 2048), lambda: meet(libuv, 2048), rounds=81
         )
+    small, large, theirs = map(statistics.median, zip(*rounds, strict=True))
+    # Within each round, because the machine's speed drifts by more than the difference.
+    ratio = statistics.median(peer / own for _, own, peer in rounds)
     return [
         Row(
             "2,048 clients meet through the store",
             f"{large:.3f} s",
             f"torch's libuv server {theirs:.3f} s",
-            f"{theirs / large:.2f}x as fast",
+            f"{ratio:.2f}x as fast",
         ),
         Row(
             "The same, 2,048 clients against 200",
