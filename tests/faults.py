@@ -60,6 +60,7 @@ def step(number):
     if now and culprit:
         go_wrong()
     if now and fault == "all_raise":
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # so that all get to raise, however late
         dist.barrier()
         raise OSError("no data")  # all_raise
     if now and fault == "never_sends":

@@ -14,6 +14,7 @@ from launcher import records
 from launcher.diagnosis import pytext
 from launcher.diagnosis.evidence import Error, Frame, Operation, RankEvidence
 from launcher.diagnosis.verdict import diagnose, has_failed
+from launcher.diagnosis.waits import at_rest
 from launcher.errors import LaunchError
 from launcher.plugins.slurm.hostlist import first_host
 from launcher.plugins.torch import dumps
@@ -72,6 +73,13 @@ def test_a_mismatch_is_in_doubt_while_latecomers_could_tip_it():
     assert after("2", "8") == ((0, 1), False)
     assert after("2", "8", "8") == ((0,), False)
     assert after("2", "8", "8", "8") == ((0,), True)
+
+
+@pytest.mark.parametrize(("reached", "expected"), [(1, True), (2, False)])
+def test_a_rank_whose_call_is_about_to_return_is_not_at_rest(reached, expected):
+    waiting = RankEvidence(0, calls=(Operation("barrier", "0", "0-1", 2, "pending"),))
+    failed = RankEvidence(1, exit_code=1, calls=(Operation("barrier", "0", "0-1", reached),))
+    assert at_rest([waiting, failed]) == expected
 
 
 def test_ranks_that_are_still_unwinding_the_same_error_count():

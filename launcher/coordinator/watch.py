@@ -90,8 +90,7 @@ class Watch:
             assert cause is not None or any(member.lost for member in self.members)
             if cause is None:
                 return verdict.circumstance("node_lost", "a node failed, and was then lost", "", 1)
-            blocked = waits.find_waits(evidence)
-            at_rest = all(r.exit_code is not None or r.error or r.rank in blocked for r in evidence)
+            at_rest = waits.at_rest(evidence)
             if cause.exit_code == 143:
                 at_rest = False  # give the agents time to get the same SIGTERM
             if elapsed >= (

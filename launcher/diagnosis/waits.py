@@ -99,6 +99,12 @@ def find_waits(ranks: Sequence[RankEvidence]) -> dict[int, Wait]:
     return waits
 
 
+def at_rest(ranks: Sequence[RankEvidence]) -> bool:
+    """Whether no rank can get any further. A call that all have reached is about to return."""
+    blocked = {number for number, wait in find_waits(ranks).items() if wait.missing}
+    return all(r.exit_code is not None or r.error or r.rank in blocked for r in ranks)
+
+
 def roots(waits: dict[int, Wait]) -> set[int]:
     """Those whom someone waits for, and who wait for nobody."""
     awaited = set().union(*{wait.missing for wait in waits.values()})
