@@ -57,8 +57,7 @@ class KeySpace:
         return sized(self.values.get(key, expected))
 
     def on_get(self, client: Client, key: bytes) -> bytes:
-        value = self.values.get(key, b"")
-        return INT64.pack(len(value)) + value
+        return sized(self.values.get(key, b""))
 
     def _add(self, client: Client, key: bytes, amount: int) -> int:
         total = add_to(self.values.get(key), amount)
