@@ -10,8 +10,8 @@ from launcher import calling, embedded
 from launcher.config import values
 from launcher.config.interpolate import escape
 from launcher.errors import LaunchError
+from launcher.planning.explain import Explainer
 from launcher.planning.model import Plan
-from launcher.planning.prepare import preview
 from launcher.registry import installed
 from launcher.runs import render
 from launcher.runs.report import Report
@@ -88,7 +88,8 @@ def plan(
     kwargs: Mapping[str, Any] | None = None,
 ) -> Plan:
     """What `run` would start, given the same arguments."""
-    return preview(_job(function_or_command, args, kwargs, overrides, recipe)[0], installed())
+    job, _ = _job(function_or_command, args, kwargs, overrides, recipe)
+    return Explainer(installed()).plan(job)
 
 
 def run(

@@ -16,6 +16,16 @@ from launcher.errors import LaunchError
 from launcher.runs.directory import RunDir
 from launcher.runs.report import Report
 
+# What a function may be using, and the names in its code that suggest so.
+_SIGNS = {
+    "os.environ.update": {"environ", "update"},
+    "os.putenv": {"putenv"},
+    "os.chdir": {"chdir"},
+    "sys.path": {"sys", "path"},
+    "logging.config.dictConfig": {"dictConfig"},
+    "exec": {"exec"},
+}
+
 
 @dataclass(frozen=True)
 class Packed:
@@ -29,10 +39,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.modules: dict[str, None] = {}
+        self.code: list[types.CodeType] = []
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
         if isinstance(value, types.CodeType):
+            self.code.append(value)
             # Some versions of cloudpickle blank the file's name, and a verdict needs it.
             rebuild, parts = self.dispatch_table[types.CodeType](value)
             blank = "<dynamic-code>"
@@ -52,6 +64,22 @@ def _imports(code: types.CodeType, leading: bool) -> Iterator[str]:
             ("CALL", "STORE_SUBSCR", "STORE_ATTR", "POP_JUMP")
         ):
             return
+
+
+def _outline(functions: list[types.CodeType], envs: dict[int, dict[str, str]]) -> str:
+    """A function that is never called, and does all that the pickled ones might do before a late
+    import. Warm start reads the script, and cannot read a pickle."""
+    names = {name for code in functions for name in code.co_names}
+    constants = [value for code in functions for value in code.co_consts]
+    variables = {name for env in envs.values() for name in env}
+    if "environ" in names:
+        variables |= {c for c in constants if isinstance(c, str) and re.fullmatch(r"[A-Z_\d]+", c)}
+    imported = {name for code in functions for name in _imports(code, leading=False)}
+    lines = ["import logging, os, sys", repr(" ".join(sorted(names)))]
+    lines += [f"import {name}" for name in sorted(imported) if name]
+    lines += [f"os.environ[{name!r}] = ''" for name in sorted(variables)]
+    lines += [use for use, signs in _SIGNS.items() if names >= signs]
+    return "\n    ".join(["def outline():", *lines])
 
 
 def pack(call: dict[str, Any]) -> Packed:
@@ -74,10 +102,8 @@ def pack(call: dict[str, Any]) -> Packed:
         for name in names
         if all(part.isidentifier() for part in name.split(".")) and "cloudpickle" not in name
     ]
-    variables = [c for c in code.co_consts if isinstance(c, str) and re.fullmatch("[A-Z_]+", c)]
-    lines.append(f"# The function names: {' '.join(code.co_names)}")
-    lines += [f"# It may set {name} = ..." for name in variables]
-    lines.append(f"__import__('_launch_worker.call').call.main(__file__, {cloudpickle.__file__!r})")
+    lines.append(_outline(pickler.code, call.get("envs", {})))
+    lines.append(f"from _launch_worker.call import main\nmain(__file__, {cloudpickle.__file__!r})")
     modules = frozenset(name.partition(".")[0] for name in (*names, *_imports(code, leading=False)))
     return Packed(
         {"main.py": "\n".join(lines).encode() + b"\n", "call.pkl": buffer.getvalue()}, modules

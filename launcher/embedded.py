@@ -76,7 +76,7 @@ class Running:
             Path(self.run.path, "call").mkdir(exist_ok=True)
             write_file(self.run.path / "call" / name, data, private=True)
         submission = attend.submit(self.job, installed(), [])
-        console = Console(_python_sink("stdout"), _python_sink("stderr"), False, False)
+        console = Console(_python_sink("stdout"), _python_sink("stderr"), shared=False)
         follower = Follower(self.run, console, job.config.logs, submission.node, True, prefixes)
         self.attendant = attend.Attendant(self.run, submission, follower if show else None)
 

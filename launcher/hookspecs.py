@@ -7,7 +7,7 @@ The built-in backends, accelerators, frameworks and stores are written the same 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -19,6 +19,7 @@ from launcher.config.schema import Config, option
 from launcher.config.values import Duration, Limit, Positive, SignalName, Words, join_endpoint
 from launcher.diagnosis.evidence import Frame, Operation, RankEvidence
 from launcher.errors import LaunchError
+from launcher.planning.command import ask_ranks_python
 from launcher.planning.model import Device, Inventory, Node, Slot
 from launcher.submission import Interruption, Job, Placement, Status, Submission
 
@@ -29,8 +30,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Accelerator", "Backend", "Config", "Device", "Duration", "Finding", "Frame", "Framework",
     "Interruption", "Inventory", "Job", "LaunchError", "Limit", "Node", "Operation", "Placement",
-    "Positive", "Provider", "RankEvidence", "SignalName", "Slot", "Status", "StoreType",
-    "Submission", "Words", "hookimpl", "join_endpoint", "option",
+    "Positive", "Preload", "Provider", "RankEvidence", "SignalName", "Slot", "Status",
+    "StoreType", "Submission", "Words", "hookimpl", "join_endpoint", "option",
 ]  # fmt: skip
 
 hookimpl = pluggy.HookimplMarker("launch")
@@ -46,6 +47,11 @@ def launch_providers() -> Iterable[Provider]:
 @hookspec
 def launch_recipes() -> Path | None:
     """A folder of YAML files, each of which becomes a `+recipe=NAME`."""
+
+
+@hookspec
+def launch_preload() -> Preload | None:
+    """Packages that warm start may import once, for all the ranks of a node."""
 
 
 @hookspec
@@ -68,6 +74,19 @@ class Finding:
 
     text: str
     fix: str | None = None
+
+
+@dataclass(frozen=True)
+class Preload:
+    """A plugin's word for installed packages, by the names that they are imported by."""
+
+    packages: Sequence[str] = ()
+    """Importing one of these and then forking gives each rank what its own import would have."""
+    bystanders: Sequence[str] = ()
+    """Each rank must import these itself, but they change nothing that another import reads. So
+    warm start looks past them, instead of stopping."""
+    observer: Path | None = None
+    """A file with `install(observer)` for the template, to fill in `observer.after_fork`."""
 
 
 @dataclass(frozen=True)
@@ -146,11 +165,21 @@ class Framework(Provider):
     group = "framework"
     late_imports: ClassVar[Mapping[str, str]] = {}
     """Modules that the framework imports on first use, each with a pattern: warm start preloads
-    the module if the script's source matches."""
+    the module if the program's source matches, and nothing in it could change what that reads."""
 
     def adapt(self, config: Config) -> Config:
         """Adjust the config to what is installed for `job.python`, before it is checked."""
         return config
+
+    def installed_version(self, config: Config) -> str | None:
+        """The version of the package with this framework's name, as the ranks' Python reports it.
+        None if it has none, or if the command does not show which Python that is."""
+        installed = ask_ranks_python(config.job, self.name)
+        return installed.version if installed else None
+
+    def cautions(self, config: Config) -> Iterable[str]:
+        """What cannot work in this job: a line each for the console and for `launch plan`."""
+        return ()
 
     def detect(self, modules: frozenset[str]) -> bool:
         """Whether `framework=auto` uses this, given the top-level modules the script imports."""

@@ -13,7 +13,7 @@ from launcher import hookspecs
 from launcher.config import schema
 from launcher.config.schema import GROUPS, Config
 from launcher.errors import LaunchError, suggest
-from launcher.hookspecs import Accelerator, Backend, Framework, Provider, StoreType
+from launcher.hookspecs import Accelerator, Backend, Framework, Preload, Provider, StoreType
 
 _AUTO = ("accelerator", "framework")
 
@@ -25,6 +25,7 @@ class Registry:
         self.providers: dict[str, dict[str, Provider]] = {group: {} for group in GROUPS}
         self.broken: dict[str, str] = {}
         self._recipe_dirs: list[Path] = []
+        self._preloads: list[Preload] = []
 
     def load(self, entry: importlib.metadata.EntryPoint) -> None:
         """Take all of a plugin or none of it, so a broken one breaks only the jobs that ask."""
@@ -32,11 +33,15 @@ class Registry:
             self.manager.register(entry.load(), entry.name)
             provided = list(self._call("launch_providers", entry.name) or ())
             folder = self._call("launch_recipes", entry.name)
+            preload = self._call("launch_preload", entry.name)
+            if preload is not None and not isinstance(preload, Preload):
+                raise TypeError("launch_preload must return a Preload")
             for provider in provided:
                 provider.options()
                 if provider.name in self.providers[provider.group]:
                     raise ValueError(f"another plugin provides {provider.group}={provider.name}")
             self._recipe_dirs += [Path(folder)] if folder else []
+            self._preloads += [preload] if preload else []
         except (Exception, SystemExit) as error:
             self.broken[entry.name] = f"{type(error).__name__}: {error}"
             plugin = self.manager.get_plugin(entry.name)
@@ -89,6 +94,9 @@ class Registry:
 
     def recipe_dirs(self) -> list[Path]:
         return self._recipe_dirs
+
+    def preloads(self) -> list[Preload]:
+        return self._preloads
 
     def surroundings(self, given: frozenset[str]) -> dict[str, Any]:
         return self.manager.hook.launch_surroundings(environ=os.environ, given=given) or {}

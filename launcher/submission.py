@@ -20,6 +20,10 @@ class Job:
     frameworks: tuple[str, ...] = ()
     secret: str = field(default="", repr=False)
     code: dict[str, str] = field(default_factory=dict)
+    shebang: tuple[str, ...] = ()
+    """If the command is itself a Python script: its interpreter, any flags, and its path."""
+    terminal: tuple[int, ...] = ()
+    """The streams, 1 and 2, that the console shows on a terminal of this machine."""
 
     @property
     def agent_command(self) -> list[str]:

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from harness import Launcher, Network, wait_until
+from harness import LIBRARY, Launcher, Network, wait_until
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -16,13 +16,18 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_AFFECT_A_JOB = (
+    "PET_", "SLURM_", "OMP_", "PYTHON_EXEC", "CUDA_VISIBLE", "VIRTUAL_ENV", "CONDA_", "LAUNCH_DEBUG",
+)  # fmt: skip
+
 
 @pytest.fixture(autouse=True)
-def _own_folder(tmp_path, monkeypatch):
+def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     for name in list(os.environ):
-        if name.startswith(("PET_", "SLURM_", "OMP_", "PYTHON_EXEC", "CUDA_VISIBLE")):
+        if name.startswith(_AFFECT_A_JOB):
             monkeypatch.delenv(name)
 
 
@@ -37,6 +42,26 @@ def launch(tmp_path, monkeypatch):
         wait_until(lambda: not launcher.processes(), "every process to end", timeout=20)
     finally:
         launcher.clean_up()
+
+
+@pytest.fixture
+def both(launch):
+    """Run a job warm and cold. Unless `same` is false, their logs must be equal."""
+
+    def run(*words, code=0, ranks=2, env=None, same=True):
+        env = {"PYTHONPATH": str(launch.folder / LIBRARY)} | (env or {})
+        warm, cold = (
+            launch(f"job.warm_start={how}", "run.id=same", *words, ranks=ranks, env=env, code=code)
+            for how in ("true", "false")
+        )
+        warm.started = warm.events("ranks_started")[0]
+        assert warm.started["warm"] and not cold.events("ranks_started")[0]["warm"]
+        for rank in range(ranks if same else 0):
+            for name in ("stdout.log", "stderr.log"):
+                assert warm.log(rank, name) == cold.log(rank, name)
+        return warm, cold
+
+    return run
 
 
 @pytest.fixture

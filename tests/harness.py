@@ -10,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,9 @@ import psutil
 BIN = Path(sys.executable).parent
 LAUNCH = str(BIN / "launch")
 ROOT = Path(__file__).parent.parent
+LIBRARY = "lib/site-packages"
+"""What a test writes here counts as installed."""
+TORCH_RELEASE = tuple(map(int, metadata.version("torch").split(".")[:2]))
 
 
 def wait_until(condition, what="a condition", timeout=90):

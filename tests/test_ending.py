@@ -99,8 +99,43 @@ def test_when_both_are_killed_the_ranks_die_and_status_says_so(launch):
 
 
 def test_strays_are_removed_after_a_success_too(launch):
-    run = launch("--", "bash", "-c", "exec > >(tee copy); setsid -f sleep 600; echo done")
+    script = "exec > >(tee copy); setsid -f sleep 600; echo done"
+    run = launch("timeouts.shutdown=1", "--", "bash", "-c", script)
     assert not launch.processes() and run.log() == "done\n"
+    assert "timeouts.shutdown (1 s) cut short" in run.report["notes"][0]
+
+
+def test_an_upload_that_a_finished_rank_left_running_is_waited_for(launch):
+    script = "(until [ -e go ]; do sleep .05; done; echo uploaded) &"
+    run = launch.start("timeouts.shutdown=1h", "--", "sh", "-c", script)
+    run.until("waiting up to timeouts.shutdown (3600 s)")
+    Path("go").touch()
+    assert run.wait(0).log() == "uploaded\n"
+
+
+def test_ctrl_c_does_not_wait_for_it(launch):
+    run = launch.start("timeouts.shutdown=1h", "--", "sh", "-c", "sleep 600 &")
+    run.until("waiting up to").send(signal.SIGINT)
+    assert run.wait().report["ranks"][0]["exit_code"] == 0 and not launch.processes()
+
+
+RAISES_THEN_SAVES = """
+import atexit, os, time
+@atexit.register
+def save():
+    while not os.path.exists("go"): time.sleep(0.01)
+    print("saved")
+raise ValueError("no")
+"""
+
+
+def test_a_rank_that_raised_gets_the_grace_for_its_exit_handlers(launch):
+    launch.write("t.py", RAISES_THEN_SAVES)
+    cut_short = launch("timeouts.shutdown=1", "--", "t.py", code=1)
+    assert cut_short.blame == ("exception", [0]) and "cut short" in cut_short.err
+    run = launch.start("timeouts.shutdown=1h", "--", "t.py").until("exit handlers of rank 0")
+    Path("go").touch()
+    assert run.wait(1).log() == "saved\n" and run.blame == ("exception", [0])
 
 
 def test_one_failure_ends_the_others_with_its_exit_code(launch):
@@ -178,65 +213,6 @@ def test_one_node_listens_on_loopback_only(launch):
     ]
     assert not [m.path for m in run.agent().memory_maps() if "torch" in m.path or "yaml" in m.path]
     run.send(signal.SIGTERM)
-
-
-def test_restarts_get_a_fresh_store_and_folder(launch):
-    launch.write(
-        "t.py",
-        """
-        import os
-        from launcher.store import connect
-        store = connect()
-        print(store.add(os.environ["RANK"], 1), os.environ["LAUNCH_RUN_ID"])
-        store.wait(["0", "1"])
-        exit(os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] != "2")
-        """,
-    )
-    for store in ("tcp", "file"):
-        run = launch("restart.max=5", f"store={store}", "run.id=me", "--", "t.py", ranks=2)
-        assert run.report["attempts"] == 3 and {run.log(1, attempt=n) for n in range(3)} == {
-            "1 me\n"
-        }
-        assert "restart 2 of 5" in run.err and not list(run.dir.glob("store*"))
-
-
-@pytest.mark.parametrize(
-    ("words", "source", "attempts", "note"),
-    [
-        ("restart.max=4", "exit(3)", 5, "all 4 restarts"),
-        ("restart.max=4 restart.exit_codes=[4]", "exit(3)", 1, "restart.exit_codes"),
-        ("restart.max=4 restart.kinds=[signal,hang]", "exit(3)", 1, "restart.kinds"),
-        ("restart.max=9", "import absent", 3, "in the same way"),
-    ],
-)
-def test_restarts_have_limits(launch, words, source, attempts, note):
-    run = launch(*words.split(), "--", launch.write("t.py", source), ranks=2, code=None)
-    assert run.report["attempts"] == attempts and note in run.report["notes"][0]
-
-
-def test_restarts_leak_nothing(launch):
-    launch.write(
-        "t.py",
-        "import os, time\nn = int(os.environ['LAUNCH_ATTEMPT'])\nprint('at', n, '.')\nwhile n in (2, 20) and not os.path.exists(str(n)): time.sleep(.01)\nexit(n < 20)",
-    )
-    run, counts = launch.start("restart.max=20", "--", "t.py"), []
-    for attempt in (2, 20):
-        run.until(f"at {attempt} .")
-        counts.append(
-            [
-                process.num_fds()
-                for process in sorted(launch.processes(), key=lambda p: p.create_time())
-            ]
-        )
-        Path(str(attempt)).touch()
-    assert len(counts[0]) == len(counts[1]) and sum(counts[1]) <= sum(counts[0]) + 4
-    run.wait(0)
-
-
-def test_killed_at_random_it_ends_with_the_same_weights(launch):
-    disturbed, calm = (launch("+recipe=elastic", f"job.args.kill={chance}") for chance in (0.15, 0))
-    assert disturbed.report["attempts"] > 1 == calm.report["attempts"]
-    assert disturbed.out.splitlines()[-1] == calm.out.splitlines()[-1]
 
 
 CHAOS = """

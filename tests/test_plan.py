@@ -179,8 +179,14 @@ def test_one_recorder_config_serves_nccl_and_hccl():
 
 
 def test_an_untested_torch_hosts_its_own_store():
-    old = plan("framework.version=2.5.1")
-    assert old.store == "native" and old.ranks[0].env["TORCH_NCCL_TRACE_BUFFER_SIZE"] == "2000"
+    assert plan("framework.version=2.4.1").store == plan("framework.version=9.0").store == "native"
+
+
+def test_an_old_torch_gets_the_recorders_old_variables():
+    old, new = (plan(f"framework.version={version}") for version in ("2.5.1", "2.14.1"))
+    assert old.store == new.store == "tcp"
+    assert old.ranks[0].env["TORCH_NCCL_TRACE_BUFFER_SIZE"] == "2000"
+    assert "TORCH_NCCL_TRACE_BUFFER_SIZE" not in new.ranks[0].env
 
 
 @pytest.mark.parametrize("generation", sorted({row["generation"] for row in BOUNDS}))

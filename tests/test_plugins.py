@@ -118,12 +118,14 @@ def imports(path):
             yield node.module
 
 
+TORCH_FILES_IN_RANKS = ("captured", "collectives", "meeting", "recorder", "versions")
+
+
 def test_imports_go_one_way():
     in_ranks = [
         "launcher/worker/**/*.py",
         "plugins/*/observer.py",
-        "plugins/torch/collectives.py",
-        "plugins/torch/recorder.py",
+        *(f"plugins/torch/{name}.py" for name in TORCH_FILES_IN_RANKS),
     ]
     rules = [
         *(
@@ -169,7 +171,7 @@ def test_what_is_never_loaded(code, absent):
 def test_a_wheel_runs_its_recipes_with_neither_torch_nor_jax(launch):
     for name in ("launcher", "conf", "plugins", "recipes", "examples"):
         shutil.copytree(ROOT / name, f"source/{name}", symlinks=True)
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, "source")
     subprocess.run([*PIP, "--target", "site", "./source"], check=True, capture_output=True)
     shutil.rmtree("source")
@@ -178,6 +180,7 @@ def test_a_wheel_runs_its_recipes_with_neither_torch_nor_jax(launch):
         "rank_launcher",
         "bin",
     }
+    assert Path("site/rank_launcher-boot.pth").exists()
     for name in ("torch", "jax"):
         launch.write(f"site/{name}.py", "raise ImportError")
     env = {"PYTHONPATH": os.path.abspath("site")}

@@ -3,6 +3,7 @@ import ctypes
 import random
 import socket
 import struct
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
-from harness import free_port
+from harness import TORCH_RELEASE, free_port
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -89,6 +90,10 @@ def test_conformance(kind, request):
         )
 
 
+def test_this_torch_gets_our_store(launch):
+    assert launch.plan("--", launch.write("t.py", "import torch"))["store"] == "tcp"
+
+
 def test_our_file_store_and_torchs_share_a_file():
     theirs, ours = dist.FileStore("kv", -1), store.FileStore("kv")
     theirs.set("a", "1")
@@ -112,6 +117,8 @@ def test_every_query_gets_the_answer_that_torchs_server_gives(our_server, seed):
                 ("queue_push", f"q{key}", value), ("queue_pop", f"q{key}", patient), ("queue_len", f"q{key}"),
             ]
         )  # fmt: skip
+        if not hasattr(oracle, name):  # older clients have fewer queries
+            continue
         if (
             name in ("get", "wait", "multi_get")
             and not patient
@@ -127,9 +134,11 @@ def test_every_query_gets_the_answer_that_torchs_server_gives(our_server, seed):
                 answers.append(type(error))
         assert answers[0] == answers[1], (name, args)
         used.add(name)
-    assert len(used) == 16 and len(Query) == 19  # with VALIDATE, PING and CANCEL_WAIT
+    assert len(used) >= (16 if TORCH_RELEASE >= (2, 13) else 11)
+    assert len(Query) == 19  # with VALIDATE, PING and CANCEL_WAIT
 
 
+@pytest.mark.skipif(not hasattr(dist.TCPStore, "barrier"), reason="this torch has no such query")
 def test_a_barrier_releases_everyone(our_server):
     with ThreadPoolExecutor(4) as pool:
         assert (
@@ -298,6 +307,28 @@ def test_scripts_that_bring_their_own_port_store_or_rpc(launch):
         f"os.environ['MASTER_PORT'] = '{free_port()}'\ndist.init_process_group('gloo')\n{SUM}",
     )
     assert launch("--", "t.py", ranks=2).log(1) == "sum 2\n" * 6
+
+
+@pytest.mark.parametrize("kind", ["tcp", "native", "file"])
+def test_a_group_can_be_made_again(launch, kind):
+    """Rank 0 comes last, so the others look for its address before it has written the new one."""
+    launch.write(
+        "t.py",
+        "import os, time, torch, torch.distributed as dist\nfor phase in range(3):\n"
+        "    if os.environ['RANK'] == '0': time.sleep(0.5)\n"
+        f"    dist.init_process_group('gloo')\n    {SUM}    dist.barrier(dist.new_group())\n"
+        "    dist.destroy_process_group()",
+    )
+    assert launch(f"store={kind}", "--", "t.py", ranks=3).log(2) == "sum 3\n" * 3
+
+
+def test_so_can_the_next_program_of_a_shell_script(launch):
+    launch.write(
+        "t.py",
+        f"import torch, torch.distributed as dist\ndist.init_process_group('gloo')\n{SUM}dist.destroy_process_group()",
+    )
+    launch.write("go.sh", f"#!/bin/sh -e\n{sys.executable} t.py\n{sys.executable} t.py")
+    assert launch("--", "./go.sh", ranks=2).log(1) == "sum 2\n" * 2
 
 
 def test_stores_that_cannot_work_are_refused(launch):

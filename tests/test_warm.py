@@ -7,27 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-
-LIBRARY = "lib/site-packages"
-
-
-@pytest.fixture
-def both(launch):
-    def run(*words, code=0, ranks=2, env=None, same=True):
-        env = {"PYTHONPATH": str(launch.folder / LIBRARY)} | (env or {})
-        warm, cold = (
-            launch(f"job.warm_start={how}", "run.id=same", *words, ranks=ranks, env=env, code=code)
-            for how in ("true", "false")
-        )
-        (warm.started,) = warm.events("ranks_started")
-        assert warm.started["warm"] and not cold.events("ranks_started")[0]["warm"]
-        for rank in range(ranks if same else 0):
-            for name in ("stdout.log", "stderr.log"):
-                assert warm.log(rank, name) == cold.log(rank, name)
-        return warm, cold
-
-    return run
-
+from harness import LIBRARY, wait_until
 
 SELF_PORTRAIT = """
 import atexit, gc, inspect, os, signal, sys, threading, time, resource
@@ -57,7 +37,7 @@ def test_a_rank_cannot_tell(launch, both, command):
     )
     for name in ("main", "__main__"):
         launch.write(f"app/{name}.py", SELF_PORTRAIT)
-    warm, _ = both("job.args.n=${rank}", "--", *command, "a b")
+    warm, _ = both("job.preload=[heavy]", "job.args.n=${rank}", "--", *command, "a b")
     assert "import heavy" in warm.started["preloaded"]
     assert (
         warm.log(1).endswith("late thread\nexit handler\nbye\n")
@@ -80,7 +60,7 @@ def test_a_rank_cannot_tell(launch, both, command):
 def test_failures_look_the_same(launch, both, source, code):
     launch.write(f"{LIBRARY}/broken.py", "print('once')\nraise ImportError('no')")
     launch.write("t.py", f"import json\n{source}\n")
-    warm, cold = both("--", "t.py", ranks=1, code=code)
+    warm, cold = both("job.preload=[broken]", "--", "t.py", ranks=1, code=code)
     assert warm.cause == cold.cause
 
 
@@ -109,25 +89,9 @@ def test_what_is_left_at_exit_is_finalised_though_a_library_refers_to_it(launch,
     launch.write("t.py", f"{head}path = os.environ['LAUNCH_RANK_DIR'] + '/out'\n{ending}")
     warm, cold = (
         {path.name: path.stat().st_size for path in (run.dir / "attempt_0/0").iterdir()}
-        for run in both("--", "t.py", ranks=1)
+        for run in both("job.preload=[lib,late]", "--", "t.py", ranks=1)
     )
     assert warm == cold and (any(warm.values()) or "daemon" in ending)
-
-
-def test_a_collective_that_nobody_awaited_is_finished_at_exit(launch):
-    launch.write(
-        "t.py",
-        """
-        import os, torch, torch.distributed as dist
-        dist.init_process_group("gloo")
-        total = torch.ones(1_000_000)
-        work = dist.all_reduce(total, async_op=True)
-        if dist.get_rank() == 1:
-            work.wait()
-            print(total[0].item())
-        """,
-    )
-    assert launch("--", "t.py", ranks=2).log(1) == "2.0\n"
 
 
 def test_libraries_load_once_and_the_users_modules_in_every_rank(launch, both):
@@ -137,83 +101,137 @@ def test_libraries_load_once_and_the_users_modules_in_every_rank(launch, both):
         "pkg/model.py", "import heavy, time\nclass Net: pass\nLOADED = time.monotonic_ns()"
     )
     launch.write("t.py", "import pkg\nprint(pkg.model.heavy.LOADED, pkg.model.LOADED)")
-    warm, _ = both("--", "t.py", same=False)
+    warm, _ = both("job.preload=[heavy]", "--", "t.py", same=False)
     (library0, own0), (library1, own1) = (warm.log(rank).split() for rank in range(2))
     assert library0 == library1 and own0 != own1
 
 
-def test_preloading_stops_where_the_script_could_affect_an_import(launch, both):
-    launch.write(f"{LIBRARY}/reads.py", "import os; MODE = os.environ.get('MODE')")
-    launch.write("setup_env.py", "import os\nos.environ['MODE'] = 'fast'")
-    launch.write("t.py", "import json\nimport setup_env\nimport reads\nprint(reads.MODE)")
-    warm, _ = both("--", "t.py")
-    assert warm.log() == "fast\n" and "setup_env.py:2" in warm.started["stopped"]
+@pytest.mark.parametrize(
+    ("library", "use"),
+    [
+        ("X = random.uniform(0, 1)", "open(f'drew {lib.X}', 'x')"),
+        ("X = os.getpid()", "print(lib.X == os.getpid())"),
+        ("X = sys.argv[1:]", "print(lib.X)"),
+        ("X = ctypes.c_char_p; c = ctypes.CDLL(None); c.getenv.restype = X", "print(lib.c.getenv(b'RANK'))"),
+        ("X = tempfile.TemporaryDirectory()", "os.mkdir(lib.X.name + '/mine')"),
+    ],
+    ids=lambda value: value[:20],
+)  # fmt: skip
+def test_a_package_that_nobody_vouches_for_is_left_to_each_rank(launch, both, library, use):
+    launch.write(f"{LIBRARY}/lib.py", f"import ctypes, os, random, sys, tempfile\n{library}")
+    launch.write("t.py", f"import os, decimal\nimport lib\nimport fractions\n{use}")
+    warm, _ = both("job.args.n=${rank}", "--", "t.py")
+    assert warm.started["preloaded"] == ["import os", "import decimal"]
+    assert warm.started["stopped"].startswith("t.py:2 imports lib, which nobody vouches for")
+
+
+def test_so_a_restart_sees_the_files_that_it_reads(launch):
+    launch.write(f"{LIBRARY}/mine.py", "STEP = open('checkpoint').read()")
+    launch.write("checkpoint", "0")
+    launch.write(
+        "t.py",
+        "import mine, pathlib\nprint(mine.STEP)\npathlib.Path('checkpoint').write_text('100')\nexit(mine.STEP == '0')",
+    )
+    run = launch("restart.max=1", "--", "t.py", env={"PYTHONPATH": LIBRARY})
+    assert run.log(attempt=1) == "100\n" and run.events("ranks_started")[1]["warm"]
 
 
 @pytest.mark.parametrize(
     ("library", "use", "why"),
     [
-        ("X = os.environ.get('LOCAL_RANK')", "print(lib.X)", "reads LOCAL_RANK"),
-        ("X = 'WORLD_SIZE' in os.environ", "print(lib.X)", "reads WORLD_SIZE"),
-        ("X = sys.argv[1:]", "print(lib.X)", "reads sys.argv"),
-        ("X = os.getpid()", "print(lib.X == os.getpid())", "process id"),
-        (
-            "import tempfile; X = tempfile.TemporaryDirectory()",
-            "os.mkdir(lib.X.name + '/mine')",
-            "when it is imported",
-        ),
-        (
-            "from concurrent.futures import *; X = ThreadPoolExecutor(1); X.submit(int).result()",
-            "print(lib.X.submit(int).result(30))",
-            "starts a thread",
-        ),
-        (
-            "import ctypes; c = ctypes.CDLL(None); c.pthread_create(ctypes.byref(ctypes.c_ulong()), None, c.pause, None)",
-            "print(len(os.listdir('/proc/self/task')))",
-            "leaves a thread",
-        ),
+        ("X = os.environ.get('LOCAL_RANK')", "print(lib.X)", "lib reads LOCAL_RANK"),
+        ("X = 'WORLD_SIZE' in os.environ", "print(lib.X)", "lib reads WORLD_SIZE"),
+        ("X = {k: v for k, v in os.environ.items() if k[:4] == 'LIB_'}", "print(lib.X)", "lib reads LIB_SEED"),
+        ("os.getenv('RANK'); raise ImportError('in each rank')", "", "lib reads RANK"),
+        ("from concurrent.futures import *; X = ThreadPoolExecutor(1); X.submit(int).result()", "print(lib.X.submit(int).result(30))", "leaves a thread"),
+        ("import ctypes; c = ctypes.CDLL(None); c.pthread_create(ctypes.byref(ctypes.c_ulong()), None, c.pause, None)", "print(len(os.listdir('/proc/self/task')))", "leaves a thread"),
         ("X = open('/dev/zero', 'rb')", "print(lib.X.tell())", "keeps /dev/zero open"),
-        ("import random; random.seed(3)", "print(lib.random.random())", "random generator"),
-        ("open('imported', 'a').write('x')", "", "writes a file"),
-        ("import mine", "print(lib.mine.X)", "mine.py is the user's own"),
+        ("import mine", "print(lib.mine.X)", "lib imports your mine.py"),
+        ("import optional", "print(lib.optional.X)", "lib imports optional, which nobody vouches for"),
     ],
     ids=lambda value: value[:20],
-)
-def test_an_unsafe_import_is_left_to_each_rank(launch, both, library, use, why):
+)  # fmt: skip
+def test_a_vouched_package_that_turns_out_unsafe_is_caught(launch, both, library, use, why):
     launch.write(f"{LIBRARY}/lib.py", f"import os, sys\nprint('loading')\n{library}")
-    launch.write("mine.py", "import os; X = os.environ.copy()['RANK']")
-    launch.write("t.py", f"import os, decimal\nimport lib\n{use}")
-    warm, _ = both("job.args.n=${rank}", "--", "t.py")
-    assert why in warm.started["stopped"] and "import decimal" in warm.started["preloaded"]
-    assert not Path("imported").exists() or Path("imported").read_text() == "xxxx"
-
-
-def test_ranks_and_restarts_draw_their_own_random_numbers(launch):
-    launch.write(f"{LIBRARY}/lib.py", "import numpy; G = numpy.random.default_rng()")
+    for name in ("mine.py", f"{LIBRARY}/optional.py"):
+        launch.write(name, "import os; X = os.environ.copy()['RANK']")
     launch.write(
-        "t.py",
+        "t.py", f"import os, decimal\ntry: import lib\nexcept ImportError as e: print(e)\n{use}"
+    )
+    warm, _ = both("job.preload=[lib]", "job.env.LIB_SEED=${rank}", "--", "t.py")
+    assert why in warm.started["stopped"] and "import decimal" in warm.started["preloaded"]
+
+
+def test_an_import_sees_the_same_program_and_gives_the_same_warnings(launch, both):
+    launch.write(
+        f"{LIBRARY}/lib.py",
         """
-        import os, random, numpy.random, torch, torch.distributed as dist
-        import lib
-        dist.init_process_group("gloo")
-        print(random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.float64).item(), lib.G.random())
-        dist.barrier()
-        raise SystemExit(os.environ["LAUNCH_ATTEMPT"] == "0")
+        import os, sys, warnings
+        X = getattr(sys.modules["__main__"], "__file__", None), sys.argv[0], sys.path, os.getcwd()
+        warnings.warn("old", DeprecationWarning, stacklevel=2)
         """,
     )
-    run = launch("restart.max=1", "--", "t.py", ranks=2, env={"PYTHONPATH": LIBRARY})
-    assert "import torch" in run.events("ranks_started")[1]["preloaded"]
-    assert (
-        len(
-            {
-                n
-                for rank in (0, 1)
-                for attempt in (0, 1)
-                for n in run.log(rank, attempt=attempt).split()
-            }
-        )
-        == 16
+    launch.write("t.py", "import json\nimport lib\nprint(lib.X)")
+    for command in (["t.py"], ["-m", "t"]):
+        warm, _ = both("job.preload=[lib]", "--", *command)
+        assert "import lib" in warm.started["preloaded"]
+        assert "t.py:2: DeprecationWarning: old" in warm.log(1, "stderr.log")
+
+
+HANGS = "import os, time\nprint('locking')\nwhile not os.path.exists('go'): time.sleep(0.01)"
+
+
+def test_an_import_that_hangs_gets_the_same_verdict(launch):
+    launch.write(f"{LIBRARY}/lib.py", HANGS)
+    launch.write("t.py", "import json\nimport lib")
+    for how in ("true", "false"):
+        words = f"job.warm_start={how}", "job.preload=[lib]", "timeouts.silence=3", "--", "t.py"
+        run = launch(*words, ranks=2, env={"PYTHONPATH": LIBRARY}, code=1)
+        assert run.blame == ("hang", [0, 1]) and run.cause["location"]["line"] == 2
+        assert "lib.py" in run.cause["stacks"][0]["text"] and run.log(1) == "locking\n"
+
+
+def test_a_slow_import_shows_its_output_and_its_stack_and_goes_on(launch):
+    launch.write(f"{LIBRARY}/lib.py", HANGS)
+    launch.write("t.py", "import json\nimport lib\nprint('in')")
+    run = launch.start("job.preload=[lib]", "--", "t.py", ranks=2, env={"PYTHONPATH": LIBRARY})
+    wait_until(run.log)
+    assert "t.py:2" in launch.cli("dump", run.dir).out
+    Path("go").touch()
+    assert run.wait(0).log(1) == "locking\nin\n"
+    assert "import lib" in run.events("ranks_started")[0]["preloaded"]
+
+
+def test_a_plugin_vouches_and_renews(launch):
+    launch.write(f"{LIBRARY}/dice.py", "import random; ROLL = random.random()")
+    launch.write(f"{LIBRARY}/tracker.py", "import os; PID = os.getpid()")
+    launch.write(
+        f"{LIBRARY}/vouch.py",
+        """
+        from pathlib import Path
+        from launcher.hookspecs import Preload, hookimpl
+
+        @hookimpl
+        def launch_preload():
+            return Preload(["dice"], ["tracker"], Path(__file__).with_name("renew.py"))
+        """,
     )
+    launch.write(
+        f"{LIBRARY}/renew.py",
+        """
+        import random, sys
+        def install(observer):
+            observer.after_fork.append(lambda: setattr(sys.modules["dice"], "ROLL", random.random()))
+        """,
+    )
+    launch.write(f"{LIBRARY}/vouch-1.dist-info/METADATA", "Name: vouch\nVersion: 1")
+    launch.write(f"{LIBRARY}/vouch-1.dist-info/entry_points.txt", "[launch.plugins]\nvouch = vouch")
+    launch.write(
+        "t.py", "import os, tracker, dice\nassert tracker.PID == os.getpid()\nprint(dice.ROLL)"
+    )
+    run = launch("--", "t.py", ranks=2, env={"PYTHONPATH": str(launch.folder / LIBRARY)})
+    assert run.events("ranks_started")[0]["preloaded"] == ["import os", "import dice"]
+    assert run.log(0) != run.log(1)
 
 
 def test_a_restart_reads_the_users_code_again(launch):
@@ -239,54 +257,6 @@ def test_the_users_sitecustomize_runs_in_each_rank(launch, both):
     launch.write("site/sitecustomize.py", "import os; print('site', os.environ['RANK'])")
     launch.write("t.py", "import sitecustomize; print(sitecustomize.__file__)")
     assert both("--", "t.py", env={"PYTHONPATH": "site"})[0].log(1).startswith("site 1\n")
-
-
-def test_training_with_workers_gives_the_same_weights(launch, both):
-    launch.write(
-        "t.py",
-        """
-        import multiprocessing, torch, torch.distributed as dist
-        from torch.utils.data import DataLoader, DistributedSampler
-
-        def double(x): return 2 * x
-
-        if __name__ == "__main__":
-            dist.init_process_group("gloo")
-            torch.manual_seed(0)
-            data, model = torch.randn(64, 4), torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
-            optimizer = torch.optim.Adam(model.parameters())
-            for batch in DataLoader(data, 8, sampler=DistributedSampler(data), num_workers=1):
-                model(batch).square().mean().backward()
-                optimizer.step()
-            print(model.module.weight.tolist())
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                print(pool.map(double, [1, 2]))
-            dist.destroy_process_group()
-        """,
-    )
-    warm, _ = both("--", "t.py")
-    assert "import torch._dynamo" in warm.started["preloaded"] and warm.log().endswith("[2, 4]\n")
-
-
-def test_a_variable_set_for_a_late_import_is_seen_by_it(launch):
-    launch.write(
-        "t.py",
-        """
-        import os, torch
-        os.environ["TORCHDYNAMO_VERBOSE"] = "1"
-        torch.optim.SGD([torch.ones(1)])
-        print(torch._dynamo.config.verbose)
-        """,
-    )
-    run = launch("--", "t.py")
-    assert run.log() == "True\n" and "import torch" in run.events("ranks_started")[0]["preloaded"]
-
-
-def test_a_parallel_torch_op_at_import_does_not_hang_the_ranks(launch):
-    launch.write(f"{LIBRARY}/lib.py", "import torch; X = torch.ones(2000, 2000).add(1).sum()")
-    launch.write("t.py", "import lib, torch\nprint(torch.ones(2000, 2000).add(1).sum() == lib.X)")
-    run = launch("--", "t.py", ranks=2, env={"PYTHONPATH": LIBRARY, "OMP_NUM_THREADS": "2"})
-    assert run.log(1) == "tensor(True)\n"
 
 
 def test_another_venv_without_us(launch):

@@ -25,6 +25,7 @@ from launcher.coordinator.members import host_lost, tick_interval
 from launcher.diagnosis.evidence import Cause
 from launcher.diagnosis.verdict import circumstance
 from launcher.errors import LaunchError
+from launcher.planning.cautions import cautions
 from launcher.planning.model import Layout, Node
 from launcher.planning.plan import build_plan
 from launcher.planning.survey import survey
@@ -62,9 +63,7 @@ class Agent:
         self.redact = Redactor(job.config)
         self.children = Children(limits)
         self.switchboard = Switchboard(f"launch-{node_id}")
-        frameworks = map(self.registry.framework, job.frameworks)
-        late = {name: when for each in frameworks for name, when in each.late_imports.items()}
-        self.template = Template(self.children, late)
+        self.template = Template(self.children, job, self.registry)
         self.meeting = Meeting(job, self.backend.place(job, os.environ), lifeline.say)
         self.channel: Channel | None = None
         self.attempt: Attempt | None = None
@@ -129,6 +128,7 @@ class Agent:
 
     async def _work(self) -> None:
         node, notices, problem = self._describe()
+        warnings = cautions(self.job, self.registry)
         joining = asyncio.ensure_future(self.meeting.join(node, problem, self._spawn))
         either: list[asyncio.Future[Any]] = [joining, self.cancelled]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -145,6 +145,8 @@ class Agent:
             self.tell("interrupt", **self.interruption)
         for notice in notices:
             self.tell("notice", message=notice)
+        for warning in warnings:
+            self.tell("notice", message=warning, in_report=False)
         while message := await self.channel.receive():
             self.unheard = 0
             if message["type"] in ("report", "dismissed"):
@@ -175,7 +177,7 @@ class Agent:
         elif kind == "stop":
             self._spawn(self._stop_ranks(message["signal"]))
         elif kind == "kill" and attempt:
-            attempt.kill()
+            attempt.stopper.kill()
         elif kind == "signal" and attempt:
             attempt.pass_on(message["signal"])
 
@@ -203,7 +205,7 @@ class Agent:
         providers = self.registry.in_ranks(self.config, node.accelerator, self.job.frameworks)
         annotate = Annotator(providers, node.host, plan.cwd, folder / "dumps")
         self.attempt = Attempt(
-            self.config, plan, annotate, self.children, self.template, self.switchboard,
+            self.job, plan, annotate, self.children, self.template, self.switchboard,
             self.lifeline, self.tell,
         )  # fmt: skip
         self.attempt.starting = self._spawn(self.attempt.start(later))
@@ -265,6 +267,7 @@ class Agent:
             loop.add_signal_handler(number, handler, number)
         for number in (signal.SIGTSTP, signal.SIGCONT):
             loop.add_signal_handler(number, self._pass_on, number)
+        loop.add_signal_handler(signal.SIGWINCH, self._resize)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         self.lifeline.watch(self._kill, self._orphaned)
 
@@ -279,11 +282,15 @@ class Agent:
         if self.attempt:
             self.attempt.pass_on(number)
 
+    def _resize(self) -> None:
+        if self.attempt:
+            self.attempt.resize()
+
     def _kill(self) -> None:
         self._cancel(signal.SIGINT, "cancelled by SIGINT")
         self.tell("kill")
         if self.attempt:
-            self.attempt.kill()
+            self.attempt.stopper.kill()
 
     def _interrupt(self, number: int, warning: bool = False) -> None:
         if self.interruption and not warning:
@@ -301,6 +308,8 @@ class Agent:
         """`alone`: it is only this node that has to go, should the job be able to spare it."""
         self.interruption = {**records.dump(why), "exit_code": exit_code, "alone": alone}
         self.tell("interrupt", **self.interruption)
+        if self.attempt:
+            self.attempt.stopper.cancel()
         if not self.cancelled.done():
             self.cancelled.set_result(circumstance(why.kind, why.summary, "", exit_code))
 

@@ -1,10 +1,9 @@
 """One attempt on one node, from starting its ranks to the last stray process."""
 
 import asyncio
-import contextlib
+import dataclasses
 import os
 import signal
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,22 +15,28 @@ from launcher.agent.annotate import Annotator
 from launcher.agent.children import Children
 from launcher.agent.lifeline import Lifeline
 from launcher.agent.links import Link, Switchboard
+from launcher.agent.pump import Pump
 from launcher.agent.rank import Rank
-from launcher.agent.warm import Cold, Template
-from launcher.config.schema import Config
+from launcher.agent.stopping import Stopper
+from launcher.agent.terminal import TerminalPump
+from launcher.agent.unobserved import Unobserved
+from launcher.agent.warm import Template
 from launcher.diagnosis.evidence import RankEvidence
 from launcher.errors import NO_MORE_PROCESSES
-from launcher.planning.model import Plan
+from launcher.planning import cautions, warm
+from launcher.planning.model import Plan, RankPlan
+from launcher.runs import follow
+from launcher.runs.directory import STREAMS
+from launcher.submission import Job
+from launcher.worker.debug import swallow
 
 _PRIVATE = ("LAUNCH_SECRET", "LAUNCH_OBSERVED")
-_TO_EXIT = 5  # how long a rank that has raised may take over its exit handlers, unsignalled
-_STRAY_GRACE = 5
 
 
 class Attempt:
     def __init__(
         self,
-        config: Config,
+        job: Job,
         plan: Plan,
         annotate: Annotator,
         children: Children,
@@ -41,39 +46,59 @@ class Attempt:
         tell: Callable[..., None],
     ) -> None:
         """`tell` sends a message to the coordinator."""
-        self.config, self.plan, self.annotate = config, plan, annotate
+        self.job, self.config, self.plan, self.annotate = job, job.config, plan, annotate
         self.children, self.template, self.switchboard = children, template, switchboard
         self.lifeline, self.tell = lifeline, tell
         self.trouble: str | None = None
-        self.ranks = [Rank(each, self._cannot_write) for each in plan.ranks]
+        self.ranks = [Rank(each, self._pumps(each)) for each in plan.ranks]
         self.by_folder = {str(rank.folder): rank for rank in self.ranks}
         self.oom_kills = tree.oom_kills()
-        self.changed = asyncio.Event()
+        grace = self.config.timeouts.shutdown
+        self.stopper = Stopper(self.ranks, children, self._processes, grace, tell)
+        # A Python that is known to skip our hook has been reported before the job started.
+        watched = [] if cautions.deaf_python(job) else self.ranks
+        self.unobserved = Unobserved(watched, self.config.timeouts.hang)
+        self.not_preloaded_because = plan.cold_because
         self.starting: asyncio.Task[None] | None = None
-        self.stopping = self.kill_now = False
+        self.stopping = False
         self.suspended: list[psutil.Process] = []
         self.silent = 0.0
         self.printed = 0
         switchboard.on_hello = self._hello
         for rank in self.ranks:
             pumps = rank.pumps
-            lifeline.tell(tuple(p.reader for p in pumps), pipes=[str(p.path) for p in pumps])
+            paths = [str(pump.log.path) for pump in pumps]
+            lifeline.tell(tuple(pump.reader for pump in pumps), pipes=paths)
 
     # Starting.
+
+    def _pumps(self, rank: RankPlan) -> list[Pump]:
+        logs = self.config.logs
+        pumps: list[Pump] = []
+        for stream, name in STREAMS.items():
+            path = Path(rank.env["LAUNCH_RANK_DIR"], name)
+            if (
+                stream in self.job.terminal
+                and follow.route(logs, rank.rank, rank.local_rank) & stream
+            ):
+                names = {"rank": rank.rank, "local_rank": rank.local_rank, "node_rank": rank.node}
+                host, attempt = self.plan.hosts[rank.node], self.plan.attempt
+                margin = len(follow.prefix_for(logs, **names, host=host, attempt=attempt))
+                pump = TerminalPump(path, self._cannot_write, stream, margin)
+                if pump.refused:
+                    self._caution(pump.refused)
+                pumps.append(pump)
+            else:
+                pumps.append(Pump(path, self._cannot_write))
+        return pumps
 
     async def start(self, later: Plan) -> None:
         plan = self.plan
         hidden = (*plan.unset, *_PRIVATE)
         inherited = {name: value for name, value in os.environ.items() if name not in hidden}
-        how: dict[str, Any] = {"warm": False, "stopped": plan.cold_because}
+        how: dict[str, Any] = {"warm": False}
         if plan.cold_because is None:
-            try:
-                await self.template.start(plan, later, self.ranks, inherited, self._started)
-                how = {"warm": True, **self.template.ready}
-            except Cold as reason:
-                how["stopped"] = str(reason)
-                if self.config.job.warm_start == "true":
-                    self.tell("notice", message=f"starting cold: {reason}")
+            how = await self._start_warm(later, inherited)
         for rank in (rank for rank in self.ranks if rank.pid is None):
             command, env = rank.plan.command, inherited | rank.plan.env
             try:
@@ -86,7 +111,30 @@ class Attempt:
             self._started(rank, pid)
             await asyncio.sleep(0)
         pids = {rank.plan.rank: rank.pid for rank in self.ranks}
+        how["stopped"] = self.not_preloaded_because
         self.tell("event", event="ranks_started", attempt=plan.attempt, pids=pids, **how)
+
+    async def _start_warm(self, later: Plan, inherited: dict[str, str]) -> dict[str, Any]:
+        """Returns what the `ranks_started` event says about it."""
+
+        def forked(rank: Rank, pid: int) -> None:
+            self.not_preloaded_because = self.template.preloaded.stopped
+            self._started(rank, pid)
+
+        try:
+            await self.template.start(self.plan, later, self.ranks, inherited, forked)
+        except warm.Cold as reason:
+            self.not_preloaded_because = str(reason)
+            if self.config.job.warm_start == "true":
+                self.tell("notice", message=f"starting cold: {reason}")
+            return {"warm": False}
+        preloaded = self.template.preloaded
+        for name in preloaded.not_installed:
+            self._caution(warm.not_installed(name))
+        return {"warm": True, "preloaded": preloaded.statements, "late": preloaded.late_refused}
+
+    def _caution(self, message: str) -> None:
+        self.tell("notice", message=message, in_report=False)
 
     def _started(self, rank: Rank, pid: int) -> None:
         rank.started(pid)
@@ -107,14 +155,20 @@ class Attempt:
             self.tell("debugger", rank=rank.plan.rank, state=message["state"])
         elif message["type"] == "snapshot" and not message.get("asked") and rank.has_raised:
             self.tell("failed")
+        elif message["type"] == "notice":
+            self._caution(message["message"])
+        elif message["type"] == "imported" and self.config.job.warm_start != "false":
+            self._caution(
+                warm.imported_by_each_rank(message["package"], self.not_preloaded_because)
+            )
 
     def _ended(self, rank: Rank, code: int) -> None:
         self.switchboard.accept()  # it may have said everything that it had to say in one go
         rank.ended(code)
         if code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not self.stopping:
             rank.out_of_memory = tree.oom_kills() > self.oom_kills
-        self.changed.set()
-        if code:
+        self.stopper.changed.set()
+        if code or rank.has_raised:
             self.tell("failed")
         elif all(each.exit_code == 0 for each in self.ranks):
             self.tell("finished")
@@ -129,12 +183,16 @@ class Attempt:
 
     def tick(self, seconds: float, watching: bool) -> dict[str, Any]:
         paused = bool(self.suspended) or any(rank.debugging for rank in self.ranks)
-        if not watching or not self.starting or not self.starting.done():
+        for line in self.unobserved.tick(seconds if self._has_started() else 0):
+            self._caution(line)
+        if not watching:
             return {"paused": paused}
         for rank in self.ranks:
             rank.tick(0 if paused else seconds)
         printed = sum(pump.moved for rank in self.ranks for pump in rank.pumps)
-        running = [rank for rank in self.ranks if rank.running]
+        printed += self.template.progress
+        # Ranks that wait for the template's imports count as silent, as they would if cold.
+        running = [rank for rank in self.ranks if rank.exit_code is None]
         silent = self.silent + seconds if printed == self.printed and not paused else 0
         self.silent, self.printed = min([silent, *(rank.quiet for rank in running)]), printed
         if running and self.silent and self.config.timeouts.silence:
@@ -143,8 +201,13 @@ class Attempt:
         waited = max((rank.waited for rank in running), default=0)
         return {"paused": paused, "waited": waited, "silent": self.silent}
 
+    def _has_started(self) -> bool:
+        return self.starting is not None and self.starting.done()
+
     async def evidence(self, dump: bool, patience: float, offset: float) -> list[RankEvidence]:
+        importing = () if self._has_started() or not patience else await self.template.stack()
         found = await asyncio.gather(*(rank.evidence(dump, patience) for rank in self.ranks))
+        found = [each if each.pid else dataclasses.replace(each, stack=importing) for each in found]
         return [self.annotate(each, offset) for each in found]
 
     # Signals.
@@ -162,8 +225,16 @@ class Attempt:
             name = signal.Signals(number).name
             self.tell("notice", message=f"{name} was kept from {len(deaf)} ranks with no handler")
 
+    def resize(self) -> None:
+        """The console's terminal has another size."""
+        for rank in self.ranks:
+            for pump in rank.pumps:
+                if isinstance(pump, TerminalPump):
+                    pump.resize()
+            tree.send(rank.targets(), signal.SIGWINCH)
+
     def suspend(self) -> None:
-        self.suspended = [each for each in self._strays() if not tree.is_stopped(each)]
+        self.suspended = [each for each in self._processes() if not tree.is_stopped(each)]
         tree.send(self.suspended, signal.SIGSTOP)
 
     def resume(self) -> None:
@@ -172,89 +243,41 @@ class Attempt:
 
     # Ending.
 
-    def _strays(self) -> list[psutil.Process]:
+    def _processes(self) -> list[psutil.Process]:
         return tree.descendants([self.template.pid or 0])
 
-    def kill(self) -> None:
-        self.kill_now = True
-        self.changed.set()
-
-    async def _until(self, done: Callable[[], object], deadline: float) -> None:
-        pause = 0.005
-        while not done() and not self.kill_now and (left := deadline - time.monotonic()) > 0:
-            self.changed.clear()
-            pause = min(pause * 1.5, 0.1)
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self.changed.wait(), min(pause, left))
-
     async def stop(self, number: int) -> None:
-        """Ranks first, so that their workers live while they save; then whatever they left."""
         self.stopping = True
         if self.starting and not self.starting.done():
             self.starting.cancel()
             await asyncio.wait([self.starting])
-            self.template.close()
+            self.template.abandon()
         self.resume()
-        now = time.monotonic()
-        deadline = now + self.config.timeouts.shutdown
-        exiting = [rank for rank in self.ranks if rank.has_raised]
-        signalled: list[psutil.Process] = []
-
-        def signal_ranks(ranks: list[Rank]) -> None:
-            targets = [each for rank in ranks for each in rank.targets()]
-            tree.wake_and_send(targets, number)
-            signalled.extend(targets)
-
-        def all_gone() -> bool:
-            self.children.reap()
-            return not any(rank.running for rank in self.ranks) and not any(map(_lives, signalled))
-
-        signal_ranks([rank for rank in self.ranks if rank not in exiting and rank.exit_code != 0])
-        await self._until(all_gone, min(deadline, now + _TO_EXIT))
-        signal_ranks(exiting)
-        await self._until(all_gone, deadline)
-        if all_gone() and self._strays():
-            # Helpers such as `tee` end by themselves once their rank has, and must get to flush.
-            await self._until(lambda: not self._strays(), min(deadline, time.monotonic() + 0.5))
-            tree.wake_and_send(self._strays(), signal.SIGTERM)
-            patience = min(deadline, time.monotonic() + _STRAY_GRACE)
-            await self._until(lambda: not self._strays(), patience)
-        give_up = time.monotonic() + 60
-        while (left := self._strays()) or not all_gone():
-            tree.send(left, signal.SIGKILL)
-            if time.monotonic() > give_up:
-                pids = ", ".join(str(each.pid) for each in left)
-                self.tell("notice", message=f"processes {pids} are stuck in the kernel after KILL")
-                break
-            await asyncio.sleep(0.01)
+        for line in self.unobserved.at_end():
+            self._caution(line)
+        await self.stopper.stop(number)
 
     def close(self) -> list[str]:
-        """Returns notes for the report."""
+        """Close the ranks' logs. Returns notes for the report."""
         for rank in self.ranks:
             rank.close()
         self.lifeline.tell(release=True)
         self._filter_logs()
-        lost = sum(pump.lost for rank in self.ranks for pump in rank.pumps)
-        return [f"{lost:,} bytes of output could not be written: {self.trouble}"] * bool(lost)
+        lost = sum(pump.log.lost for rank in self.ranks for pump in rank.pumps)
+        return [f"{lost:,} bytes of output could not be written: {self.trouble}"] if lost else []
 
     def _filter_logs(self) -> None:
         logs = self.config.logs
         for index, patterns in enumerate((logs.filter_stdout, logs.filter_stderr)):
             wanted = [os.fsencode(pattern) for pattern in patterns]
             for rank in self.ranks if wanted else []:
-                source = rank.pumps[index].path
+                source = rank.pumps[index].log.path
                 target = rank.folder.parent / f"filtered_{source.name}"
                 with (
-                    contextlib.suppress(OSError),
+                    swallow(OSError),
                     source.open("rb") as lines,
                     target.open("ab") as out,
                 ):
                     for line in iter(lambda lines=lines: lines.readline(1 << 20), b""):  # type: ignore[misc]
                         if any(pattern in line for pattern in wanted):
                             out.write(b"[rank %d] %s\n" % (rank.plan.rank, line.rstrip(b"\n")))
-
-
-def _lives(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False

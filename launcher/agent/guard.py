@@ -8,6 +8,7 @@ import select
 import signal
 import socket
 import time
+from pathlib import Path
 
 import psutil
 
@@ -16,9 +17,11 @@ from launcher.agent import tree
 from launcher.agent.process import AgentProcess, raise_descriptor_limit
 from launcher.diagnosis.describe import signal_name
 from launcher.diagnosis.verdict import circumstance
-from launcher.runs.directory import RunDir
+from launcher.runs import transcript
+from launcher.runs.directory import RunDir, terminal_copy
 from launcher.runs.report import Report, make_report
 from launcher.submission import Job, Status, Submission
+from launcher.worker.debug import swallow
 from launcher.worker.kernel import adopt_orphans
 
 
@@ -45,7 +48,7 @@ class Guard(Submission):
         self._order({"job": records.dump(job), "node": self.node, "limits": agent.limits})
 
     def _order(self, message: dict[str, object]) -> None:
-        with contextlib.suppress(OSError, ValueError):
+        with swallow(OSError, ValueError):
             self.agent.orders.write(json.dumps(message).encode() + b"\n")
             self.agent.orders.flush()
 
@@ -84,7 +87,7 @@ class Guard(Submission):
         return self.own_report
 
     def _read_news(self) -> None:
-        with contextlib.suppress(OSError):
+        with swallow(OSError), contextlib.suppress(BlockingIOError):
             while (received := socket.recv_fds(self.agent.news, 1 << 18, 2))[0]:
                 news = json.loads(received[0])
                 self.said += news.get("say", [])
@@ -111,9 +114,8 @@ class Guard(Submission):
                         os.waitpid(child.pid, os.WNOHANG)
             # We hold the ranks' pipes too, so what the agent had not yet moved is still in them.
             for fd, path in self.pipes.items():
-                with contextlib.suppress(OSError), open(path, "ab") as file:
-                    while data := os.read(fd, 65536):
-                        file.write(data)
+                with swallow(OSError):
+                    _salvage(fd, Path(path))
             if not self.run.final_report():
                 how = f"was killed by {signal_name(-code)}" if code < 0 else f"crashed ({code})"
                 summary = f"the launcher's agent on {socket.gethostname()} {how}"
@@ -121,12 +123,28 @@ class Guard(Submission):
                 cause = circumstance("node_lost", summary, advice, 128 - code if code < 0 else 1)
                 self.own_report = make_report(cause, len(self.run.attempts()), self.job.run_id)
         self._release()
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             self.agent.orders.close()
         signal.set_wakeup_fd(-1)
         for sock in (self.agent.news, self.wake, self.waker):
             sock.close()
         self.alive.close()
         if self.own_report and not self.run.is_held("coordinator") and not self.run.final_report():
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 self.run.write_report(self.own_report)
+
+
+def _salvage(fd: int, log: Path) -> None:
+    """Add what is left in a rank's pipe or terminal to its log."""
+    data, is_terminal = b"", os.isatty(fd)
+    with contextlib.suppress(OSError):  # how a terminal's stream ends
+        while chunk := os.read(fd, 65536):
+            data += chunk
+    if is_terminal:
+        with terminal_copy(log).open("ab") as copy:
+            copy.write(data)
+        lines = transcript.Transcript()
+        lines.feed(data)
+        data = transcript.plain(lines.finish())
+    with log.open("ab") as file:
+        file.write(data)

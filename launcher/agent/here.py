@@ -1,6 +1,5 @@
 """Run a node on this machine: inside `launch`, for a scheduler, or for a Python caller."""
 
-import contextlib
 import json
 import os
 import secrets
@@ -15,6 +14,7 @@ from launcher.agent.guard import Guard
 from launcher.agent.process import AGENT_COMMAND, SIGNALS, AgentProcess, start_shielded
 from launcher.runs.directory import RunDir, read_json
 from launcher.submission import Job, Status, Submission
+from launcher.worker.debug import swallow
 
 guard_in_this_process = False
 """`launch` sets this. A program that calls the API must not be made a subreaper."""
@@ -35,7 +35,7 @@ class _GuardProcess(Submission):
 
     def _order(self, message: object) -> None:
         assert self.popen.stdin
-        with contextlib.suppress(OSError, ValueError):
+        with swallow(OSError, ValueError):
             self.popen.stdin.write(json.dumps(message).encode() + b"\n")
             self.popen.stdin.flush()
 
@@ -43,7 +43,7 @@ class _GuardProcess(Submission):
         if self.popen.poll() is None:
             return Status("running")
         assert self.popen.stdin
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             self.popen.stdin.close()
         return Status("ended")
 
@@ -73,7 +73,7 @@ def stand_guard(where: str) -> int:
         guard.pause(0.2 if tied else 1)
         ended = guard.poll(soon=False).state == "ended"
         for message in guard.messages():
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 print(f"launch: {message}", file=sys.stderr)
         if ended:
             report = guard.report() or guard.run.report()

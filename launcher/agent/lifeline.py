@@ -1,12 +1,13 @@
 """The agent's end of the link to its guard."""
 
 import asyncio
-import contextlib
 import json
 import os
 import socket
 from collections.abc import Callable
 from typing import Any
+
+from launcher.worker.debug import swallow
 
 
 class Lifeline:
@@ -41,7 +42,7 @@ class Lifeline:
             loop.call_soon(on_kill)
 
     def tell(self, fds: tuple[int, ...] = (), **news: object) -> None:
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             data = json.dumps(news).encode()
             socket.send_fds(self.news, [data], fds) if fds else self.news.send(data)
 

@@ -15,7 +15,8 @@ import psutil
 
 from launcher.agent import tree
 from launcher.worker import calls
-from launcher.worker.observer import STACK_SIGNAL
+from launcher.worker.debug import swallow
+from launcher.worker.link import ASK_DUMP, ASK_PULSE, ASK_SNAPSHOT, STACK_SIGNAL
 
 
 class Link:
@@ -27,6 +28,8 @@ class Link:
         self.pid, self.uid, _ = struct.unpack("3i", peer)
         self.process: psutil.Process | None = None
         self.fds: list[int] = []
+        self.stacks_fd: int | None = None
+        """The rank's own number for `fds[1]`; None once the program has taken the stack signal."""
         self.buffer = b""
         self.open = True
         self.pulse: dict[str, Any] = {}
@@ -47,15 +50,18 @@ class Link:
             self.fds += fds
             *lines, self.buffer = (self.buffer + data).split(b"\n")
             for line in lines:
-                with contextlib.suppress(ValueError, KeyError, psutil.Error):
+                with swallow(ValueError, KeyError, psutil.Error):
                     self._handle(json.loads(line))
             if not data:
                 self._hang_up()
 
     def _handle(self, message: dict[str, Any]) -> None:
         if message["type"] == "hello":
+            self.stacks_fd = message["stacks_fd"]
             self.on_hello(self, message["folder"])
             self.process = psutil.Process(self.pid)
+        elif message["type"] == "signal_taken":
+            self.stacks_fd = None
         elif message["type"] == "pulse":
             self.pulse, self.unanswered = message, 0
         elif message["type"] == "snapshot":
@@ -65,13 +71,13 @@ class Link:
         self.on_message(message)
 
     def _ask(self, request: bytes) -> None:
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             self.sock.send(request)
 
     def ask_pulse(self) -> None:
         self.unanswered += 1
         if self.unanswered == 1:
-            self._ask(b"p")
+            self._ask(ASK_PULSE)
 
     def memory(self) -> bytes:
         return os.pread(self.fds[0], calls.SLOTS * calls.SLOT_SIZE, 0) if self.fds else b""
@@ -81,24 +87,18 @@ class Link:
         if not self.open or not self.process or tree.is_stopped(self.process):
             return None
         self.answered.clear()
-        self._ask(b"d" if dump else b"s")
+        self._ask(ASK_DUMP if dump else ASK_SNAPSHOT)
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self.answered.wait(), patience)
             return None
-        # Only a process that still has our handler may be signalled: any other would die of it.
-        if not self.open or len(self.fds) < 2 or not tree.catches(self.process, STACK_SIGNAL):
+        if not self.open or self.stacks_fd is None or len(self.fds) < 2:
             return ""
-        start = seen = os.fstat(self.fds[1]).st_size
-        tree.send([self.process], STACK_SIGNAL)
-        deadline = time.monotonic() + 1
-        while time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
-            if not self.fds:
-                return ""
-            before, seen = seen, os.fstat(self.fds[1]).st_size
-            if start < before == seen:
-                break
-        return os.pread(self.fds[1], seen - start, start).decode(errors="replace")
+        with swallow(OSError):
+            # If the program has closed that descriptor, the dump could land in a file of its own.
+            theirs = os.stat(f"/proc/{self.pid}/fd/{self.stacks_fd}")
+            if os.path.samestat(theirs, os.fstat(self.fds[1])):
+                return await stacks_by_signal(self.process, self.fds[1])
+        return ""
 
     def _hang_up(self) -> None:
         if self.open:
@@ -111,6 +111,22 @@ class Link:
         self._hang_up()
         while self.fds:
             os.close(self.fds.pop())
+
+
+async def stacks_by_signal(process: psutil.Process, stacks: int) -> str:
+    """Have faulthandler write a process's stacks to the file `stacks`, and return them."""
+    if not tree.catches(process, STACK_SIGNAL) or tree.blocks(process, STACK_SIGNAL):
+        return ""  # it would die of the signal, or get it from `sigwait`
+    with open(os.dup(stacks), "rb", buffering=0) as file:  # the original may be closed meanwhile
+        start = seen = os.fstat(file.fileno()).st_size
+        tree.send([process], STACK_SIGNAL)
+        deadline = time.monotonic() + 1
+        while time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+            before, seen = seen, os.fstat(file.fileno()).st_size
+            if start < before == seen:
+                break
+        return os.pread(file.fileno(), seen - start, start).decode(errors="replace")
 
 
 class Switchboard:

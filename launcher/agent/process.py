@@ -1,7 +1,6 @@
 """Start an agent process. It imports next to nothing, so that `launch` can do this first and read
 its config while the agent loads."""
 
-import contextlib
 import os
 import resource
 import signal
@@ -10,6 +9,7 @@ import subprocess
 import sys
 
 from launcher.errors import NO_MORE_PROCESSES, LaunchError
+from launcher.worker.debug import swallow
 
 AGENT_COMMAND = (sys.executable, os.path.join(os.path.dirname(__file__), "__main__.py"))
 SIGNALS = frozenset(
@@ -20,7 +20,7 @@ SIGNALS = frozenset(
 def raise_descriptor_limit() -> tuple[int, int]:
     """Returns the old limits, which are the ones that ranks should get."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
+    with swallow(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 20)), hard))
     return soft, hard
 

@@ -5,31 +5,79 @@ because `echo > /dev/stderr` would truncate a file.
 """
 
 import asyncio
-import contextlib
 import errno
+import fcntl
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import ClassVar
 
+from launcher.worker.debug import swallow
 from launcher.worker.kernel import splice
 
-_BATCH = 1 << 20
-_REST = 0.01  # waking for every small write would cost as much CPU as the ranks' printing
+OnTrouble = Callable[[Path, OSError], None]
+
+_LARGE_PIPE = 1 << 20
+_MOST_LARGE_PIPES = 16  # a user has 64 MiB for pipes in all, after which new ones are tiny
+_LONGEST_REST = 0.01  # waking for every small write would cost as much CPU as the ranks' printing
+
+
+class LogFile:
+    """A file to append to. What cannot be written is counted, and the job goes on."""
+
+    def __init__(self, path: Path, on_trouble: OnTrouble) -> None:
+        self.path, self.on_trouble = path, on_trouble
+        self.fd: int | None = None
+        self.lost = 0
+        self.unwritten = b""
+        self.write(b"")
+
+    def write(self, data: bytes) -> None:
+        try:
+            if self.fd is None:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self.fd = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
+                os.lseek(self.fd, 0, os.SEEK_END)
+            while data:
+                data = data[os.write(self.fd, data) :]
+        except OSError as error:
+            self.lost += len(data)
+            self.unwritten = (self.unwritten + data)[-16384:]
+            self.on_trouble(self.path, error)
+
+    def tail(self) -> bytes:
+        data = b""
+        with swallow(OSError), self.path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
+            data = file.read(65536)
+        return data + self.unwritten
+
+    def close(self) -> None:
+        if self.fd is not None:
+            os.close(self.fd)
+        self.fd = None
 
 
 class Pump:
-    def __init__(self, path: Path, on_trouble: Callable[[Path, OSError], None]) -> None:
+    large_pipes: ClassVar[set["Pump"]] = set()
+    capacity = 1 << 16
+    """How much the rank can write before it has to wait for us."""
+    can_splice = True
+
+    def __init__(self, path: Path, on_trouble: OnTrouble) -> None:
         self.loop = asyncio.get_running_loop()
-        self.path, self.on_trouble = path, on_trouble
-        self.reader, self.writer = os.pipe()
-        self.file: int | None = None
-        self.moved = self.lost = 0
-        self.tail = b""
-        self.can_splice = True
+        self.log = LogFile(path, on_trouble)
+        self.reader, self.writer = self.open_channel()
+        self.moved = 0
+        self.emptied_at = self.loop.time()
         self.timer: asyncio.TimerHandle | None = None
-        os.set_blocking(self.reader, False)
-        self.write(b"")
         self._listen()
+
+    def open_channel(self) -> tuple[int, int]:
+        """Our end, which never blocks, and the rank's."""
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)
+        return reader, writer
 
     def close_writer(self) -> None:
         if self.writer >= 0:
@@ -41,53 +89,54 @@ class Pump:
         self.loop.add_reader(self.reader, self._ready)
 
     def _ready(self) -> None:
-        moved = self._move()
-        if moved is None or moved < 16384:
+        moved, now = self._move(), self.loop.time()
+        elapsed, self.emptied_at = now - self.emptied_at, now
+        if moved == 0:  # the end of the stream
             self.loop.remove_reader(self.reader)
-            if moved != 0:  # which would be the end of the stream
-                self.timer = self.loop.call_later(_REST, self._listen)
+        elif moved and moved >= self.capacity // 2:
+            self._enlarge()
+        else:
+            # Rest, but come back when the pipe is a quarter full, if the rank keeps up this rate.
+            rest = min(_LONGEST_REST, elapsed * self.capacity / 4 / (moved or 1))
+            self.loop.remove_reader(self.reader)
+            self.timer = self.loop.call_later(rest, self._listen)
+
+    def _enlarge(self) -> None:
+        if self not in self.large_pipes and len(self.large_pipes) < _MOST_LARGE_PIPES:
+            self.large_pipes.add(self)
+            with swallow(OSError, AttributeError):
+                self.capacity = fcntl.fcntl(self.reader, fcntl.F_SETPIPE_SZ, _LARGE_PIPE)
 
     def _move(self) -> int | None:
+        """How many bytes were moved; None if there were none yet."""
         try:
-            if self.can_splice and self.file is not None:
+            if self.can_splice and self.log.fd is not None:
                 try:
-                    moved = splice(self.reader, self.file, _BATCH)
+                    moved = splice(self.reader, self.log.fd, _LARGE_PIPE)
                     self.moved += moved
                     return moved
                 except OSError as error:
                     self.can_splice = error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EPERM)
-            data = os.read(self.reader, _BATCH)
+            data = os.read(self.reader, self.capacity)
         except BlockingIOError:
             return None
+        except OSError:  # how a terminal's stream ends
+            return 0
         self.write(data)
         return len(data)
 
     def write(self, data: bytes) -> None:
         self.moved += len(data)
-        try:
-            if self.file is None:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                self.file = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
-                os.lseek(self.file, 0, os.SEEK_END)
-            while data:
-                data = data[os.write(self.file, data) :]
-        except OSError as error:
-            self.lost += len(data)
-            self.tail = (self.tail + data)[-16384:]
-            self.on_trouble(self.path, error)
+        self.log.write(data)
 
     def drain(self) -> None:
-        for _ in range(16):  # a child that goes on writing must not hold us here
+        for _ in range(64):  # a child that goes on writing must not hold us here
             if self.reader < 0 or not self._move():
                 break
 
     def last_words(self) -> str:
         self.drain()
-        data = b""
-        with contextlib.suppress(OSError), self.path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
-            data = file.read(65536)
-        return (data + self.tail).decode(errors="replace")
+        return self.log.tail().decode(errors="replace")
 
     def close(self) -> None:
         self.close_writer()
@@ -95,7 +144,7 @@ class Pump:
         if self.timer:
             self.timer.cancel()
         self.loop.remove_reader(self.reader)
-        for fd in (self.reader, self.file):
-            if fd is not None:
-                os.close(fd)
-        self.reader, self.file = -1, None
+        os.close(self.reader)
+        self.reader = -1
+        self.log.close()
+        self.large_pipes.discard(self)

@@ -1,10 +1,8 @@
 """One rank's processes, its clocks, and the evidence about it."""
 
-import contextlib
 import dataclasses
 import time
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +15,16 @@ from launcher.agent.pump import Pump
 from launcher.diagnosis import pytext
 from launcher.diagnosis.evidence import Error, Operation, RankEvidence
 from launcher.planning.model import RankPlan
-from launcher.runs.directory import STREAMS
 from launcher.worker import calls
+from launcher.worker.debug import swallow
 
 
 class Rank:
-    def __init__(self, plan: RankPlan, on_trouble: Callable[[Path, OSError], None]) -> None:
+    def __init__(self, plan: RankPlan, pumps: list[Pump]) -> None:
+        """`pumps` are for its stdout and its stderr."""
         self.plan = plan
         self.folder = Path(plan.env["LAUNCH_RANK_DIR"])
-        self.pumps = [Pump(self.folder / name, on_trouble) for name in STREAMS.values()]
+        self.pumps = pumps
         self.pid: int | None = None
         self.process: psutil.Process | None = None
         self.exit_code: int | None = None
@@ -48,13 +47,13 @@ class Rank:
 
     @property
     def has_raised(self) -> bool:
-        """Its own process is on its way out with an uncaught exception. One that a wrapper script
-        started does not count: the wrapper may carry on."""
+        """Its own process had an uncaught exception, whatever its exit code. One that a wrapper
+        script started does not count: the wrapper may carry on."""
         return bool(self.link and self.link.pid == self.pid and self.link.snapshot.get("error"))
 
     def started(self, pid: int) -> None:
         self.pid = pid
-        with contextlib.suppress(psutil.Error):
+        with swallow(psutil.Error):
             self.process = psutil.Process(pid)
         for pump in self.pumps:
             pump.close_writer()
@@ -100,7 +99,8 @@ class Rank:
         if link and patience:
             dumped = await link.refresh(dump, patience)
         snapshot: dict[str, Any] = link.snapshot if link else {}
-        if self.exit_code == 0 or (self.running and link and not link.open and not self.has_raised):
+        went_on = self.exit_code == 0 or (self.running and link and not link.open)
+        if went_on and not self.has_raised:
             snapshot = snapshot | {"error": None}  # a Python that the wrapper has got over
         stopped = any(map(tree.is_stopped, self.targets()))
         mute = stopped or dumped is not None or (link and not link.open and snapshot.get("asked"))

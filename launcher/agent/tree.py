@@ -65,9 +65,18 @@ def is_stopped(process: psutil.Process) -> bool:
 
 
 def catches(process: psutil.Process, number: int) -> bool:
+    return _in_signal_set(process, "SigCgt:", number)
+
+
+def blocks(process: psutil.Process, number: int) -> bool:
+    """Whether its main thread does."""
+    return _in_signal_set(process, "SigBlk:", number)
+
+
+def _in_signal_set(process: psutil.Process, name: str, number: int) -> bool:
     with contextlib.suppress(OSError):
         for line in Path(f"/proc/{process.pid}/status").read_text(errors="replace").splitlines():
-            if line.startswith("SigCgt:"):
+            if line.startswith(name):
                 return bool(int(line.split()[1], 16) >> (number - 1) & 1)
     return False
 

@@ -1,43 +1,78 @@
-"""Own the template process, and have it fork ranks. See worker/template.py for its side."""
+"""Own the template process, and have it fork ranks. See worker/warm/template.py for its side."""
 
 import asyncio
 import contextlib
 import json
 import os
-import shutil
 import signal
 import socket
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import psutil
+
+from launcher import interpreter
+from launcher.agent import links
 from launcher.agent.children import Children
+from launcher.agent.early_output import EarlyOutput
 from launcher.agent.rank import Rank
-from launcher.planning.command import PythonCommand, as_python
+from launcher.diagnosis import pytext
+from launcher.diagnosis.evidence import Frame
+from launcher.planning import command, warm
 from launcher.planning.model import Plan
+from launcher.planning.warm import Cold, Scan
+from launcher.registry import Registry
+from launcher.submission import Job
+from launcher.worker import debug
 from launcher.worker.kernel import memory_file
 
 _BATCH = 100  # one message carries at most 253 descriptors
 # These change with the attempt or the nodes present, which must not cost us the template.
 _CHANGING = {
     "RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK", "WORLD_SIZE", "ROLE_WORLD_SIZE",
-    "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME",
+    "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME", "LAUNCH_TORCH_STORE",
 }  # fmt: skip
 
 
-class Cold(Exception):
-    """These ranks have to start cold, for the reason given."""
+@dataclass(frozen=True)
+class _Recipe:
+    """What a template is made from. One serves every attempt for which this stays the same."""
+
+    python: command.PythonCommand
+    env: dict[str, str]
+    varying: list[str]
+    """The variables that differ between ranks or attempts, which the template goes without."""
+    cpus: tuple[int, ...]
+
+
+@dataclass
+class Preloaded:
+    statements: list[str]
+    stopped: str | None
+    """Why no more of the program's imports were made."""
+    late_refused: str | None = None
+    """Why a late import that the program needs was not."""
+    not_installed: Sequence[str] = ()
 
 
 class Template:
-    def __init__(self, children: Children, late_imports: Mapping[str, str]) -> None:
+    def __init__(self, children: Children, job: Job, registry: Registry) -> None:
         self.loop = asyncio.get_running_loop()
-        self.children, self.late_imports = children, dict(late_imports)
+        self.children, self.job, self.registry = children, job, registry
         self.pid: int | None = None
         self.link: socket.socket | None = None
-        self.made_for: object = None
-        self.ready: dict[str, Any] = {}
-        self.printed: dict[int, bytearray] = {}
+        self.stacks: int | None = None
+        self.output: EarlyOutput | None = None
+        self.made_from: _Recipe | None = None
+        self.files: interpreter.Stamps = {}
+        self.preloaded = Preloaded([], None)
+        self.messages = 0
+
+    @property
+    def progress(self) -> int:
+        """A number that changes whenever the template shows a sign of life."""
+        return self.messages + (self.output.received if self.output else 0)
 
     async def start(
         self,
@@ -47,115 +82,163 @@ class Template:
         inherited: Mapping[str, str],
         started: Callable[[Rank, int], None],
     ) -> None:
-        """`later` is the plan of the next attempt, which shows what will not stay the same."""
-        words = ranks[0].plan.command
-        command = as_python(words, plan.python)
-        assert command is not None
-        _check_interpreter(command, plan.cwd, {**inherited, **ranks[0].plan.env})
+        """Fork the ranks, or raise Cold. `later` is the next attempt's plan, which shows what will
+        not stay the same."""
+        recipe = self._recipe(plan, later, inherited)
+        if recipe != self.made_from or interpreter.stamps(self.files) != self.files:
+            self.close()
+        todo, fresh = list(ranks), False
+        while todo:
+            try:
+                if self.link is None:
+                    fresh = True
+                    await self._prepare(recipe, todo, plan.cwd)
+                await self._fork(todo[:_BATCH], recipe, started)
+                del todo[:_BATCH]
+            except (OSError, EOFError) as error:
+                said = self.output.printed(2)[-2000:] if self.output else b""
+                debug.log(f"the template failed ({error}), and printed {said!r}")
+                self.close()
+                if fresh:  # else it was killed while it waited: make another
+                    raise Cold(f"the template process failed ({error})") from None
+            except Cold:
+                self.close()
+                raise
+
+    def _recipe(self, plan: Plan, later: Plan, inherited: Mapping[str, str]) -> _Recipe:
+        words, shebang = plan.ranks[0].command, self.job.shebang
+        python = command.as_python(words, plan.python, shebang)
+        assert python is not None
         everyone = (*plan.ranks, *later.ranks)
         common = dict(set.intersection(*(set(rank.env.items()) for rank in everyone)))
         common = {name: value for name, value in common.items() if name not in _CHANGING}
         varying = sorted({name for rank in everyone for name in rank.env} - common.keys())
-        same_argv = all(rank.command == words for rank in everyone)
-        env = {k: v for k, v in inherited.items() if k not in varying} | common
-        settings = {
-            "target": command.target,
-            "is_module": command.is_module,
-            "varying": varying,
-            "argv": not same_argv,
-            "late": self.late_imports,
+        env = {name: value for name, value in inherited.items() if name not in varying} | common
+        if shebang and command.read_shebang(words[0], plan.cwd, env) != shebang:
+            raise Cold(f"{words[0]} is another program on this node")
+        cpus = tuple(sorted({cpu for rank in plan.ranks for cpu in rank.cpus}))
+        return _Recipe(python, env, varying, cpus)
+
+    # Making one.
+
+    async def _prepare(self, recipe: _Recipe, ranks: Sequence[Rank], cwd: str) -> None:
+        scan = await self._scan(recipe, cwd)
+        late_refused = scan.late_refused if scan.late else None
+        preloaded = Preloaded([], scan.stopped, late_refused, scan.not_installed)
+        steps, late = scan.steps, [] if late_refused else scan.late
+        order = warm.vouched_for(self.job, self.registry) | {
+            "varying": recipe.varying,
+            "folder": scan.folder,
+            "standard_site": scan.standard_site,
+            "variables_set": scan.variables_set,
         }
-        todo, fresh = list(ranks), False
-        while todo:
-            try:
-                if self.link is None or self.made_for != (env, settings):
-                    fresh = True
-                    await self._prepare(words, env, plan.cwd, settings)
-                await self._fork(todo[:_BATCH], varying, command.first_argument, started)
-                del todo[:_BATCH]
-            except (OSError, EOFError) as error:
-                self.close()
-                if fresh:  # else it was killed, or the script has been edited: make another
-                    raise Cold(f"the template process failed ({error})") from None
-
-    async def _prepare(
-        self, words: Sequence[str], env: dict[str, str], cwd: str, settings: dict[str, Any]
-    ) -> None:
-        reply: dict[str, Any] = {"limit": None, "why": None}
-        while "preloaded" not in reply:
-            if reply["limit"] is not None and reply["limit"] == self.ready.get("limit"):
-                raise EOFError(reply["why"])
-            self.close()
-            self.ready = reply
-            self.link, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            self.link.setblocking(False)
-            with theirs, contextlib.ExitStack() as stack:
-                output = self._capture(stack), self._capture(stack)
-                order = json.dumps(settings | reply | {"fd": theirs.fileno()})
-                pid = self.pid = self.children.spawn(
-                    words, env | {"LAUNCH_TEMPLATE": order}, cwd, output, keep=[theirs.fileno()]
-                )
-                self.children.watch(pid, lambda code, pid=pid: self._exited(pid))  # type: ignore[misc]
+        files = interpreter.stamps(scan.files)
+        while True:
+            self._spawn(recipe, ranks, cwd, order | {"steps": steps, "late": late})
             reply = await self._receive()
-        for fd in self.printed:
-            self._keep(fd)
-        self.ready, self.made_for = reply, (env, settings)
+            if reply["type"] == "ready":
+                break
+            if reply["type"] == "unfit":
+                raise Cold(reply["why"])
+            if reply["steps"] == len(steps):
+                late, preloaded.late_refused = [], reply["why"]
+                continue
+            steps, dropped = steps[: reply["steps"]], steps[reply["steps"] :]
+            preloaded.stopped = reply["why"]
+            if any(step["action"] != "import" for step in dropped):
+                late = []  # they would miss what the program sets there
+        preloaded.statements = reply["preloaded"]
+        preloaded.stopped = reply["stopped"] or preloaded.stopped
+        self.files = files | interpreter.stamps(reply["files"])
+        self.preloaded, self.made_from = preloaded, recipe
 
-    def _exited(self, pid: int) -> None:
-        if self.pid == pid:
-            self.pid = None
+    async def _scan(self, recipe: _Recipe, cwd: str) -> Scan:
+        words, env = warm.scan_request(self.job, self.registry, recipe.python, recipe.env)
+        with _scratch_file() as answer, _scratch_file() as errors:
+            await self._watch(self.children.spawn(words, env, cwd, (answer, errors)))
+            if said := os.pread(errors, 2000, 0):
+                debug.log(f"the scan printed {said!r}")
+            return warm.read_scan(os.pread(answer, os.fstat(answer).st_size, 0))
 
-    def _capture(self, stack: contextlib.ExitStack) -> int:
-        reader, writer = os.pipe()
-        stack.callback(os.close, writer)
-        os.set_blocking(reader, False)
-        self.printed[reader] = bytearray()
-        self.loop.add_reader(reader, self._keep, reader)
-        return writer
+    def _watch(self, pid: int) -> asyncio.Future[None]:
+        """Make this child the one that `close` ends. The future is done when it has exited."""
+        ended: asyncio.Future[None] = self.loop.create_future()
 
-    def _keep(self, fd: int) -> None:
-        with contextlib.suppress(BlockingIOError):
-            while data := os.read(fd, 65536):
-                self.printed[fd] += data
-            self.loop.remove_reader(fd)
+        def exited(code: int) -> None:
+            if self.pid == pid:
+                self.pid = None
+            if not ended.done():
+                ended.set_result(None)
+
+        self.pid = pid
+        self.children.watch(pid, exited)
+        return ended
+
+    def _spawn(
+        self, recipe: _Recipe, ranks: Sequence[Rank], cwd: str, order: dict[str, Any]
+    ) -> None:
+        self.close()
+        self.link, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.link.setblocking(False)
+        self.stacks = memory_file("launch-stacks")
+        self.output = EarlyOutput(ranks)
+        env = recipe.env | {"LAUNCH_TEMPLATE": str(theirs.fileno())}
+        with theirs, self.output.writers() as output, _scratch_file(order) as order_file:
+            words, keep = ranks[0].plan.command, [theirs.fileno()]
+            self._watch(self.children.spawn(words, env, cwd, output, recipe.cpus, keep))
+            socket.send_fds(self.link, [b"order"], [order_file, self.stacks])
 
     async def _receive(self) -> dict[str, Any]:
         assert self.link
-        if not (data := await self.loop.sock_recv(self.link, 1 << 18)):
-            raise EOFError("it exited")
-        return dict(json.loads(data))
+        while data := await self.loop.sock_recv(self.link, 1 << 18):
+            self.messages += 1
+            message: dict[str, Any] = json.loads(data)
+            if message["type"] != "progress":
+                return message
+        raise EOFError("it exited")
+
+    # Using it.
 
     async def _fork(
-        self,
-        ranks: Sequence[Rank],
-        varying: list[str],
-        first_argument: int,
-        started: Callable[[Rank, int], None],
+        self, ranks: Sequence[Rank], recipe: _Recipe, started: Callable[[Rank, int], None]
     ) -> None:
-        assert self.link
+        assert self.link and self.output
         requests = [
             {
-                "env": {name: rank.plan.env[name] for name in varying if name in rank.plan.env},
-                "args": rank.plan.command[first_argument:],
+                "env": {k: rank.plan.env[k] for k in recipe.varying if k in rank.plan.env},
+                "args": rank.plan.command[recipe.python.first_argument :],
                 "cpus": rank.plan.cpus,
             }
             for rank in ranks
         ]
-        with contextlib.ExitStack() as stack:
-            file, (gate, opener) = memory_file("launch-ranks"), os.pipe()
-            for fd in (file, gate, opener):
+        with _scratch_file(requests) as file, contextlib.ExitStack() as stack:
+            gate, opener = os.pipe()
+            for fd in (gate, opener):
                 stack.callback(os.close, fd)
-            os.pwrite(file, json.dumps(requests).encode(), 0)
             self.children.unclaimed = {}
             stack.callback(setattr, self.children, "unclaimed", None)
             outputs = [fd for rank in ranks for fd in rank.output]
             socket.send_fds(self.link, [b"fork"], [file, gate, *outputs])
             for rank, pid in zip(ranks, (await self._receive())["pids"], strict=True):
-                # What the imports printed, each rank would have printed had it started cold.
-                for pump, data in zip(rank.pumps, self.printed.values(), strict=True):
-                    pump.write(bytes(data))
+                self.output.copy_to(rank)
                 started(rank, pid)
             os.write(opener, b"." * len(ranks))
+
+    async def stack(self) -> tuple[Frame, ...]:
+        """Where it is in its imports, on behalf of the ranks that wait for it."""
+        if self.output:
+            self.output.show()
+        with debug.swallow(psutil.Error, OSError):
+            if self.pid is not None and self.stacks is not None:
+                dumped = await links.stacks_by_signal(psutil.Process(self.pid), self.stacks)
+                return pytext.dumped_stack(dumped.partition("warm/steps.py")[0], crashed=False)
+        return ()
+
+    def abandon(self) -> None:
+        """The attempt is ending before its ranks have started."""
+        if self.output:
+            self.output.show()
+        self.close()
 
     def close(self) -> None:
         if self.pid is not None:
@@ -163,18 +246,20 @@ class Template:
         if self.link:
             self.loop.remove_reader(self.link)
             self.link.close()
-        for fd in self.printed:
-            self.loop.remove_reader(fd)
-            os.close(fd)
-        self.pid, self.link, self.printed = None, None, {}
+        if self.stacks is not None:
+            os.close(self.stacks)
+        if self.output:
+            self.output.close()
+        self.pid = self.link = self.stacks = self.output = self.made_from = None
 
 
-def _check_interpreter(command: PythonCommand, cwd: str, env: Mapping[str, str]) -> None:
-    if sys.platform != "linux":
-        raise Cold("warm start needs Linux")
-    name = os.path.join(cwd, command.python) if "/" in command.python else command.python
-    path = shutil.which(name, path=env.get("PATH"))
-    with contextlib.suppress(OSError), open(path or "", "rb") as file:
-        if file.read(4) == b"\x7fELF":
-            return
-    raise Cold(f"{command.python} is a script, not the interpreter itself")
+@contextlib.contextmanager
+def _scratch_file(content: object = None) -> Iterator[int]:
+    """A file in memory, which holds `content` as JSON if there is any."""
+    file = memory_file("launch-warm")
+    try:
+        if content is not None:
+            os.pwrite(file, json.dumps(content).encode(), 0)
+        yield file
+    finally:
+        os.close(file)

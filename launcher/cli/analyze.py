@@ -1,6 +1,5 @@
 """`launch analyze`"""
 
-import contextlib
 import gc
 import json
 import resource
@@ -15,6 +14,7 @@ from launcher.errors import LaunchError
 from launcher.registry import installed
 from launcher.runs import render
 from launcher.runs.directory import FORMAT, RunDir
+from launcher.worker.debug import swallow
 from launcher.worker.ranges import named
 
 
@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
     attempts = [RunDir(folder).attempt(number) for number in RunDir(folder).attempts()]
     places = [place / "dumps" for place in (*reversed(attempts), folder)]
     folder = next((place for place in places if any(place.glob("*"))), folder)
-    with contextlib.suppress(ValueError, OSError):  # a few bytes of pickle can ask for gigabytes
+    with swallow(ValueError, OSError):  # a few bytes of pickle can ask for gigabytes
         resource.setrlimit(
             resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (4 << 30),) * 2
         )

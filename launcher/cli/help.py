@@ -17,6 +17,7 @@ usage: launch [JOB.yaml] [+recipe=NAME] [KEY=VALUE ...] [-- COMMAND ...]
        launch SUBCOMMAND [--help]
 
 COMMAND is a .py file, `-m module` or any program, and is passed on untouched.
+LAUNCH_DEBUG=1 prints the errors that launch catches and carries on after.
 
 examples:
   launch +recipe=cpu_ddp

@@ -5,8 +5,8 @@ import shlex
 
 from launcher.cli import arguments as command_line
 from launcher.config.overrides import Override
+from launcher.planning.explain import Explainer
 from launcher.planning.model import Plan
-from launcher.planning.prepare import preview
 from launcher.planning.survey import Shortage
 from launcher.registry import installed
 from launcher.runs.redact import Redactor
@@ -16,6 +16,8 @@ _ROWS = 32
 _PLUMBING = {
     "LAUNCH_OBSERVERS",
     "LAUNCH_AGENT",
+    "LAUNCH_BOOT",
+    "LAUNCH_TORCH_STORE",
     "LAUNCH_RANK_DIR",
     "TORCHELASTIC_ERROR_FILE",
     "ROLE_RANK",
@@ -28,10 +30,9 @@ def main(arguments: list[str]) -> int:
     if invocation.switches & {"--help", "-h"}:
         print("usage: launch plan [--json] ARGUMENTS\n\nShows what `launch ARGUMENTS` would run.")
         return 0
+    explainer = Explainer(installed())
     try:
-        plans = [
-            (o, Redactor(job.config), preview(job, installed())) for o, job in invocation.jobs()
-        ]
+        plans = [(o, Redactor(job.config), explainer.plan(job)) for o, job in invocation.jobs()]
     except Shortage as shortage:
         raise command_line.with_ways_out(shortage, arguments) from None
     for overrides, redact, plan in plans:
@@ -65,6 +66,8 @@ def _print(plan: Plan, redact: Redactor) -> None:
     )
     print(f"python: {plan.python or 'none; the command is run as it is'}")
     print(f"start:  {f'cold, because {plan.cold_because}' if plan.cold_because else 'warm'}")
+    for statement in plan.preload:
+        print(f"          {statement}")
     print(f"cwd:    {plan.cwd}\n")
     shown = plan.ranks if len(plan.ranks) <= _ROWS else (*plan.ranks[: _ROWS - 1], plan.ranks[-1])
     first = plan.ranks[0].env

@@ -1,5 +1,6 @@
 """`launch [OVERRIDES] [-- COMMAND]`: run a job or a sweep."""
 
+import dataclasses
 import gc
 import importlib.metadata
 import os
@@ -59,12 +60,18 @@ class _Session:
         self.signals: deque[int] = deque()
         self.stopped_by: int | None = None
         self.submissions: list[Submission] = []
+        signal.signal(signal.SIGWINCH, lambda number, frame: self.resize())
         for number in (*SIGNALS, signal.SIGTSTP):
             if signal.getsignal(number) != signal.SIG_IGN or number in (
                 signal.SIGINT,
                 signal.SIGQUIT,
             ):
                 signal.signal(number, lambda number, frame: self.signals.append(number))
+
+    def resize(self) -> None:
+        for submission in self.submissions:
+            if submission.node:  # its agent runs here, and has our terminal
+                submission.signal(signal.SIGWINCH)
 
     def single(self, job: Job) -> int:
         attendant = self.start(job, follow=True)
@@ -75,13 +82,18 @@ class _Session:
         return self.finish(attendant, job, report)
 
     def start(self, job: Job, follow: bool) -> attend.Attendant:
-        job = create.create(job, installed().backend(job.config.backend.name).remote)
+        remote = installed().backend(job.config.backend.name).remote
+        if follow and not remote:
+            job = dataclasses.replace(job, terminal=self.console.terminal)
+        job = create.create(job, remote)
         run, submission = RunDir(job.run_dir), attend.submit(job, installed(), self.submissions)
         self.submissions.append(submission)
         if submission.label:
             self.console.say(f"launch: {submission.label} will run in {render.short(run.path)}")
-        follow = follow and not submission.detached
-        follower = Follower(run, self.console, job.config.logs, submission.node) if follow else None
+        follower = None
+        if follow and not submission.detached:
+            logs, node = job.config.logs, submission.node
+            follower = Follower(run, self.console, logs, node, terminal=job.terminal)
         return attend.Attendant(run, submission, follower)
 
     def wait(self, attendants: list[attend.Attendant], job: Job) -> list[Report]:

@@ -31,6 +31,13 @@ def _warm_start(value: Any) -> str:
         raise ValueError("Choose from: auto, true, false.") from None
 
 
+def _module_name(value: Any) -> str:
+    name = values.text(value)
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError("Give the name that the package is imported by, such as sklearn.")
+    return name
+
+
 def _argument(value: Any) -> Any:
     if isinstance(value, list):
         return [values.text(item) for item in value]
@@ -74,6 +81,9 @@ class Program:
     wrapper: Words = option([], "A command around each rank, such as a profiler.")
     warm_start: Annotated[str, _warm_start] = option(
         "auto", "`auto`: warm where possible. `true`: refuse a job that cannot be. `false`: cold."
+    )
+    preload: list[Annotated[str, _module_name]] = option(
+        [], "More packages that warm start may import once for all ranks, on your word."
     )
     snapshot: bool = option(False, "Run a copy of the code, made when the job is submitted.")
     stop_signals: list[SignalName] = option(

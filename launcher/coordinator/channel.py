@@ -4,7 +4,6 @@ Nothing that arrives here is run or unpickled. Each node plans its own ranks fro
 """
 
 import asyncio
-import contextlib
 import hmac
 import json
 import secrets
@@ -12,6 +11,7 @@ import socket
 from typing import Any
 
 from launcher.errors import LaunchError
+from launcher.worker.debug import swallow
 
 PROTOCOL = 1
 Message = dict[str, Any]
@@ -52,7 +52,7 @@ class Channel:
     async def receive(self) -> Message | None:
         """None once the link is closed or has carried anything but a message."""
         line = bytearray()
-        with contextlib.suppress(OSError, EOFError, ValueError, RecursionError):
+        with swallow(OSError, EOFError, ValueError, RecursionError):
             while not line.endswith(b"\n") and len(line) < self.limit:
                 try:
                     line += await self.reader.readuntil()
@@ -66,7 +66,7 @@ class Channel:
     async def close(self) -> None:
         """Once what was sent has left."""
         self.writer.close()
-        with contextlib.suppress(OSError, asyncio.TimeoutError):
+        with swallow(OSError, asyncio.TimeoutError):
             await asyncio.wait_for(self.writer.wait_closed(), 5)
         self.abort()
 

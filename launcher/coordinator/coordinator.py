@@ -23,6 +23,7 @@ from launcher.runs.directory import RunDir, write_json
 from launcher.runs.report import make_report
 from launcher.store.server import StoreServer
 from launcher.submission import Job, Placement
+from launcher.worker.debug import swallow
 
 
 class Coordinator:
@@ -43,6 +44,7 @@ class Coordinator:
         self.dumps_wanted: list[str] = []
         self.questions = 0
         self.notes: list[str] = []
+        self.noticed: set[str] = set()
         self.final: list[RankEvidence] = []
 
     def emit(self, event: str, /, **fields: Any) -> None:
@@ -61,7 +63,7 @@ class Coordinator:
         return self.questions
 
     def keep_evidence(self, attempt: int, evidence: list[RankEvidence]) -> None:
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             path = self.run_dir.attempt(attempt) / "evidence.json"
             write_json(path, {"ranks": records.dump(evidence)})
 
@@ -91,9 +93,7 @@ class Coordinator:
         elif kind == "event":
             self.emit(message.pop("event"), host=member.node.host, **message)
         elif kind == "notice":
-            if message["message"] not in self.notes:
-                self.notes.append(message["message"])
-                self.emit("notice", message=message["message"], host=member.node.host)
+            self._notice(member, message["message"], message.get("in_report", True))
         elif kind == "problem":
             self.problem = str(message["message"])
         elif kind == "debugger":
@@ -110,6 +110,14 @@ class Coordinator:
             self.dumps_wanted.append(message["id"])
         elif kind in ("kill", "signal"):
             self.broadcast(kind, **message)
+
+    def _notice(self, member: Member, text: str, in_report: bool) -> None:
+        """Say it once, however many ranks, nodes and attempts have the same to say."""
+        if text not in self.noticed:
+            self.noticed.add(text)
+            self.emit("notice", message=text, host=member.node.host)
+            if in_report:
+                self.notes.append(text)
 
     def _interrupt(self, why: Message) -> None:
         if self.interruption is None:

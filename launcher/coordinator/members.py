@@ -1,7 +1,6 @@
 """Who is in the job: admission, heartbeats and node ranks."""
 
 import asyncio
-import contextlib
 import dataclasses
 import socket
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from launcher.coordinator.network import is_loopback
 from launcher.diagnosis.evidence import Cause, RankEvidence
 from launcher.planning.model import Layout, Node
 from launcher.submission import Job
+from launcher.worker.debug import swallow
 from launcher.worker.ranges import named
 
 
@@ -130,7 +130,7 @@ class Members:
             whose = f"{member.node.host} and {self.present[0].node.host}"
             self.emit("notice", message=f"{whose} disagree on job.command or job.args; going on")
         self.changed.set()
-        with contextlib.suppress(KeyError, TypeError, ValueError):  # a malformed message ends it
+        with swallow(KeyError, TypeError, ValueError):  # a malformed message ends it
             while message := await channel.receive():
                 member.unheard = 0
                 self.on_message(member, message)

@@ -7,7 +7,7 @@ from launcher.diagnosis.evidence import Error, Frame
 
 _FRAME = re.compile(r'^(?:\[rank\d+\]: )? +File "(.*)", line (\d{1,9}),? in (.*)$', re.MULTILINE)
 _LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python\d[\d.t]*/")
-_OURS = re.compile(r"/(launcher/worker|plugins/(torch|jax))/\w+\.py$")
+_OURS = re.compile(r"/(launcher/worker(/\w+)?|plugins/(torch|jax))/\w+\.py$")
 
 
 def frames(text: str) -> tuple[Frame, ...]:

@@ -2,26 +2,49 @@
 
 import os
 import re
-from collections.abc import Sequence
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from launcher import interpreter
 from launcher.config.schema import Program
+from launcher.worker.debug import swallow
+
+_PYTHON_FLAG = re.compile(r"-([uOBbsqPEIS]+|[WX].*)")
+# pip writes this in place of a `#!` line that would be too long, or would hold a space.
+_EXEC_BY_SHELL = re.compile(r"""#!/bin/sh\n'''exec' (.+) "\$0" "\$@"\n""")
+# Read by the interpreter, the loader or a native library, where the template cannot see it happen.
+_READ_AT_START = re.compile(
+    r"PYTHON|LD_|LC_|LANG$|TZ$|MALLOC_|GLIBC_|G?OMP_|KMP_|MKL_|OPENBLAS_|ATEN_|(PY)?TORCH_|GLOG_|TF_"
+)
+_VARIES = r"\0(rank|local_rank|node_rank|world_size|attempt)\0"
 
 
 @dataclass(frozen=True)
 class PythonCommand:
     python: str
+    flags: tuple[str, ...]
     target: str
     is_module: bool
     first_argument: int
     """Where the program's own arguments start."""
+    by_shebang: bool = False
+    """The command is the script itself, such as a console script, and names its own Python."""
+
+    @property
+    def deaf_flag(self) -> str | None:
+        """A flag that makes Python skip our hook."""
+        return next((flag for flag in self.flags if re.fullmatch(r"-[^WX]*[EIS].*", flag)), None)
 
 
 def assemble(job: Program) -> list[str]:
     """The command without its wrapper. It may still hold placeholders."""
     words = list(job.command)
     if words[0].startswith("-") or (job.interpret and words[0].endswith((".py", ".pyz"))):
-        words = [str(job.python), "-u", *words[words[0] == "-u" :]]
+        if words[0] == "-u":
+            del words[0]
+        words = [str(job.python), "-u", *words]
     for name, value in job.args.items():
         flag = name if name.startswith("-") else f"--{name}"
         if value is True:
@@ -41,32 +64,73 @@ def is_python(word: str) -> bool:
     return bool(re.fullmatch(r"python[\d.]*", os.path.basename(word)))
 
 
-def as_python(words: Sequence[str], python: str | None) -> PythonCommand | None:
-    """None unless this runs a script or module with flags that leave `sitecustomize` working."""
+def as_python(
+    words: Sequence[str], python: str | None, shebang: Sequence[str] = ()
+) -> PythonCommand | None:
+    """None unless this runs a Python script or module. `shebang` is what `read_shebang` found."""
+    if shebang:
+        return PythonCommand(shebang[0], tuple(shebang[1:-1]), shebang[-1], False, 1, True)
     if words[0] != python and not is_python(words[0]):
         return None
     index = 1
     while index < len(words):
-        word = words[index]
+        word, flags = words[index], tuple(words[1:index])
         if word == "-m" and index + 1 < len(words):
-            return PythonCommand(words[0], words[index + 1], True, index + 2)
+            return PythonCommand(words[0], flags, words[index + 1], True, index + 2)
         if not word.startswith("-"):
-            return PythonCommand(words[0], word, False, index + 1)
-        if not re.fullmatch(r"-([uOBbsq]+|[WX].*)", word):
+            return PythonCommand(words[0], flags, word, False, index + 1)
+        if not _PYTHON_FLAG.fullmatch(word):
             return None
         index += 2 if word in ("-W", "-X") else 1
     return None
 
 
-def why_cold(job: Program) -> str | None:
+def environment(job: Program, environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that every rank inherits or is given by the user."""
+    merged = {**environ, **job.env}
+    return {
+        name: value for name, value in merged.items() if value is not None and "\0" not in value
+    }
+
+
+def which(name: str, cwd: str, environ: Mapping[str, str]) -> str | None:
+    """The file that a rank's command would run."""
+    if "/" in name:
+        return shutil.which(os.path.join(cwd, name))
+    return shutil.which(name, path=environ.get("PATH"))
+
+
+def read_shebang(word: str, cwd: str, environ: Mapping[str, str]) -> tuple[str, ...]:
+    """If this program is a Python script, what runs it: the interpreter, its flags, the script."""
+    path = None if "\0" in word else which(word, cwd, environ)
+    head = ""
+    with swallow(OSError), open(path or "", "rb") as file:
+        head = os.fsdecode(file.read(4096))
+    words: list[str] = []
+    if by_shell := _EXEC_BY_SHELL.match(head):
+        with swallow(ValueError):
+            words = shlex.split(by_shell[1])
+    elif head.startswith("#!") and "\r" not in head.partition("\n")[0]:
+        words = head[2:].partition("\n")[0].split()
+    if words and os.path.basename(words[0]) == "env":
+        words = words[2:] if words[1:2] == ["-S"] else words[1:]
+    if not (path and words and is_python(words[0]) and all(map(_PYTHON_FLAG.fullmatch, words[1:]))):
+        return ()
+    return (*words, word if "/" in word else path)
+
+
+def why_cold(job: Program, shebang: Sequence[str] = ()) -> str | None:
+    """Why ranks cannot be forked from a template, as far as the config tells."""
     words = assemble(job)
-    command = as_python(words, job.python)
+    command = as_python(words, job.python, shebang)
     if job.warm_start == "false":
         return "job.warm_start is false"
     if job.wrapper:
         return "job.wrapper has to start each rank itself"
     if command is None:
         return "the command is not a plain Python script or module"
+    if command.deaf_flag:
+        return f"Python is run with {command.deaf_flag}"
     if any(re.search(_VARIES, word) for word in words[: command.first_argument]):
         return "ranks run different programs"
     for name, value in job.env.items():
@@ -75,8 +139,12 @@ def why_cold(job: Program) -> str | None:
     return None
 
 
-# Read by the interpreter, the loader or a native library, where the template cannot see it happen.
-_READ_AT_START = re.compile(
-    r"PYTHON|LD_|LC_|LANG$|TZ$|MALLOC_|GLIBC_|G?OMP_|KMP_|MKL_|OPENBLAS_|ATEN_|(PY)?TORCH_|GLOG_|TF_"
-)
-_VARIES = r"\0(rank|local_rank|node_rank|world_size|attempt)\0"
+def ask_ranks_python(job: Program, package: str) -> interpreter.Installed | None:
+    """What the ranks' Python says of itself. None if the command does not show which that is."""
+    environ, words = environment(job, os.environ), assemble(job)
+    command = as_python(words, job.python)
+    command = command or as_python(words, None, read_shebang(words[0], job.cwd, environ))
+    if command is None or "\0" in "".join([command.python, *command.flags]):
+        return None
+    python = which(command.python, job.cwd, environ)
+    return interpreter.ask([python, *command.flags], environ, job.cwd, package) if python else None

@@ -129,6 +129,8 @@ class Plan:
     request: str | None = None
     """What the backend would submit."""
     notes: tuple[str, ...] = ()
+    preload: tuple[str, ...] = ()
+    """The imports that warm start expects to make. Only `launch plan` looks ahead for these."""
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **vars(self), "ranks": [vars(rank) for rank in self.ranks]}

@@ -4,17 +4,14 @@ import json
 import os
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 
 from launcher.config.values import MAX_WORLD_SIZE, fill
 from launcher.errors import LaunchError
 from launcher.hookspecs import Provider
-from launcher.planning import command
+from launcher.planning import boot, command
 from launcher.planning.model import Device, Layout, Node, Plan, RankPlan, Slot
 from launcher.registry import Registry
 from launcher.submission import Job
-
-BOOT = str(Path(__file__).parent.parent / "worker" / "boot")
 
 
 def build_plan(
@@ -32,7 +29,7 @@ def build_plan(
     unset = tuple(name for name, value in config.job.env.items() if value is None)
     users = {name: value for name, value in config.job.env.items() if value is not None}
     inherited = {name: value for name, value in environ.items() if name not in unset}
-    python = command.as_python(words, config.job.python)
+    python = command.as_python(words, config.job.python, job.shebang)
     ranks, first = [], 0
     for node_rank, node in enumerate(layout.nodes):
         providers = registry.in_ranks(config, node.accelerator, job.frameworks)
@@ -90,7 +87,7 @@ def build_plan(
         store=config.store.name,
         cwd=config.job.cwd,
         python=python.python if python else None,
-        cold_because=command.why_cold(config.job),
+        cold_because=command.why_cold(config.job, job.shebang),
         unset=unset,
     )
 
@@ -144,6 +141,4 @@ def _rank_env(
     env |= given
     for provider in providers:  # they see job.env as inherited, and leave it or build on it
         env |= provider.env(slot)
-    others = [p for p in slot.inherited.get("PYTHONPATH", "").split(os.pathsep) if p != BOOT]
-    env["PYTHONPATH"] = os.pathsep.join([BOOT, *others] if others != [""] else [BOOT])
-    return env
+    return env | boot.variables(slot.inherited.get("PYTHONPATH", ""))

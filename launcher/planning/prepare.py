@@ -41,11 +41,13 @@ def prepare(config: Config, registry: Registry, modules: frozenset[str] = frozen
         provider.check(config)
     if config.accelerator.name != "auto":
         registry.accelerator(config.accelerator.name).check(config)
-    if config.job.warm_start == "true" and (reason := command.why_cold(config.job)):
+    environ = command.environment(config.job, os.environ)
+    shebang = command.read_shebang(command.assemble(config.job)[0], config.job.cwd, environ)
+    if config.job.warm_start == "true" and (reason := command.why_cold(config.job, shebang)):
         raise LaunchError(f"job.warm_start=true cannot be met: {reason}. Use job.warm_start=auto.")
     run_id = config.run.id or STAND_IN_ID
     run_dir = _absolute(config.run.dir or os.path.join(config.run.root, STAND_IN_ID))
-    return Job(config, run_id, run_dir, frameworks)
+    return Job(config, run_id, run_dir, frameworks, shebang=shebang)
 
 
 def preview(job: Job, registry: Registry, to_run: bool = False) -> Plan:
@@ -93,7 +95,8 @@ def check_runnable(job: Job, registry: Registry) -> None:
     if python and not python.is_module and not program.wrapper:
         _check_file(python.target, program.cwd)
     first = [*program.wrapper, *words][0]
-    if not remote and "\0" not in first and not _which(first, program):
+    environ = command.environment(program, os.environ)
+    if not remote and "\0" not in first and not command.which(first, program.cwd, environ):
         if os.path.exists(os.path.join(program.cwd, first)):
             fix = f"chmod +x {first}" if "/" in first else f"write ./{first}"
             raise LaunchError(f"{first} cannot be executed as it is: {fix}.")
@@ -118,12 +121,6 @@ def _check_file(name: str, cwd: str) -> None:
 
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
-
-
-def _which(name: str, program: Program) -> str | None:
-    if "/" in name:
-        return shutil.which(os.path.join(program.cwd, name))
-    return shutil.which(name, path=program.env.get("PATH") or os.environ.get("PATH"))
 
 
 def _program(program: Program) -> Program:

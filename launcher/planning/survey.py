@@ -9,8 +9,10 @@ from launcher.config.schema import Config
 from launcher.config.values import MAX_PROCESSES_PER_NODE
 from launcher.errors import LaunchError
 from launcher.hookspecs import Accelerator
+from launcher.planning.command import environment
 from launcher.planning.model import Inventory, Node
 from launcher.registry import Registry
+from launcher.worker import debug
 
 
 class Shortage(LaunchError):
@@ -53,22 +55,15 @@ def imagine(
     return fit(
         config,
         accelerator,
-        accelerator.imagine(config, _as_ranks_see(environ, config), count),
+        accelerator.imagine(config, environment(config.job, environ), count),
         "the planned node",
     )
-
-
-def _as_ranks_see(environ: Mapping[str, str], config: Config) -> dict[str, str]:
-    merged = {**environ, **config.job.env}
-    return {
-        name: value for name, value in merged.items() if value is not None and "\0" not in value
-    }
 
 
 def _discover(
     config: Config, registry: Registry, environ: Mapping[str, str]
 ) -> tuple[Accelerator, Inventory]:
-    visible = _as_ranks_see(environ, config)
+    visible = environment(config.job, environ)
     if config.accelerator.name != "auto":
         chosen = registry.accelerator(config.accelerator.name)
         return chosen, chosen.discover(config, visible)
@@ -78,7 +73,8 @@ def _discover(
             inventory = accelerator.discover(config, visible)
         except LaunchError:
             raise
-        except Exception:
+        except Exception as error:
+            debug.log(f"accelerator={accelerator.name} could not look for devices: {error!r}")
             continue  # a broken plugin breaks only the jobs that name it
         if inventory.devices:
             return accelerator, inventory

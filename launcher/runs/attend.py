@@ -1,6 +1,5 @@
 """Submit jobs, and stay with one until it has ended. The command line and the API share this."""
 
-import contextlib
 import shutil
 import signal
 import threading
@@ -14,6 +13,7 @@ from launcher.runs.directory import STREAMS, RunDir, write_json
 from launcher.runs.follow import Follower, streams_for
 from launcher.runs.report import Report, make_report
 from launcher.submission import Job, Status, Submission
+from launcher.worker.debug import swallow
 
 _LINGER = 15  # how long a job may stay with its scheduler after its report
 
@@ -43,7 +43,7 @@ def conclude(run: RunDir, status: Status) -> Report:
     code = {"cancelled": 143, "timeout": 124}.get(status.kind, 1)
     cause = circumstance(status.kind, summary, advice, code)
     report = make_report(cause, len(run.attempts()), run.info().get("id", ""))
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         run.write_report(report)
     return report
 

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from launcher.runs.screen import Screen
+
 Sink = Callable[[bytes], None]
 _BARE_RETURN = re.compile(rb"\r(?!\n|\Z)")
 
@@ -25,18 +27,21 @@ def descriptor_sink(fd: int) -> Sink:
 
 @dataclass
 class _Line:
-    """The unfinished line on a screen."""
+    """The unfinished line in a pipe or a file."""
 
     owner: object = None
     stream: int = 0
     after_return: bool = False
-    is_bar: bool = False
 
 
 class Console:
-    def __init__(self, out: Sink, err: Sink, shared: bool, terminal: bool) -> None:
+    def __init__(self, out: Sink, err: Sink, shared: bool, terminal: tuple[int, ...] = ()) -> None:
+        """`shared`: both streams go to one place. `terminal`: those that go to a terminal."""
         self.sinks: dict[int, Sink | None] = {1: out, 2: err}
         self.terminal = terminal
+        self.screen = None
+        if terminal:
+            self.screen = Screen(lambda data: self._put(terminal[-1], data), terminal[-1])
         line = _Line()
         self.lines = {1: line, 2: line if shared else _Line()}
         self.cut_off: set[object] = set()
@@ -49,9 +54,16 @@ class Console:
             shared = os.path.sameopenfile(1, 2)
         except OSError:
             shared = False
-        return cls(descriptor_sink(1), descriptor_sink(2), shared, os.isatty(1) and os.isatty(2))
+        terminal = tuple(fd for fd in (1, 2) if os.isatty(fd) and os.environ.get("TERM") != "dumb")
+        if len(terminal) == 2 and os.fstat(1).st_rdev != os.fstat(2).st_rdev:
+            terminal = (2,)  # two terminals, and bars are drawn on stderr
+        return cls(descriptor_sink(1), descriptor_sink(2), shared, terminal)
+
+    def screen_for(self, stream: int) -> Screen | None:
+        return self.screen if stream in self.terminal else None
 
     def write(self, source: object, stream: int, prefix: bytes, data: bytes) -> None:
+        """For a stream that does not go to the screen."""
         line = self.lines[stream]
         if source in self.cut_off:  # we have ended its line for it
             self.cut_off.discard(source)
@@ -60,10 +72,9 @@ class Console:
             return
         if line.owner is not None and line.owner is not source:
             self.cut_off.add(line.owner)
-            self.end_line(stream, erase=self.terminal and line.is_bar)
+            self.end_line(stream)
         fresh = line.owner is None or (line.after_return and not data.startswith(b"\n"))
         ended = data.endswith(b"\n")
-        line.is_bar = not ended and (b"\r" in data[data.rfind(b"\n") + 1 :] or line.is_bar)
         line.owner, line.stream = None if ended else source, stream
         line.after_return = data.endswith(b"\r")
         if prefix:
@@ -72,15 +83,18 @@ class Console:
                 data = _BARE_RETURN.sub(lambda match: b"\r" + prefix, data)
         self._put(stream, prefix + data if fresh else data)
 
-    def end_line(self, stream: int, erase: bool = False) -> None:
+    def end_line(self, stream: int) -> None:
         line = self.lines[stream]
         if line.owner is not None:
-            line.owner, line.is_bar = None, False
-            self._put(line.stream, b"\r\x1b[K" if erase else b"\n")
+            line.owner = None
+            self._put(line.stream, b"\n")
 
     def say(self, text: str) -> None:
         """Our own words. They go to stderr, so that stdout is the ranks' alone."""
-        self.write(self, 2, b"", f"{text}\n".encode(errors="replace"))
+        if screen := self.screen_for(2):
+            screen.say(text)
+        else:
+            self.write(self, 2, b"", f"{text}\n".encode(errors="replace"))
 
     def _put(self, stream: int, data: bytes) -> None:
         sink = self.sinks[stream]

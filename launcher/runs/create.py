@@ -15,7 +15,7 @@ from launcher.config.interpolate import escape
 from launcher.config.schema import GROUPS, Config
 from launcher.errors import LaunchError
 from launcher.runs import code
-from launcher.runs.directory import RunDir, read_json, write_file, write_json
+from launcher.runs.directory import RunDir, write_file, write_json
 from launcher.runs.redact import REDACTED, Redactor
 from launcher.submission import Job
 
@@ -60,7 +60,10 @@ def create(job: Job, remote: bool) -> Job:
         if config.job.snapshot:
             config = dataclasses.replace(config, job=code.snapshot(config.job, run.path))
         secret = os.environ.get("LAUNCH_SECRET") or (secrets.token_hex(32) if remote else "")
-        job = Job(config, run.info()["id"], str(run.path), job.frameworks, secret, state)
+        job = dataclasses.replace(
+            job, config=config, run_id=run.info()["id"], run_dir=str(run.path)
+        )
+        job = dataclasses.replace(job, secret=secret, code=state)
         if remote:
             write_json(run.job_file, records.dump(job), private=True)
     except OSError as error:
@@ -69,11 +72,6 @@ def create(job: Job, remote: bool) -> Job:
             "run.dir to a place that can be written."
         ) from None
     return job
-
-
-def stored_job(run: RunDir) -> Job | None:
-    data = read_json(run.job_file)
-    return records.load(Job, data) if data else None
 
 
 def as_yaml(config: Config) -> str:

@@ -1,6 +1,5 @@
 """Where things are in a run directory, and how they are written and read."""
 
-import contextlib
 import fcntl
 import json
 import os
@@ -12,9 +11,15 @@ from typing import IO, Any
 from launcher import records
 from launcher.errors import LaunchError
 from launcher.runs.report import Report
+from launcher.worker.debug import swallow
 
 FORMAT = 1
 STREAMS = {1: "stdout.log", 2: "stderr.log"}
+
+
+def terminal_copy(log: Path) -> Path:
+    """Holds all that a rank wrote to its terminal, until the console has shown it."""
+    return log.with_name(f".{log.stem}.tty")
 
 
 def write_file(path: Path, data: bytes, private: bool = False, keep: bool = False) -> None:
@@ -121,7 +126,7 @@ class RunDir:
             return [], offset
         data, events = data[: data.rfind(b"\n") + 1], []
         for line in data.splitlines():
-            with contextlib.suppress(ValueError, RecursionError):
+            with swallow(ValueError, RecursionError):
                 event = json.loads(line)
                 events += [event] if isinstance(event, dict) and "event" in event else []
         return events, offset + len(data)
@@ -134,11 +139,11 @@ class RunDir:
 
     def take_requests(self) -> list[tuple[str, dict[str, Any]]]:
         taken = []
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             for name in sorted(os.listdir(self.requests)):
                 if not name.startswith("."):
                     fields = None
-                    with contextlib.suppress(LaunchError):
+                    with swallow(LaunchError):
                         fields = read_json(self.requests / name)
                     os.unlink(self.requests / name)
                     taken.append((name.partition("-")[0], fields or {}))
@@ -147,7 +152,7 @@ class RunDir:
     def hold(self, role: str = "alive") -> IO[bytes]:
         """Show that we are at work here, until the file is closed or we die."""
         file = (self.path / f".{role}").open("a+b")
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             fcntl.flock(file, fcntl.LOCK_SH)
         return file
 

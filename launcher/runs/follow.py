@@ -1,16 +1,21 @@
 """Show a run's logs and events as they are written. A slow console slows only this reader."""
 
+import contextlib
 import os
 import string
 import time
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from launcher.config import values
 from launcher.config.schema import Logs
 from launcher.runs.console import Console
-from launcher.runs.directory import STREAMS, RunDir
+from launcher.runs.directory import STREAMS, RunDir, terminal_copy
+from launcher.runs.screen import Screen
+from launcher.worker.debug import swallow
+from launcher.worker.kernel import release_space
 
 _CHUNK = 256 * 1024
 _IDLE = 0.1  # print() writes its text and its newline separately, so give the newline a moment
@@ -20,19 +25,53 @@ def streams_for(spec: str, number: int) -> int:
     return next((streams for ranks, streams in values.routes(spec) if number in ranks), 0)
 
 
+def route(logs: Logs, rank: int, local_rank: int) -> int:
+    """The streams of a rank that the console shows, as bits."""
+    return streams_for(logs.console, rank if logs.by == "rank" else local_rank)
+
+
+def prefix_for(logs: Logs, **names: object) -> str:
+    """`names` are rank, local_rank, node_rank, host and attempt."""
+    return string.Template(logs.prefix).safe_substitute(names)
+
+
 class Tail:
     def __init__(self, path: str, rank: int, stream: int, prefix: bytes, wanted: bool) -> None:
         self.path, self.rank, self.stream = path, rank, stream
         self.prefix, self.wanted = prefix, wanted
-        self.shown = self.scanned = 0
+        self.shown = self.scanned = self.size = self.written_at = 0
         self.grew_at = 0.0
         self.in_bar = self.behind = False
+        self.is_copy = False
+        """It is a rank's terminal copy, which is of no use once it has been shown."""
+
+    def look(self) -> None:
+        """Find out how far the file has grown. `draw` and `step` show no more than that."""
+        with contextlib.suppress(OSError):
+            status = os.stat(self.path)
+            self.size, self.written_at = status.st_size, status.st_mtime_ns
+
+    def draw(self, screen: Screen, directly: bool) -> bool:
+        """Put up to a chunk on the screen, which knows what to do with unfinished lines."""
+        data = b""
+        with contextlib.suppress(OSError):
+            if self.size > self.shown:
+                with open(self.path, "r+b" if self.is_copy else "rb", buffering=0) as file:
+                    data = os.pread(file.fileno(), _CHUNK, self.shown)
+                    if self.is_copy and self.shown // _CHUNK < (self.shown + len(data)) // _CHUNK:
+                        release_space(file.fileno(), self.shown)
+        self.shown += len(data)
+        self.behind = len(data) == _CHUNK
+        if directly:
+            screen.pass_through(self, data)
+        elif data:
+            screen.write(self, self.rank, self.prefix, data)
+        return bool(data)
 
     def step(self, console: Console, prefix: bytes, live: bool, final: bool) -> bool:
         """Show up to a chunk of whole lines. `live` also shows a line that is still unfinished."""
-        self.behind = False
+        self.behind, size = False, self.size
         try:
-            size = os.stat(self.path).st_size
             idle = size == self.scanned and time.monotonic() - self.grew_at > _IDLE
             unfinished_too = final or (idle and (live or self.in_bar))
             if size <= self.shown or (size == self.scanned and not unfinished_too):
@@ -71,8 +110,10 @@ class Follower:
         node: str | None = None,
         narrate: bool = True,
         prefixes: Callable[[int, int], str] | None = None,
+        terminal: tuple[int, ...] = (),
     ) -> None:
-        """With `node`, only that node's ranks are shown."""
+        """With `node`, only that node's ranks are shown. `terminal` is the job's."""
+        self.terminal = terminal
         self.run, self.console, self.logs, self.node = run, console, logs, node
         self.narrate, self.prefixes = narrate, prefixes
         self.messages: deque[str] = deque()
@@ -99,7 +140,10 @@ class Follower:
             self.console.say(f"launch: {self.messages.popleft()}")
         if final:
             self._drain()
-        return self._show() or busy
+        busy |= self._show()
+        if self.console.screen and self.debugged is None:
+            self.console.screen.refresh()
+        return busy
 
     def _apply(self, event: dict[str, Any]) -> None:
         if event["event"] == "attempt_started":
@@ -118,31 +162,51 @@ class Follower:
         tails, first = [], 0
         for node_rank, node in enumerate(event["nodes"]):
             for local_rank in range(node["processes"] if self.node in (None, node["id"]) else 0):
-                names = {"rank": first + local_rank, "local_rank": local_rank}
-                text = string.Template(self.logs.prefix).safe_substitute(
-                    names, node_rank=node_rank, host=node["host"], attempt=event["attempt"]
-                )
-                rank, wanted = names["rank"], streams_for(self.logs.console, names[self.logs.by])
+                rank, attempt = first + local_rank, event["attempt"]
+                names = {"rank": rank, "local_rank": local_rank, "node_rank": node_rank}
+                text = prefix_for(self.logs, **names, host=node["host"], attempt=attempt)
                 for stream in STREAMS:
                     prefix = os.fsencode(self.prefixes(rank, stream) if self.prefixes else text)
-                    path = str(self.run.log(event["attempt"], rank, stream))
-                    tails.append(Tail(path, rank, stream, prefix, bool(wanted & stream)))
+                    wanted = bool(route(self.logs, rank, local_rank) & stream)
+                    tail = Tail(
+                        str(self.run.log(attempt, rank, stream)), rank, stream, prefix, wanted
+                    )
+                    if wanted and stream in self.terminal:
+                        tail.path, tail.is_copy = str(terminal_copy(Path(tail.path))), True
+                    tails.append(tail)
             first += node["processes"]
         return tails
 
     def _show(self, final: bool = False) -> bool:
-        if self.debugged is not None:  # the others' lines wait in their files
-            own = [tail for tail in self.tails if tail.rank == self.debugged]
-            return sum(tail.step(self.console, b"", True, True) for tail in own) > 0
-        wanted = [tail for tail in self.tails if tail.wanted]
+        debugging = self.debugged is not None  # the other ranks' lines then wait in their files
+        if debugging:
+            tails = [tail for tail in self.tails if tail.rank == self.debugged]
+        else:
+            tails = [tail for tail in self.tails if tail.wanted]
         # In a pipe, showing half a line risks another rank's line landing in the middle of it.
-        live = self.console.terminal or len({tail.rank for tail in wanted}) == 1
-        return sum(tail.step(self.console, tail.prefix, live, final) for tail in wanted) > 0
+        live = len({tail.rank for tail in tails}) == 1
+        shown = False
+        for tail in tails:
+            tail.look()
+        for tail in sorted(tails, key=lambda tail: tail.written_at):
+            if screen := self.console.screen_for(tail.stream):
+                shown |= tail.draw(screen, directly=debugging)
+            else:
+                prefix = b"" if debugging else tail.prefix
+                shown |= tail.step(self.console, prefix, live, final or debugging)
+        return shown
 
     def _drain(self) -> None:
+        """Show the rest of an attempt that has ended."""
         self.debugged = None
         while self._show(final=True):
             pass
+        if self.console.screen:
+            self.console.screen.finish()
         if self.logs.prefix or len(self.tails) > 2:  # one bare rank's output is passed on as it is
             for stream in STREAMS:
                 self.console.end_line(stream)
+        for tail in self.tails:
+            if tail.is_copy and os.path.exists(tail.path):
+                with swallow(OSError):
+                    os.unlink(tail.path)

@@ -1,6 +1,5 @@
 """A report as one self-contained web page."""
 
-import contextlib
 import json
 import os
 from pathlib import Path
@@ -12,13 +11,14 @@ from launcher.diagnosis.evidence import Operation, RankEvidence
 from launcher.runs.directory import STREAMS, RunDir, read_json
 from launcher.runs.redact import Redactor
 from launcher.runs.report import Report
+from launcher.worker.debug import swallow
 from launcher.worker.ranges import named
 
 _COLUMNS = 24
 
 
 def _tail(path: Path, size: int) -> str:
-    with contextlib.suppress(OSError), path.open("rb") as file:
+    with swallow(OSError), path.open("rb") as file:
         start = file.seek(max(0, file.seek(0, os.SEEK_END) - size))
         text = file.read(size).decode(errors="replace")
         return text.partition("\n")[2] or text if start else text

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import mmap
 import os
 
-from .kernel import memory_file
+from .kernel import map_for_good, memory_file
 
 SLOTS, SLOT_SIZE = 64, 1024
 RUNNING, DONE, FAILED, REFUSED = b"rdfx"
@@ -19,15 +18,15 @@ _STATES = {RUNNING: "pending", DONE: "done", FAILED: "failed"}
 
 class CallLog:
     def __init__(self) -> None:
-        self.fd = -1
-        self.memory: mmap.mmap | bytearray = bytearray(SLOTS * SLOT_SIZE)
+        self.memory = memoryview(bytearray(SLOTS * SLOT_SIZE))
         self.numbers = itertools.count(1)
 
     def share(self) -> int:
-        self.fd = memory_file("launch-calls")
-        os.ftruncate(self.fd, SLOTS * SLOT_SIZE)
-        self.memory = mmap.mmap(self.fd, SLOTS * SLOT_SIZE)
-        return self.fd
+        """Move the log into shared memory. The caller closes the descriptor that is returned."""
+        file = memory_file("launch-calls")
+        os.write(file, self.memory)
+        self.memory = map_for_good(file, SLOTS * SLOT_SIZE)
+        return file
 
     def begin(
         self, name: str, group: str, members: str, seq: int, size: str, peer: int, site: str

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import functools
 import os
 from collections.abc import Callable
+
+from .debug import swallow
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ def install(pdb: Any, send: Callable[..., None]) -> None:
         if not turn and "LAUNCH_RANK_DIR" in os.environ:
             send("debugger", state="waiting")
             turn.append(os.open(os.path.dirname(os.environ["LAUNCH_RANK_DIR"]), os.O_RDONLY))
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 fcntl.flock(turn[0], fcntl.LOCK_EX)
             send("debugger", state="active")
 
@@ -35,7 +36,7 @@ def install(pdb: Any, send: Callable[..., None]) -> None:
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 action()
             return original(*args, **kwargs)
 

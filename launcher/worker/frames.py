@@ -11,13 +11,24 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_STDLIB = os.path.dirname(os.__file__) + os.sep
+_STDLIB = (
+    os.path.dirname(os.__file__) + os.sep,
+    *(entry + os.sep for entry in sys.path if entry.endswith("lib-dynload")),
+)
 OURS = [os.path.dirname(os.path.abspath(__file__)) + os.sep]
 
 
+def _is_installed(path: str) -> bool:
+    return f"{os.sep}site-packages{os.sep}" in path or f"{os.sep}dist-packages{os.sep}" in path
+
+
+def is_standard(path: str) -> bool:
+    """Whether a file is part of the standard library."""
+    return path.startswith(_STDLIB) and not _is_installed(path)
+
+
 def is_library(path: str) -> bool:
-    installed = f"{os.sep}site-packages{os.sep}" in path or f"{os.sep}dist-packages{os.sep}" in path
-    return installed or path.startswith((_STDLIB, "<frozen", "<string>", *OURS))
+    return _is_installed(path) or path.startswith((*_STDLIB, "<frozen", "<string>", *OURS))
 
 
 def _describe(places: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:

@@ -1,8 +1,7 @@
-"""Run a callback right after a module is first imported, without importing it."""
+"""Hook into imports: run a callback right after a module is first imported."""
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -12,8 +11,29 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+def find_spec(name: str, path: Any = None, target: Any = None, after: Any = None) -> Any:
+    """Ask the finders in `sys.meta_path`, or those that come `after` one. Imports nothing."""
+    first = 0 if after is None else sys.meta_path.index(after) + 1
+    for finder in sys.meta_path[first:]:
+        if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+            return spec
+    return None
+
+
+class LoaderProxy:
+    """Takes the place of a spec's loader. Subclasses override the step that they want."""
+
+    def __init__(self, spec: Any) -> None:
+        self.real = spec.loader
+        spec.loader = self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+
 class ImportWatcher:
-    def __init__(self) -> None:
+    def __init__(self, on_failure: Callable[[str, Exception], None]) -> None:
+        self.on_failure = on_failure
         self.callbacks: dict[str, list[Callable[[ModuleType], None]]] = {}
 
     def add(self, name: str, callback: Callable[[ModuleType], None]) -> None:
@@ -27,28 +47,25 @@ class ImportWatcher:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self.callbacks:
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec: Any = (
-                finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            )
-            if spec is not None:
-                if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _Loader(spec.loader, self.callbacks[name])
-                return spec
-        return None
+        spec = find_spec(name, path, target, after=self)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            _Notifying(spec, self)
+        return spec
+
+    def notify(self, name: str, module: ModuleType) -> None:
+        for callback in self.callbacks[name]:
+            try:
+                callback(module)
+            except Exception as error:  # observing never fails the job
+                self.on_failure(name, error)
 
 
-class _Loader:
-    def __init__(self, real: Any, callbacks: list[Callable[[ModuleType], None]]) -> None:
-        self.real = real
-        self.callbacks = callbacks
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.real, name)
+class _Notifying(LoaderProxy):
+    def __init__(self, spec: Any, watcher: ImportWatcher) -> None:
+        super().__init__(spec)
+        self.watcher = watcher
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self.real
         self.real.exec_module(module)
-        for callback in self.callbacks:
-            with contextlib.suppress(Exception):  # observing never fails the job
-                callback(module)
+        self.watcher.notify(module.__spec__.name, module)

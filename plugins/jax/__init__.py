@@ -49,6 +49,13 @@ class Jax(Framework):
                 "have no effect. Leave store at tcp."
             )
 
+    def cautions(self, config: Config) -> Iterator[str]:
+        if config.timeouts.hang:
+            yield (
+                "JAX's collectives are not observed, so timeouts.hang does not cover them. "
+                "timeouts.silence ends a job that has gone quiet."
+            )
+
     def ports(self, config: Config, processes: int) -> int:
         return 1
 
@@ -89,10 +96,10 @@ class Jax(Framework):
         return env
 
     def examine(self, config: Config) -> Iterator[Finding]:
-        prefix = Path(config.job.python or "").parent.parent
-        found = sorted(prefix.glob("lib*/python3*/*-packages/jax-*.dist-info"))
-        name = found[0].name.removesuffix(".dist-info").replace("-", " ") if found else ""
-        yield Finding(name or f"jax is not installed for {config.job.python}")
+        version = self.installed_version(config)
+        yield Finding(
+            f"jax {version}" if version else f"jax is not installed for {config.job.python}"
+        )
 
 
 @hookimpl

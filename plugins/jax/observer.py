@@ -24,10 +24,11 @@ def install(observer: Observer) -> None:
 def _wrap(observer: Observer, module: Any) -> None:
     import inspect
 
+    observer.imported("jax")
     original, shutdown = module.initialize, module.State.shutdown
     parameters = list(inspect.signature(original).parameters)
     abandoned: list[object] = []
-    gloo = _Gloo()
+    gloo = _Gloo(observer)
 
     @functools.wraps(original)
     def initialize(*args: Any, **kwargs: Any) -> Any:
@@ -77,7 +78,7 @@ def _wrap(observer: Observer, module: Any) -> None:
                 abandoned.extend([state.client, state.service, state.preemption_sync_manager])
                 state.client = state.service = state.preemption_sync_manager = None
             else:
-                with contextlib.suppress(Exception):
+                with observer.swallow(Exception):
                     gloo.hang_up()
         shutdown(state)
 
@@ -103,7 +104,8 @@ def _await_coordinator(arguments: dict[str, Any]) -> None:
 class _Gloo:
     """The connections behind JAX's CPU collectives."""
 
-    def __init__(self) -> None:
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
         self.pollers: set[str] = set()
         self.finished = False
 
@@ -124,7 +126,7 @@ class _Gloo:
 
     def finish_dispatched_work(self) -> None:
         """A collective whose result nobody awaited may still be running."""
-        with contextlib.suppress(Exception):
+        with self.observer.swallow(Exception):
             jax, numpy = sys.modules["jax"], sys.modules["numpy"]
             if self.pollers and sys.modules["jax._src.xla_bridge"].backends_are_initialized():
                 for device in jax.local_devices(backend="cpu"):

@@ -1,7 +1,6 @@
 """framework=torch"""
 
 import dataclasses
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,19 +17,12 @@ from launcher.hookspecs import (
     option,
 )
 
-TESTED = ((2, 13), (2, 13))
-"""The versions whose TCPStore client has been run against our server."""
+from . import versions
 
 
 @dataclass(frozen=True)
 class Options:
-    version: str | None = option(None, "torch: its version in `job.python`; found when unset.")
-
-
-def _installed_version(python: str) -> str | None:
-    for found in Path(python).parent.parent.glob("lib*/python3*/*-packages/torch-*.dist-info"):
-        return found.name.removeprefix("torch-").removesuffix(".dist-info")
-    return None
+    version: str | None = option(None, "torch: its version; asked of the ranks' Python when unset.")
 
 
 class Torch(Framework):
@@ -56,44 +48,47 @@ class Torch(Framework):
         r"DistNetworkError: .*(Failed to (recv|send)|reset by peer|Broken pipe|closed)"
     )
 
-    def _version(self, config: Config) -> tuple[int, ...] | None:
-        match = re.match(r"(\d+)\.(\d+)", self.settings(config).version or "")
-        return tuple(map(int, match.groups())) if match else None
-
     def detect(self, modules: frozenset[str]) -> bool:
         return True  # even behind a shell script: it does nothing until torch is imported
 
     def adapt(self, config: Config) -> Config:
-        version = self.settings(config).version or _installed_version(config.job.python or "")
+        version = self.settings(config).version or self.installed_version(config)
         extra = config.framework.extra | {"version": version}
         config = dataclasses.replace(
             config, framework=dataclasses.replace(config.framework, extra=extra)
         )
-        known = self._version(config)
-        if config.store.name == "tcp" and known and not TESTED[0] <= known <= TESTED[1]:
+        if config.store.name == "tcp" and version and not versions.can_use_our_store(version):
             return dataclasses.replace(
                 config, store=dataclasses.replace(config.store, name="native")
             )
         return config
 
+    def cautions(self, config: Config) -> Iterator[str]:
+        version = self.settings(config).version
+        if config.store.name == "native" and version and not versions.can_use_our_store(version):
+            yield versions.untested(version)
+
+    def ports(self, config: Config, processes: int) -> int:
+        """One for torch's own store, should the ranks turn out to have an untested torch."""
+        return 1 if config.store.name == "tcp" else 0
+
     def env(self, slot: Slot) -> dict[str, str]:
-        recorder = slot.config.flight_recorder
-        size, base = recorder.size if recorder.enabled else 0, f"{slot.dump_dir}/rank_"
-        names = ("TORCH_FR_BUFFER_SIZE", "TORCH_FR_DUMP_TEMP_FILE")
-        older = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
+        recorder, first = slot.config.flight_recorder, slot.nodes[0]
         variables: dict[str, object] = {
             "GLOO_SOCKET_IFNAME": slot.node.interface or None,
             "TP_SOCKET_IFNAME": slot.node.interface or None,
             "LAUNCH_COLLECTIVE_TIMEOUT": slot.config.timeouts.barrier,
         }
-        old_torch = (self._version(slot.config) or TESTED[0]) < (2, 8)
-        for new, old, value in zip(names, older, (size, base), strict=True):
+        wanted = recorder.size if recorder.enabled else 0, f"{slot.dump_dir}/rank_"
+        # If the version is not known here, the ranks set the old names once they see it.
+        is_old = versions.has_old_recorder(self.settings(slot.config).version or "")
+        for (new, old), value in zip(versions.RECORDER_VARIABLES.items(), wanted, strict=True):
             if old not in slot.inherited:
-                variables |= {
-                    new: value,
-                    old: value if old_torch else None,
-                }  # new torch warns of it
-        return slot.defaults(variables)
+                variables |= {new: value, old: value if is_old else None}
+        env = slot.defaults(variables)
+        for port in first.ports.get(self.name, ()):
+            env["LAUNCH_TORCH_STORE"] = f"{first.address}:{port}"
+        return env
 
     def read_dump(self, path: Path) -> RankEvidence | None:
         from .dumps import read
@@ -101,13 +96,13 @@ class Torch(Framework):
         return read(path)
 
     def examine(self, config: Config) -> Iterator[Finding]:
-        version = _installed_version(config.job.python or "")
+        version = self.installed_version(config)
         if version is None:
             yield Finding(f"torch is not installed for {config.job.python}")
-        elif self.adapt(config).store.name == "native":
-            yield Finding(f"torch {version} (untested with our store, so it hosts its own)")
-        else:
+        elif versions.can_use_our_store(version):
             yield Finding(f"torch {version}")
+        else:
+            yield Finding(versions.untested(version))
 
 
 @hookimpl

@@ -7,7 +7,6 @@ by identity, as torch.compile does, sees only ours.
 from __future__ import annotations
 
 import _thread
-import contextlib
 import functools
 import json
 import os
@@ -21,6 +20,8 @@ if TYPE_CHECKING:
 
     from launcher.hookspecs import Observer
 
+    from .meeting import Meeting
+
 _SAME_SIZE = {"all_reduce": "tensor", "broadcast": "tensor", "reduce": "tensor"}
 _SAME_SIZE |= {"all_gather_single": "input_tensor", "all_gather_into_tensor": "input_tensor"}
 _COLLECTIVES = (
@@ -31,6 +32,7 @@ _COLLECTIVES = (
 )  # fmt: skip
 _DIRECT = ("send", "recv", "isend", "irecv", "send_object_list", "recv_object_list")
 _SETUP = {"init_process_group": "init", "new_group": "new_group"}
+_MAKE_GROUPS = (*_SETUP, "split_group")
 _OTHERS = (
     "batch_isend_irecv", "destroy_process_group", "new_subgroups", "new_subgroups_by_enumeration",
     "split_group",
@@ -38,15 +40,17 @@ _OTHERS = (
 
 
 class Collectives:
-    def __init__(self, observer: Observer, c10d: Any) -> None:
+    def __init__(self, observer: Observer, c10d: Any, meeting: Meeting) -> None:
         import inspect
         import weakref
 
         self.observer, self.c10d, self.torch = observer, c10d, sys.modules["torch"]
+        self.meeting = meeting
         self.inside: set[int] = set()  # threads that are in a wrapped call
         self.groups: dict[str, tuple[list[int], str]] = {}
         self.counts: dict[tuple[str, str], int] = {}
         self.works: Any = weakref.WeakKeyDictionary()
+        self.alive: Any = weakref.WeakSet()
         self.since = 0
         self.world: tuple[str, list[int], str] | None = None  # asked for on nearly every call
         for name in (*_COLLECTIVES, *_DIRECT, *_SETUP, *_OTHERS):
@@ -68,9 +72,13 @@ class Collectives:
 
     def groups_by_name(self) -> dict[str, tuple[list[int], str]]:
         for group in list(self.c10d._world.pg_names):
-            with contextlib.suppress(Exception):
+            with self.observer.swallow(Exception):
                 self.group(group)
         return self.groups
+
+    def all_groups_freed(self) -> bool:
+        """torch 2.14 leaves a group's sockets open if it is freed while Python exits."""
+        return self.since > 0 and not self.alive
 
     def describe(self, name: str, given: dict[str, Any]) -> tuple[Any, ...] | None:
         """The arguments of `Observer.begin`, or None if this call waits for nobody."""
@@ -79,6 +87,7 @@ class Collectives:
             self.groups, self.since, self.world = {}, time.time_ns(), None
             self.counts = {key: count for key, count in self.counts.items() if key[0] == "init"}
             self.observer.join()
+            self.meeting.before_init()
             world = max(given.get("world_size", -1), 0) or int(os.environ["WORLD_SIZE"])
             group, members = "init", f"0-{world - 1}"
         elif name == "new_group":
@@ -165,7 +174,7 @@ class Collectives:
             line[key] = (
                 int(os.environ[variable.upper()]) if variable.upper() in os.environ else None
             )
-        with contextlib.suppress(Exception):  # there may be no process group, yet or any more
+        with self.observer.swallow(Exception):  # there may be no process group, yet or any more
             line |= {"world_size": c10d.get_world_size(), "global_rank": c10d.get_rank()}
             line |= {"pg_name": self.group(group)[0], "backend": str(c10d.get_backend(group))}
             line |= {"group_size": c10d.get_world_size(group), "group_rank": c10d.get_rank(group)}
@@ -201,8 +210,8 @@ class _Call:
             if self.described:
                 site = f"{caller.f_code.co_filename}:{caller.f_lineno}"
                 self.slot = owner.observer.begin(*self.described, site)  # type: ignore[call-arg]
-        except Exception:
-            pass  # bad arguments, which torch is about to explain
+        except Exception as error:  # bad arguments, which torch is about to explain
+            owner.observer.debug(f"{name} is not recorded, because of {error!r}")
 
     def _leave(self, error: BaseException | None) -> None:
         if self.outermost:
@@ -212,13 +221,18 @@ class _Call:
 
     def returned(self, result: Any) -> None:
         self._leave(None)
+        if self.name in _MAKE_GROUPS:
+            with self.owner.observer.swallow(Exception):
+                self.owner.alive.update(self.owner.c10d._world.pg_names)
         if self.name == "init_process_group":
             self.owner.observer.joined = True
+            with self.owner.observer.swallow(Exception):
+                self.owner.meeting.after_init()
         elif result is not None and self.described and isinstance(result, self.owner.c10d.Work):
             self.owner.works[result] = self.name, self.group, self.described
 
     def failed(self, error: BaseException) -> None:
-        with contextlib.suppress(Exception):
+        with self.owner.observer.swallow(Exception):
             self._leave(error)
             if self.described and self.described[3] and isinstance(error, (TypeError, ValueError)):
                 self.owner.counts[self.described[1:3]] -= 1  # it never reached the other ranks

@@ -20,7 +20,7 @@ def _boot() -> None:
     is_template = "LAUNCH_TEMPLATE" in os.environ
     try:
         package = type(sys)("_launch_worker")
-        package.__path__ = [os.path.dirname(here)]
+        package.__path__ = [os.path.dirname(os.readlink(here) if os.path.islink(here) else here)]
         sys.modules[package.__name__] = package
         start = __import__("_launch_worker.start", fromlist=["start"]).start
     except Exception:

@@ -6,29 +6,30 @@ the script's globals alive, and its unclosed files unflushed. Thawing puts that 
 longer than the rest of a short job. So we look at what is left first:
 
 - something to finalise, or an open file: thaw, and Python does exactly what it does cold;
-- only sockets and devices: Python empties the modules, which releases their owners;
+- sockets or devices whose owners may be alive: Python empties the modules, which releases those;
 - nothing: freeing the libraries' memory has no effect that anyone could see, and is skipped.
 """
 
 from __future__ import annotations
 
 import atexit
-import contextlib
 import ctypes
 import gc
 import io
 import socket
 import sys
-from types import GeneratorType, ModuleType
+from types import FunctionType, GeneratorType, ModuleType
 
-from .frames import is_library
-from .kernel import descriptors
-from .tripwires import is_known
+from ..debug import log, swallow
+from ..frames import is_library
+from ..kernel import descriptors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
+
+    from ..observer import Observer
 
 _NOT_FILES = ("/dev/", "/proc/", "/memfd:")
 
@@ -36,8 +37,9 @@ _NOT_FILES = ("/dev/", "/proc/", "/memfd:")
 class Teardown:
     """Make it before preloading, so that its exit handler runs last."""
 
-    def __init__(self, holders: list[str]) -> None:
-        self.holders = holders
+    def __init__(self, observer: Observer, unproven: frozenset[str]) -> None:
+        """Objects of the `unproven` packages may have finalisers that matter."""
+        self.observer, self.unproven = observer, unproven
         self.shared: dict[str, Any] = {}
         self.own: list[ModuleType] = []
         self.inherited: dict[str, str] = {}
@@ -46,7 +48,7 @@ class Teardown:
 
     def freeze(self) -> None:
         kinds = _with_finalizers(gc.get_objects())
-        self.must_thaw = not all(is_known(str(kind.__module__)) for kind in kinds)
+        self.must_thaw = any(str(kind.__module__).split(".")[0] in self.unproven for kind in kinds)
         main = sys.modules["__main__"]  # multiprocessing gives it a second name
         self.shared = {name: module for name, module in sys.modules.items() if module is not main}
         gc.freeze()
@@ -59,32 +61,39 @@ class Teardown:
 
     def _after_exit_handlers(self) -> None:
         shared, self.shared = self.shared, {}
-        with contextlib.suppress(Exception):
+        for name, module in shared.items():  # late imports that never came go with the rest
+            sys.modules.setdefault(name, module)
+        with swallow(Exception):
             made = gc.get_objects()  # which leaves out the frozen ones
             kinds = _with_finalizers(made)
-            unfinished = any(type(each) in kinds and not _is_finished(each) for each in made)
+            unfinished = {
+                type(each) for each in made if type(each) in kinds and not _is_finished(each)
+            }
             files = [p for p in self._opened() if p[0] == "/" and not p.startswith(_NOT_FILES)]
             if not (self.must_thaw or unfinished or files):
                 self.shared = shared
                 self.own = [m for name, m in sys.modules.items() if _is_own(name, m, shared)]
-                sys.modules[__name__] = _Herald(self._before_modules_go)
+                sys.modules[__name__] = _FirstToGo(self._before_modules_go)
                 return
+            log(f"exiting the slow way, to finalise {[*unfinished, *files][:3]}")
         gc.unfreeze()
 
     def _before_modules_go(self) -> None:
         """No other thread can run by now."""
-        holders = [self.shared[name] for name in self.holders if name in self.shared]
+        holders = [self.shared[name] for name in self.observer.holders if name in self.shared]
+        for module in holders:
+            _drop_defaults(module)
         for module in (*self.own, *holders):
             vars(module).clear()
         gc.collect()
         shared, self.shared = self.shared, {}
-        if not self._opened():
+        if not self._opened() or (self.observer.released() and not self.unproven):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(shared))
             dropped: dict[str, Any] = dict.fromkeys(shared.keys() & sys.modules.keys())
             sys.modules.update(dropped)
 
 
-class _Herald(ModuleType):
+class _FirstToGo(ModuleType):
     """Takes this module's place. The interpreter drops modules in the order of their import, so
     it goes before any that were preloaded."""
 
@@ -94,8 +103,17 @@ class _Herald(ModuleType):
 
     def __del__(self) -> None:
         if sys.is_finalizing():
-            with contextlib.suppress(Exception):
+            with swallow(Exception):
                 self._dropped()
+
+
+def _drop_defaults(module: ModuleType) -> None:
+    """A frozen function outlives its module, and so would its default arguments."""
+    classes = [value for value in vars(module).values() if type(value) is type]
+    for owner in (module, *classes):
+        for value in vars(owner).values():
+            if type(value) is FunctionType and value.__module__ == module.__name__:
+                value.__defaults__ = None
 
 
 def _is_own(name: str, module: object, shared: dict[str, Any]) -> bool:

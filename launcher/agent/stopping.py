@@ -1,0 +1,145 @@
+"""End an attempt's processes on one node: the ranks first, then whatever they left."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+
+import psutil
+
+from launcher.agent import tree
+from launcher.agent.children import Children
+from launcher.agent.rank import Rank
+from launcher.worker.debug import swallow
+from launcher.worker.ranges import named
+
+_WORTH_SAYING = 2  # how long we wait for a process before we say so
+_TO_FLUSH = 0.5  # helpers such as `tee` end by themselves once their rank has
+_STRAY_GRACE = 5
+_STUCK_IN_KERNEL = 60
+
+
+class Stopper:
+    def __init__(
+        self,
+        ranks: Sequence[Rank],
+        children: Children,
+        processes: Callable[[], list[psutil.Process]],
+        grace: float,
+        tell: Callable[..., None],
+    ) -> None:
+        """`processes` lists all that belong to the attempt. `grace` is timeouts.shutdown."""
+        self.ranks, self.children, self.processes = ranks, children, processes
+        self.grace, self.tell = grace, tell
+        self.changed = asyncio.Event()
+        self.signalled: list[psutil.Process] = []
+        self.cancelled = self.kill_now = False
+
+    def cancel(self) -> None:
+        """Someone wants the job to end, so background work is not waited for."""
+        self.cancelled = True
+        self.changed.set()
+
+    def kill(self) -> None:
+        self.kill_now = True
+        self.changed.set()
+
+    async def stop(self, number: int) -> None:
+        deadline = time.monotonic() + self.grace
+        finished = [rank for rank in self.ranks if rank.exit_code == 0 and not rank.has_raised]
+        await self._stop_ranks(number, finished, deadline)
+        if self._ranks_are_gone() and self.processes():
+            await self._stop_strays(finished, deadline)
+        await self._kill_the_rest()
+
+    async def _stop_ranks(self, number: int, finished: list[Rank], deadline: float) -> None:
+        """Their workers live on while they save. One that has raised is on its way out already,
+        and a signal would cut its exit handlers short."""
+        raised = [rank for rank in self.ranks if rank.has_raised]
+        for rank in self.ranks:
+            if rank not in raised and rank not in finished:
+                self.signalled += rank.targets()
+        tree.wake_and_send(self.signalled, number)
+
+        def slow_to_exit() -> str:
+            slow = [rank.plan.rank for rank in raised if rank.running]
+            return f"the threads and exit handlers of {named(slow)}" if slow else ""
+
+        await self._wait_and_say(self._ranks_are_gone, slow_to_exit, deadline)
+        if slow := slow_to_exit():
+            self._say_ended(slow)
+
+    async def _stop_strays(self, finished: list[Rank], deadline: float) -> None:
+        def background_work() -> str:
+            work = [each for each in self.processes() if self._is_left_by(each, finished)]
+            return "" if self.cancelled or not work else f"{_names(work)}, left by a finished rank"
+
+        await self._wait_and_say(lambda: not background_work(), background_work, deadline)
+        if work := background_work():
+            self._say_ended(work)
+            deadline += min(self.grace, _STRAY_GRACE)
+        await self._until(lambda: not self.processes(), min(deadline, time.monotonic() + _TO_FLUSH))
+        tree.wake_and_send(self.processes(), signal.SIGTERM)
+        patience = min(deadline, time.monotonic() + _STRAY_GRACE)
+        await self._until(lambda: not self.processes(), patience)
+
+    def _is_left_by(self, process: psutil.Process, ranks: list[Rank]) -> bool:
+        if len(ranks) == len(self.ranks):
+            return True
+        with swallow(psutil.Error, OSError):
+            session, folder = os.getsid(process.pid), process.environ().get("LAUNCH_RANK_DIR")
+            return any(session == rank.pid or folder == str(rank.folder) for rank in ranks)
+        return False
+
+    async def _kill_the_rest(self) -> None:
+        give_up = time.monotonic() + _STUCK_IN_KERNEL
+        while (left := self.processes()) or not self._ranks_are_gone():
+            tree.send(left, signal.SIGKILL)
+            if time.monotonic() > give_up:
+                pids = ", ".join(str(each.pid) for each in left)
+                self.tell("notice", message=f"processes {pids} are stuck in the kernel after KILL")
+                break
+            await asyncio.sleep(0.01)
+
+    def _ranks_are_gone(self) -> bool:
+        self.children.reap()
+        return not any(rank.running for rank in self.ranks) and not any(map(_lives, self.signalled))
+
+    async def _wait_and_say(
+        self, done: Callable[[], object], awaited: Callable[[], str], deadline: float
+    ) -> None:
+        await self._until(done, min(deadline, time.monotonic() + _WORTH_SAYING))
+        if not self.kill_now and time.monotonic() < deadline and (what := awaited()):
+            limit = f"timeouts.shutdown ({self.grace:g} s)"
+            self.tell("notice", message=f"waiting up to {limit} for {what}", in_report=False)
+        await self._until(done, deadline)
+
+    def _say_ended(self, what: str) -> None:
+        if not self.kill_now:
+            self.tell("notice", message=f"timeouts.shutdown ({self.grace:g} s) cut short {what}")
+
+    async def _until(self, done: Callable[[], object], deadline: float) -> None:
+        pause = 0.005
+        while not done() and not self.kill_now and (left := deadline - time.monotonic()) > 0:
+            self.changed.clear()
+            pause = min(pause * 1.5, 0.1)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.changed.wait(), min(pause, left))
+
+
+def _lives(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _names(processes: list[psutil.Process]) -> str:
+    names = []
+    for process in processes[:3]:
+        with swallow(psutil.Error):
+            names.append(f"{process.name()} (pid {process.pid})")
+    if len(processes) > 3:
+        names.append(f"{len(processes) - 3} more")
+    return ", ".join(names)

@@ -1,0 +1,44 @@
+"""What will not work as the user may expect, as far as is known before the job starts."""
+
+import os
+
+from launcher.planning import command
+from launcher.registry import Registry
+from launcher.submission import Job
+
+
+def not_observed(ranks: str, reason: str) -> str:
+    return f"{ranks} not observed, so timeouts.hang and timeouts.stall cannot work: {reason}"
+
+
+def cautions(job: Job, registry: Registry) -> list[str]:
+    """Lines for the console, and for `launch plan`."""
+    found = [*filter(None, [deaf_python(job), _other_environment(job)])]
+    for name in job.frameworks:
+        found += registry.framework(name).cautions(job.config)
+    return found
+
+
+def deaf_python(job: Job) -> str | None:
+    program = job.config.job
+    python = command.as_python(command.assemble(program), program.python, job.shebang)
+    if python and python.deaf_flag:
+        return not_observed("ranks are", f"{python.deaf_flag} makes Python skip our start-up hook")
+    return None
+
+
+def _other_environment(job: Job) -> str | None:
+    active = os.environ.get("VIRTUAL_ENV")
+    # conda activates its base environment in every shell, whether or not anyone means to use it.
+    if not active and os.environ.get("CONDA_DEFAULT_ENV") != "base":
+        active = os.environ.get("CONDA_PREFIX")
+    if not active or not os.path.isdir(active):
+        return None
+    package = job.frameworks[-1] if job.frameworks else "launcher"  # any will do; this is cached
+    used = command.ask_ranks_python(job.config.job, package)
+    if used is None or os.path.realpath(used.prefix) == os.path.realpath(active):
+        return None
+    return (
+        f"the environment {active} is active, but the ranks run in {used.prefix}. To use the "
+        f"active one, set job.python={active}"
+    )

@@ -1,0 +1,121 @@
+"""A rank's connection to its agent.
+
+Programs close descriptors that they did not open, and are then given those numbers for their own
+files. So ours have high numbers, are checked before each use, and are opened again when lost.
+"""
+
+from __future__ import annotations
+
+import _socket
+import _thread
+import faulthandler
+import json
+import os
+import signal
+import struct
+from collections.abc import Callable
+
+from .calls import CallLog
+from .debug import swallow
+from .kernel import memory_file, move_up, send_all
+
+# Real-time, so that it is none of the signals that scripts and schedulers use.
+STACK_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 11
+ASK_PULSE, ASK_SNAPSHOT, ASK_DUMP = b"p", b"s", b"d"
+
+
+class _Descriptor:
+    def __init__(self, fd: int) -> None:
+        self.number = move_up(fd)
+        self._opened = os.fstat(self.number)
+
+    def is_ours(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self.number), self._opened)
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        if self.is_ours():
+            os.close(self.number)
+
+
+class Link:
+    def __init__(self, answer: Callable[[bytes], None]) -> None:
+        """`answer` is called with each of the agent's requests, in a thread of ours."""
+        self.calls = CallLog()
+        self.lock = _thread.RLock()
+        self._answer = answer
+        self._socket: _Descriptor | None = None
+        self._stacks: _Descriptor | None = None
+        self._signal_is_ours = True
+        self._address = self._folder = ""
+
+    @property
+    def connected(self) -> bool:
+        return self._socket is not None
+
+    def connect(self) -> None:
+        self._address = f"\0{os.environ['LAUNCH_AGENT']}"
+        self._folder = os.environ["LAUNCH_RANK_DIR"]
+        self._open()
+
+    def _open(self) -> _Descriptor:
+        sock = _socket.socket(_socket.AF_UNIX)
+        calls = self.calls.share()
+        try:
+            sock.settimeout(None)
+            sock.connect(self._address)
+            stacks = self._print_stacks_on_signal()
+            hello = {"type": "hello", "folder": self._folder, "stacks_fd": stacks}
+            files = [calls] if stacks is None else [calls, stacks]
+            rights = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(files)}i", *files)
+            sock.sendmsg([json.dumps(hello).encode() + b"\n"], [rights])
+            self._socket = _Descriptor(sock.detach())
+        finally:
+            sock.close()
+            os.close(calls)
+        # Not a threading.Thread, which the script would see. It starts with every signal blocked,
+        # or the kernel could hand it one that should have interrupted the main thread.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._serve, (self._socket,))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return self._socket
+
+    def _print_stacks_on_signal(self) -> int | None:
+        """Let the agent get stacks even while the GIL is held. Returns the file that they go to."""
+        if not self._signal_is_ours:
+            return None
+        if self._stacks is None or not self._stacks.is_ours():
+            self._stacks = _Descriptor(memory_file("launch-stacks"))
+        faulthandler.register(STACK_SIGNAL, self._stacks.number)
+        return self._stacks.number
+
+    def before_handler_is_set(self, number: object = None, *handler: object) -> None:
+        """The agent must not send the stack signal to a handler of the program's."""
+        if number == STACK_SIGNAL:
+            self._signal_is_ours = False
+            self.send("signal_taken")
+
+    def send(self, kind: str, **fields: object) -> None:
+        with self.lock, swallow(OSError):
+            if self._socket is not None:
+                sock = self._socket if self._socket.is_ours() else self._open()
+                send_all(sock.number, json.dumps({"type": kind, **fields}).encode() + b"\n")
+
+    def _serve(self, sock: _Descriptor) -> None:
+        with swallow(OSError):
+            while sock.is_ours() and (request := os.read(sock.number, 1)):
+                with swallow(Exception):  # observing never fails the job
+                    self._answer(request)
+        if sock is self._socket and not sock.is_ours():
+            self.send("reconnected")
+
+    def disown(self) -> None:
+        """In a forked child, which does not speak for the rank."""
+        self.lock = _thread.RLock()
+        if self._socket is not None:
+            self._socket.close()
+            self._socket, self.calls = None, CallLog()

@@ -1,0 +1,75 @@
+"""Which modules the template may import on the ranks' behalf."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import os
+import re
+import sys
+from collections.abc import Iterable
+
+from ..frames import is_library, is_standard
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class Standing(enum.Enum):
+    VOUCHED = "the template may import it"
+    BYSTANDER = "each rank imports it, but no other import depends on that"
+    NAMESPACE = "it is only a folder, so what counts is the module inside"
+    OWN = "it is the user's code"
+    UNKNOWN = "it is installed, and nobody vouches for it"
+
+
+class Vouching:
+    def __init__(self, order: dict[str, Any]) -> None:
+        self.by_plugins = frozenset(order["packages"])
+        self.by_user = frozenset(name.partition(".")[0] for name in order["preload"])
+        self.bystanders = frozenset(order["bystanders"])
+
+    def standing(self, spec: Any) -> Standing:
+        """For a top-level module, or one directly inside a namespace package."""
+        if spec.name.partition(".")[0] in self.by_user:
+            return Standing.VOUCHED
+        if spec.origin in ("built-in", "frozen"):
+            return Standing.VOUCHED
+        if spec.origin is None and spec.submodule_search_locations is not None:
+            return Standing.NAMESPACE
+        if spec.has_location and is_standard(spec.origin):
+            return Standing.VOUCHED
+        # A plugin vouches for the installed `datasets`, not for the user's folder of that name.
+        if spec.has_location and not is_library(spec.origin):
+            return Standing.OWN
+        if spec.name in self.by_plugins:
+            return Standing.VOUCHED
+        return Standing.BYSTANDER if spec.name in self.bystanders else Standing.UNKNOWN
+
+    def is_required(self, spec: Any) -> bool:
+        """Whether a vouched package that is being imported cannot be installed without this one.
+
+        What a package requires is part of it, and changes from one release to the next.
+        """
+        from importlib import metadata
+
+        file = re.escape(spec.name.replace(".", os.sep))
+        in_record = re.compile(rf"^{file}[/.]", re.MULTILINE)
+        todo = sorted((self.by_plugins | self.by_user) & sys.modules.keys())
+        seen = set()
+        for name in todo:
+            if name not in seen:
+                seen.add(name)
+                with contextlib.suppress(metadata.PackageNotFoundError):
+                    package = metadata.distribution(name)
+                    if in_record.search(package.read_text("RECORD") or ""):
+                        return True
+                    todo += requirements(package.requires or (), extras=False)
+        return False
+
+
+def requirements(lines: Iterable[str], extras: bool) -> list[str]:
+    """The names in a package's `Requires-Dist` lines."""
+    wanted = (line for line in lines if extras or not re.search(r"\bextra\s*==", line))
+    return [re.split(r"[^\w.-]", line)[0] for line in wanted]

@@ -1,0 +1,32 @@
+"""The packages that warm start may import once for all ranks.
+
+tests/test_vouched.py proves each of them, by comparing warm ranks with cold ones.
+"""
+
+from pathlib import Path
+
+from launcher.hookspecs import Preload, hookimpl
+
+# What training scripts begin with.
+_LEADING = """
+    absl accelerate click datasets diffusers einops flax h5py huggingface_hub hydra jax jaxlib
+    lightning matplotlib ml_collections numpy omegaconf optax orbax.checkpoint packaging pandas
+    peft PIL psutil pyarrow pydantic pytest pytorch_lightning regex requests rich safetensors scipy
+    sklearn sympy tensorboard tiktoken timm tokenizers torch torchmetrics torchvision tqdm
+    transformers triton typing_extensions yaml
+"""
+# What those import if it is installed, or under another name than the one they require it by.
+_FOLLOWING = """
+    _pytest antlr4 charset_normalizer cloudpickle cuda.bindings cuda.pathfinder dateutil dill
+    filelock fsspec functorch gmpy2 google.protobuf jinja2 joblib kernels ml_dtypes mpmath
+    opt_einsum optree pynvml setuptools simplejson threadpoolctl torchgen uvloop
+"""
+
+
+@hookimpl
+def launch_preload() -> Preload:
+    return Preload(
+        packages=(*_LEADING.split(), *_FOLLOWING.split()),
+        bystanders=("wandb",),  # it makes temporary folders, and removes them at exit
+        observer=Path(__file__).with_name("observer.py"),
+    )

@@ -1,0 +1,18 @@
+"""Install our .pth file beside the package, which pyproject.toml has no way to ask for."""
+
+from setuptools import setup
+from setuptools.command.build_py import build_py
+
+
+class BuildWithPth(build_py):
+    def run(self) -> None:
+        super().run()
+        # An editable wheel takes nothing from the build folder.
+        folder = self.get_finalized_command("install").install_lib
+        self.copy_file(
+            "launcher/worker/boot/rank_launcher-boot.pth",
+            folder if self.editable_mode else self.build_lib,
+        )
+
+
+setup(cmdclass={"build_py": BuildWithPth})

@@ -1,0 +1,146 @@
+"""What is off is said once on the console, and in `launch plan` where it can be known."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from harness import LIBRARY
+
+
+def make_venv(name, *options):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", *options, name], check=True)
+    return next(Path(name).glob("lib/python3.*/site-packages")).absolute()
+
+
+@pytest.fixture
+def said(launch):
+    """Checks that the plan and the console each have the line once."""
+
+    def check(line, *words, **options):
+        assert launch.cli("plan", *words, **options).out.count(line) == 1
+        assert launch(*words, ranks=2, **options).err.count(line) == 1
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("source", "words", "line"),
+    [
+        ("import lib\nimport torch", [], "torch is imported by each rank, not once for all, because t.py:1 imports lib, which nobody vouches for"),
+        ("print()\nimport jax", [], "jax is imported by each rank, not once for all, because t.py:1 could affect later imports"),
+        ("import torch", ["job.wrapper=env"], "torch is imported by each rank, not once for all, because job.wrapper has to start each rank itself"),
+        ("import json", ["job.preload=[absent]"], "job.preload names absent, which the ranks' Python cannot find"),
+    ],
+    ids=["a package", "a line", "a wrapper", "a misspelt name"],
+)  # fmt: skip
+def test_what_is_not_preloaded(launch, said, source, words, line):
+    launch.write(f"{LIBRARY}/lib.py", "")
+    said(line, *words, "--", launch.write("t.py", source), env={"PYTHONPATH": LIBRARY})
+
+
+def test_nothing_is_said_when_all_is_well(launch):
+    launch.write("t.py", "import torch")
+    assert launch.plan("--", "t.py")["preload"] == ["import torch"]
+    for how in ("auto", "false"):
+        run = launch(f"job.warm_start={how}", "timeouts.hang=60", "--", "t.py")
+        assert run.err.startswith("launch: succeeded")
+
+
+def test_a_python_that_skips_our_hook(launch, said):
+    line = "not observed, so timeouts.hang and timeouts.stall cannot work: -I makes Python skip"
+    said(line, "--", sys.executable, "-I", launch.write("t.py", ""))
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "why"),
+    [
+        ("exec env -i TEST_MARK=$TEST_MARK other/bin/python", "a wrapper has cleared the environment"),
+        ("PYTHONPATH=src other/bin/python", "a wrapper has replaced PYTHONPATH"),
+        ("other/bin/python -E", "-E makes Python skip our start-up hook"),
+    ],
+)  # fmt: skip
+def test_a_wrapper_that_hides_the_ranks(launch, wrapper, why):
+    make_venv("other")
+    launch.write("t.py", "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)")
+    launch.write("go.sh", f"#!/bin/sh\n{wrapper} t.py")
+    run = launch.start("--", "./go.sh").until(why)
+    Path("go").touch()
+    assert run.wait(0).err.count("rank 0 is not observed, so timeouts.hang") == 1
+
+
+def test_a_hang_timeout_for_a_program_that_is_not_python(launch):
+    assert "ranks 0-1 are not observed" in launch("timeouts.hang=5", "--", "true", ranks=2).err
+    assert "not observed" not in launch("--", "true").err
+
+
+def test_another_environment_is_active(launch, said):
+    make_venv("other")
+    launch.write("t.py", "")
+    env = {"VIRTUAL_ENV": str(launch.folder / "other")}
+    said(
+        f"{launch.folder}/other is active, but the ranks run in {sys.prefix}", "--", "t.py", env=env
+    )
+    run = launch(f"job.python={launch.folder}/other", "--", "t.py", env=env)
+    assert "is active" not in run.err
+
+
+def put_torch(folder, version):
+    """Only what says which version it is. Planning must not import it."""
+    (folder / "torch").mkdir(parents=True, exist_ok=True)
+    (folder / "torch/__init__.py").write_text("raise SystemExit")
+    (folder / "torch/version.py").write_text(f"__version__ = {version!r}\n")
+
+
+@pytest.mark.parametrize("place", ["site-packages", "user site", ".pth", "PYTHONPATH"])
+def test_torchs_version_is_asked_of_the_ranks_python(launch, place):
+    packages = make_venv("other", *["--system-site-packages"] * (place == "user site"))
+    scheme = {"userbase": str(launch.folder / "home")}
+    folder = {
+        "site-packages": packages,
+        "user site": Path(sysconfig.get_path("purelib", "posix_user", scheme)),
+    }.get(place, launch.folder / "elsewhere")
+    env = {"PYTHONUSERBASE": scheme["userbase"]}
+    if place == ".pth":
+        (packages / "more.pth").write_text(str(folder))
+    if place == "PYTHONPATH":
+        env["PYTHONPATH"] = "elsewhere"
+    words = "job.python=other/bin/python", "--", launch.write("t.py", "import torch")
+    put_torch(folder, "2.9.1+cu128")
+    assert launch.plan(*words, env=env)["store"] == "tcp"
+    shutil.rmtree(folder / "torch")
+    put_torch(folder, "3.0.0")
+    plan = launch.plan(*words, env=env)
+    assert plan["store"] == "native" and "torch 3.0.0 has not been tested" in plan["notes"][0]
+
+
+def test_the_answer_is_remembered(launch):
+    packages = make_venv("other")
+    put_torch(packages, "2.9.1")
+    (packages / "count.pth").write_text(
+        "import sys; 'inventory' in str(sys.argv) and open('asked', 'a').write('x')"
+    )
+    words = "job.python=other/bin/python", "--", launch.write("t.py", "import torch")
+    launch.plan(*words)
+    asked = Path("asked").read_text()
+    launch.plan(*words)
+    assert Path("asked").read_text() == asked
+
+
+def test_an_untested_torch_behind_a_shell_script_is_found_out_by_the_ranks(launch):
+    launch.write(
+        "t.py",
+        """
+        import torch, torch.distributed as dist
+        torch.__version__ = "3.0.0"
+        dist.init_process_group("gloo")
+        dist.barrier()
+        print("met")
+        dist.destroy_process_group()
+        """,
+    )
+    launch.write("go.sh", f"#!/bin/sh\n{sys.executable} t.py")
+    run = launch("--", "./go.sh", ranks=2)
+    assert run.log(1) == "met\n" and run.err.count("torch 3.0.0 has not been tested") == 1
