@@ -187,18 +187,34 @@ def logs() -> list[Row]:
         "for n in range(100_000): print(f'step {n} of a chatty rank, with a loss of 0.123456')"
     )
 
+    Path("flood.py").write_text(
+        "import sys, time\nbegan = time.perf_counter()\n"
+        "for n in range(300_000): sys.stdout.write('x' * 99 + '\\n')\n"
+        "open('took', 'w').write(str(time.perf_counter() - began))"
+    )
+
     def rate(launcher: list[object]) -> float:
         began = time.perf_counter()
         text = output(*launcher, EIGHT, "--tee=3", "--log-dir=logs", "chatty.py")
         assert launcher is not LAUNCH or text.count("0.123456\n") == 800_000
         return time.perf_counter() - began
 
+    def flood(launcher: list[object]) -> float:
+        """The rank's own time, which leaves out the launcher's start."""
+        output(*launcher, "--nproc-per-node=1", "--tee=3", "--log-dir=logs", "flood.py")
+        return float(Path("took").read_text())
+
     return [
         faster(
             "8 ranks print 800,000 lines to files and console",
             "torchrun --tee",
             *medians(lambda: rate(LAUNCH), lambda: rate(TORCHRUN)),
-        )
+        ),
+        faster(
+            "One rank's time to print 30 MB",
+            "torchrun --tee",
+            *medians(lambda: flood(LAUNCH), lambda: flood(TORCHRUN)),
+        ),
     ]
 
 

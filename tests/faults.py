@@ -77,7 +77,10 @@ def step(number):
         dist.all_reduce(torch.ones(2 if culprit else 64))  # another_shape
     if fault == "skips_its_pair" and rank < 2 and not (culprit and number == 3):
         dist.all_reduce(torch.ones(1), group=pairs[0])
-    model(torch.ones(2)).sum().backward()
+    if hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json"):
+        model(torch.ones(2)).sum().backward()
+    else:  # this torch does not record gloo's collectives, so only those from Python are seen
+        dist.all_reduce(torch.ones(2))
 
 
 time.sleep(600 * (culprit and fault == "never_joins"))  # never_joins

@@ -125,6 +125,7 @@ def test_imports_go_one_way():
     in_ranks = [
         "launcher/worker/**/*.py",
         "plugins/*/observer.py",
+        "plugins/libraries/remote_module.py",
         *(f"plugins/torch/{name}.py" for name in TORCH_FILES_IN_RANKS),
     ]
     rules = [

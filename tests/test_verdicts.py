@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import pty
@@ -10,9 +11,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import line_of, wait_until
+from harness import TORCH_RELEASE, line_of, wait_until
 
 FAULTS = Path(__file__).with_name("faults.py")
+RECORDS_GLOO = TORCH_RELEASE >= (2, 8)
 QUICK = ["timeouts.stall=1", "timeouts.hang=3"]
 TORCH = "import os, sys, time, torch, torch.distributed as dist\ndist.init_process_group('gloo')\nrank = dist.get_rank()\n"
 
@@ -46,6 +48,8 @@ def test_jitter_does_not_change_the_verdict(launch, fault, seed):
 
 @pytest.mark.parametrize("fault", KINDS)
 def test_the_culprit_is_named(launch, fault):
+    if fault == "skips_its_pair" and not RECORDS_GLOO:
+        pytest.skip("the order of a rank's earlier steps comes from the recorder")
     run, kind = run_fault(launch, fault), KINDS[fault]
     screen = run.err[run.err.index("launch: failed") :]
     assert len(screen.splitlines()) <= 24 and screen.endswith(
@@ -54,11 +58,13 @@ def test_the_culprit_is_named(launch, fault):
     if fault == "all_raise":
         assert run.cause["ranks"] == [0, 1, 2, 3]
         assert [group["ranks"] for group in run.cause["stacks"]] == [[0, 1, 2, 3]]
-    if fault in ("spins", "torch_times_out", "calls_another"):
+    assert ("no flight recorder for gloo" in run.err) != RECORDS_GLOO or fault == "never_joins"
+    if fault in ("spins", "torch_times_out", "calls_another") and RECORDS_GLOO:
         analysed = json.loads(launch.cli("analyze", run.dir, "--json").out)["cause"]
         assert (analysed["kind"], analysed["ranks"]) == (kind, [1])
 
 
+@pytest.mark.skipif(not RECORDS_GLOO, reason="FSDP's collectives are seen through the recorder")
 def test_a_hang_in_fsdp_is_restarted(launch):
     launch.write(
         "t.py",
@@ -107,10 +113,8 @@ def test_a_stall_is_told_and_dumped_and_the_job_goes_on(launch):
         "rank 1 is stuck" in run.err
         and "rank 0 in barrier #1 of group 0 (ranks 0-1), for rank 1" in run.err
     )
-    assert (
-        "t.py:4" in launch.cli("dump", run.dir).out
-        and (run.dir / "attempt_0/dumps/rank_0.json").exists()
-    )
+    assert "t.py:4" in launch.cli("dump", run.dir).out
+    assert (run.dir / "attempt_0/dumps/rank_0.json").exists() == RECORDS_GLOO
     assert "stalled" in launch.cli("status", run.dir).out
     Path("go").touch()
     run.until("the stall is over")
@@ -248,6 +252,7 @@ def test_the_debugger_gets_the_terminal_and_pauses_the_clocks(launch, stop, repl
     assert run.wait().report["attempts"] == 1 and (b"[rank 0] resumed" in screen) == (reply == "c")
 
 
+needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 JAX = """
 import os, sys, time, jax, numpy
 from jax.experimental import multihost_utils
@@ -269,11 +274,13 @@ for step in range(4):
         ("os.kill(os.getpid(), 9)", "signal"),
     ],
 )
+@needs_jax
 def test_jax_names_the_process_and_not_its_peers(launch, fault, kind):
     run = launch("--", launch.write("t.py", JAX), fault, ranks=3, code=None)
     assert run.blame == (kind, [1]) and run.events("ranks_started")[0]["warm"]
 
 
+@needs_jax
 def test_a_jax_process_that_leaves_still_finishes_its_collectives(launch):
     launch.write(
         "t.py",
@@ -303,6 +310,7 @@ def test_a_jax_process_that_leaves_still_finishes_its_collectives(launch):
     assert run.log().endswith(f"{512 * 256 * 256}\n") and list(run.dir.glob("attempt_0/1/xla/*.pb"))
 
 
+@needs_jax
 def test_jax_does_not_swallow_sigterm(launch):
     run = launch.start(
         "timeouts.shutdown=1h",
@@ -315,6 +323,7 @@ def test_jax_does_not_swallow_sigterm(launch):
     assert run.wait(143).report["ranks"][1]["exit_code"] in (-signal.SIGTERM, -signal.SIGABRT)
 
 
+@needs_jax
 def test_a_port_server_is_asked(launch):
 
     with socket.socket(socket.AF_UNIX) as server, socket.socket() as spare:

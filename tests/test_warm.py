@@ -146,6 +146,7 @@ def test_so_a_restart_sees_the_files_that_it_reads(launch):
         ("from concurrent.futures import *; X = ThreadPoolExecutor(1); X.submit(int).result()", "print(lib.X.submit(int).result(30))", "leaves a thread"),
         ("import ctypes; c = ctypes.CDLL(None); c.pthread_create(ctypes.byref(ctypes.c_ulong()), None, c.pause, None)", "print(len(os.listdir('/proc/self/task')))", "leaves a thread"),
         ("X = open('/dev/zero', 'rb')", "print(lib.X.tell())", "keeps /dev/zero open"),
+        ("import tempfile; X = tempfile.TemporaryDirectory(dir='.', prefix='scratch')", "os.mkdir(lib.X.name + '/mine')", "keeps a temporary folder"),
         ("import mine", "print(lib.mine.X)", "lib imports your mine.py"),
         ("import optional", "print(lib.optional.X)", "lib imports optional, which nobody vouches for"),
     ],
@@ -160,6 +161,7 @@ def test_a_vouched_package_that_turns_out_unsafe_is_caught(launch, both, library
     )
     warm, _ = both("job.preload=[lib]", "job.env.LIB_SEED=${rank}", "--", "t.py")
     assert why in warm.started["stopped"] and "import decimal" in warm.started["preloaded"]
+    assert not list(Path().glob("scratch*"))
 
 
 def test_an_import_sees_the_same_program_and_gives_the_same_warnings(launch, both):

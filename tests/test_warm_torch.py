@@ -154,6 +154,23 @@ def test_a_change_that_could_not_be_foreseen_is_said_aloud(launch):
     assert said.count("did not see a later change of TORCHDYNAMO_VERBOSE") == 1
 
 
+def test_code_that_torch_generates_is_each_ranks_own(launch, both):
+    launch.write(
+        "t.py",
+        """
+        import sys, torch.distributed.nn
+        generated = torch.distributed.nn.api.remote_module._NON_SCRIPTABLE_REMOTE_MODULE_MODULE
+        print(len(generated._generated_methods), len(sys.path))
+        for folder in filter(lambda entry: "scratch" in entry, sys.path):
+            open(f"{folder}/mine", "x")
+        """,
+    )
+    os.mkdir("scratch")
+    warm, _ = both("--", "t.py", env={"TMPDIR": str(launch.folder / "scratch")})
+    assert "import torch.distributed.nn" in warm.started["preloaded"]
+    assert not list(launch.folder.glob("scratch/tmp*"))
+
+
 def test_nothing_complains_at_exit(launch, both):
     launch.write(
         "t.py",

@@ -15,11 +15,12 @@ _LEADING = """
     sklearn sympy tensorboard tiktoken timm tokenizers torch torchmetrics torchvision tqdm
     transformers triton typing_extensions yaml
 """
-# What those import if it is installed, or under another name than the one they require it by.
+# What those import if it happens to be installed.
 _FOLLOWING = """
-    _pytest antlr4 charset_normalizer cloudpickle cuda.bindings cuda.pathfinder dateutil dill
-    filelock fsspec functorch gmpy2 google.protobuf jinja2 joblib kernels ml_dtypes mpmath
-    opt_einsum optree pynvml setuptools simplejson threadpoolctl torchgen uvloop
+    IPython _cffi_backend attr bottleneck brotli chardet charset_normalizer cloudpickle colorama
+    cuda.bindings cuda.pathfinder defusedxml dill etils filelock fsspec gmpy2 google.protobuf h2
+    jinja2 joblib lz4 ml_dtypes numexpr opt_einsum optree pygments pynvml pytz sentencepiece
+    setuptools simplejson sniffio socks socksio soundfile tabulate trio uvloop wcwidth zstandard
 """
 
 

@@ -17,11 +17,15 @@ _GENERATORS = {
     "datasets.fingerprint": "fingerprint_rng",
     "diffusers.utils.export_utils": "global_rng",
     "sympy.core.random": "rng _assumptions_rng",
+    "trio._core._run": "_r",
 }
 _SESSION_IDS = ("transformers.utils.hub", "diffusers.utils.hub_utils")
 
 
 def install(observer: Observer) -> None:
+    from .remote_module import GeneratedCode
+
+    GeneratedCode(observer)
     renewals = {
         "logging": _restart_log_clock,
         "multiprocess.process": _renew_authkey,

@@ -76,6 +76,15 @@ class Collectives:
                 self.group(group)
         return self.groups
 
+    def say_if_unrecorded(self) -> None:
+        has_recorder = hasattr(self.torch._C._distributed_c10d, "_dump_fr_trace_json")
+        backends = {each.rpartition(":")[2] for each in self.c10d.get_backend_config().split(",")}
+        if backends == {"gloo"} and not has_recorder:
+            self.observer.notice(
+                f"torch {self.torch.__version__} has no flight recorder for gloo, so "
+                "timeouts.hang and timeouts.stall cannot see ranks that wait inside DDP or FSDP"
+            )
+
     def all_groups_freed(self) -> bool:
         """torch 2.14 leaves a group's sockets open if it is freed while Python exits."""
         return self.since > 0 and not self.alive
@@ -228,6 +237,7 @@ class _Call:
             self.owner.observer.joined = True
             with self.owner.observer.swallow(Exception):
                 self.owner.meeting.after_init()
+                self.owner.say_if_unrecorded()
         elif result is not None and self.described and isinstance(result, self.owner.c10d.Work):
             self.owner.works[result] = self.name, self.group, self.described
 

@@ -85,6 +85,29 @@ class Meeting:
         _opened["store"] = opened
         return iter([(opened, rank, size)])
 
+    def share_port(self) -> None:
+        """A script that hosts a TCPStore on MASTER_PORT joins the agent's, which has that port.
+
+        Newer releases of torch see to that themselves.
+        """
+        if not versions.insists_on_hosting(sys.modules["torch"].__version__):
+            return
+        tcp_store = sys.modules["torch._C._distributed_c10d"].TCPStore
+        original = tcp_store.__init__
+
+        def __init__(store: Any, *args: Any, **kwargs: Any) -> None:
+            given = dict(zip(("host_name", "port", "world_size", "is_master"), args), **kwargs)
+            by_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+            if by_agent and os.environ.get("LAUNCH_STORE", "").endswith(f":{given.get('port')}"):
+                if len(args) > 3:
+                    args = (*args[:3], False, *args[4:])
+                else:
+                    kwargs["is_master"] = False
+            original(store, *args, **kwargs)
+
+        __init__.__doc__ = original.__doc__
+        tcp_store.__init__ = __init__
+
     def separate_groups(self, c10d: Any) -> None:
         """Give each `init_process_group` keys of its own.
 

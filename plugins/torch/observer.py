@@ -24,6 +24,7 @@ def install(observer: Observer) -> None:
 
     def observe(c10d: Any) -> None:
         observer.imported("torch")
+        meeting.share_port()
         meeting.separate_groups(c10d)
         collectives = Collectives(observer, c10d, meeting)
 

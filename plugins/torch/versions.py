@@ -26,5 +26,9 @@ def has_old_recorder(version: str) -> bool:
     return (0,) < _release(version) < (2, 8)
 
 
+def insists_on_hosting(version: str) -> bool:
+    return _release(version) < (2, 7)
+
+
 def untested(version: str) -> str:
     return f"torch {version} has not been tested with our store, so rank 0 hosts torch's own"

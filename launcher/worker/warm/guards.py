@@ -113,6 +113,8 @@ class Leftovers:
         for fd, target in descriptors().items():
             if self.descriptors.get(fd) != target and target not in (os.devnull, "/dev/urandom"):
                 return f"keeps {target} open"
+        if temporary_folders():
+            return "keeps a temporary folder, which the first rank to exit would remove"
         if problem := self._trial_fork():
             return problem
         # A pool that copes with forks, as OpenBLAS's does, has ended its threads for that one.
@@ -132,6 +134,15 @@ class Leftovers:
         os.waitpid(pid, 0)
         with open(reader) as problem:
             return problem.read()
+
+
+def temporary_folders() -> list[Any]:
+    """The finaliser of each live `tempfile.TemporaryDirectory`."""
+    if "tempfile" not in sys.modules:
+        return []
+    cleanup = sys.modules["tempfile"].TemporaryDirectory._cleanup
+    finalizers = sys.modules["tempfile"]._weakref.finalize._registry
+    return [finalizer for finalizer, info in finalizers.items() if info.func == cleanup]
 
 
 def fork() -> int:

@@ -35,6 +35,7 @@ class LateImport:
         self.reads: dict[str, dict[str, str | None]] = defaultdict(dict)
         """By module, the variables that it read."""
         self.hidden: dict[str, Any] = {}
+        self.known_path: set[str] = set()
         self.recording = False
         self.lock = _thread.RLock()
         self.before = _Surroundings(name)
@@ -82,6 +83,7 @@ class LateImport:
             if parent in sys.modules and vars(sys.modules[parent]).get(child) is module:
                 del vars(sys.modules[parent])[child]
         self.before.restore(self.after)
+        self.known_path = {*self.before.path, *sys.path}
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -139,7 +141,7 @@ class LateImport:
             for variable, value in self.reads.get(name, {}).items():
                 if os.getenv(variable) not in (value, self.after.variables.get(variable)):
                     changed.add(variable)
-        new_entries = [entry for entry in sys.path if entry not in self.before.path]
+        new_entries = [entry for entry in sys.path if entry not in self.known_path]
         for name in revealed if new_entries else ():
             if "." not in name and importlib.machinery.PathFinder.find_spec(name, new_entries):
                 changed.add("sys.path")

@@ -23,7 +23,7 @@ from ..debug import swallow
 from ..frames import is_library
 from ..kernel import die_with_parent, memory_file
 from ..link import STACK_SIGNAL
-from .guards import Guards, Leftovers, fork
+from .guards import Guards, Leftovers, fork, temporary_folders
 from .late import LateImport
 from .steps import FailedImport, Steps
 from .teardown import Teardown
@@ -144,6 +144,9 @@ class Template:
 
     def back_out(self, why: str) -> NoReturn:
         """An import cannot be undone, so ask for a new template that stops short of it."""
+        for remove in temporary_folders():
+            with swallow(OSError):
+                remove()
         self.say(type="backed_out", steps=self.steps_taken, why=why)
         os._exit(0)
 

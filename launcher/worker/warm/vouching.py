@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import itertools
 import os
 import re
 import sys
@@ -29,6 +30,7 @@ class Vouching:
         self.by_plugins = frozenset(order["packages"])
         self.by_user = frozenset(name.partition(".")[0] for name in order["preload"])
         self.bystanders = frozenset(order["bystanders"])
+        self.distributions: dict[str, str] = {}
 
     def standing(self, spec: Any) -> Standing:
         """For a top-level module, or one directly inside a namespace package."""
@@ -54,19 +56,38 @@ class Vouching:
         """
         from importlib import metadata
 
-        file = re.escape(spec.name.replace(".", os.sep))
-        in_record = re.compile(rf"^{file}[/.]", re.MULTILINE)
-        todo = sorted((self.by_plugins | self.by_user) & sys.modules.keys())
+        loaded = sorted(sys.modules.keys() & (self.by_plugins | self.by_user))
+        folders = [each for name in loaded for each in getattr(sys.modules[name], "__path__", ())]
+        if any(str(spec.origin).startswith(folder + os.sep) for folder in folders):
+            return True  # a copy that it carries, as setuptools does
+        todo = [self._distribution(name) for name in loaded]
         seen = set()
         for name in todo:
             if name not in seen:
                 seen.add(name)
                 with contextlib.suppress(metadata.PackageNotFoundError):
                     package = metadata.distribution(name)
-                    if in_record.search(package.read_text("RECORD") or ""):
+                    if _contains(package, spec.name):
                         return True
                     todo += requirements(package.requires or (), extras=False)
         return False
+
+    def _distribution(self, module: str) -> str:
+        """The name that a package is installed by, such as scikit-learn for `sklearn`."""
+        from importlib import metadata
+
+        if module not in self.distributions:
+            candidates = itertools.chain(
+                metadata.distributions(name=module), metadata.distributions()
+            )
+            owners = (each.metadata["Name"] for each in candidates if _contains(each, module))
+            self.distributions[module] = next(owners, module)
+        return self.distributions[module]
+
+
+def _contains(distribution: Any, module: str) -> bool:
+    files, start = f"\n{distribution.read_text('RECORD')}", f"\n{module.replace('.', os.sep)}"
+    return f"{start}/" in files or f"{start}." in files
 
 
 def requirements(lines: Iterable[str], extras: bool) -> list[str]:
