@@ -36,7 +36,7 @@ class Ending:
         """Before any import, so that libraries which wrap these or keep a reference get ours."""
         self._excepthook, sys.excepthook = sys.excepthook, self._on_exception
         StandIn(sys, "exit", self._before_exit)
-        os._exit = StandIn(posix, "_exit", lambda *status: self.check())  # type: ignore[assignment]
+        os._exit = StandIn(posix, "_exit", lambda *status: self.check())
 
     def check(self) -> None:
         """Report an uncaught exception that a hook of the program's own has kept from ours."""
