@@ -100,7 +100,8 @@ class Run:
 
     def log(self, rank=0, name="stdout.log", attempt=0):
         path = self.dir / f"attempt_{attempt}" / str(rank) / name
-        return path.read_text(errors="replace") if path.exists() else ""
+        text = path.read_text(errors="replace") if path.exists() else ""
+        return re.sub(r"\[Gloo\] Rank \d+ is connected to .*\n", "", text)  # torch 2.8 and 2.9
 
     def events(self, kind):
         path = self.dir / "events.jsonl"
