@@ -58,7 +58,8 @@ def both(launch):
         assert warm.started["warm"] and not cold.events("ranks_started")[0]["warm"]
         for rank in range(ranks if same else 0):
             for name in ("stdout.log", "stderr.log"):
-                assert warm.log(rank, name) == cold.log(rank, name)
+                logs = [run.log(rank, name).replace(str(run.dir), "") for run in (warm, cold)]
+                assert logs[0] == logs[1]
         return warm, cold
 
     return run

@@ -41,7 +41,8 @@ def go_wrong():
     if fault == "torch_times_out":
         time.sleep(600)  # torch_times_out
     if fault == "worker_raises":
-        next(iter(torch.utils.data.DataLoader([0], collate_fn=load, num_workers=1)))
+        workers = {"num_workers": 1, "multiprocessing_context": "fork"}
+        next(iter(torch.utils.data.DataLoader([0], collate_fn=load, **workers)))
     if fault.startswith("barrier_in_finally"):
         try:
             int("x")  # barrier_in_finally # barrier_in_finally_times_out

@@ -106,7 +106,8 @@ def _escaped(error: BaseException, running: FrameType | None) -> bool:
         running = running.f_back
     trace = error.__traceback__
     if trace is None:
-        return isinstance(error, SyntaxError)  # in the script itself, which never ran
+        # In the script itself, which never ran. A console's are in files such as "<input>".
+        return isinstance(error, SyntaxError) and not str(error.filename).startswith("<")
     if not _is_program(trace.tb_frame):
         return False
     from opcode import opname
