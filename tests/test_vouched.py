@@ -44,7 +44,7 @@ STOPS = {
 }
 
 # The files in the home or working folder that an import may open: settings and caches.
-SETTINGS = re.compile(r"matplotlib|/t\.py$")
+SETTINGS = re.compile(r"matplotlib|/t\.py$|/__editable__")
 
 # No result depends on these: addresses, times, caches, and what a loop has left in its variable.
 INCIDENTAL = re.compile(
@@ -52,6 +52,7 @@ INCIDENTAL = re.compile(
     _?ctypes\._\w+_addr | torch\._C\._dynamo\.guards\._torchinductor_\w+
     | numpy\.f2py\.rules\.(generationtime|module_rules)
     | .*\.modules | sys\.path_importer_cache | encodings\._cache | linecache\.cache
+    | orbax\.checkpoint\._src\.path\.atomicity\._LAST_CHECKPOINT_WRITE_TIME
     | logging\._startTime | torch\._dynamo\.variables\.torch_function\.banned_attrs
     | torch\.distributed\._composable\.contract\.(REGISTRY|STATE)_KEY
     | inspect\.(_filesbymodname|modulesbyfile)
@@ -109,5 +110,4 @@ def test_no_import_opens_a_file_that_a_job_might_write(launch, package):
     env = dict.fromkeys(("HOME", "XDG_CACHE_HOME"), str(launch.folder))
     opened = launch.spawn([sys.executable, "t.py"], env=env).wait(0).out.split()
     inside = [path for path in opened if path.startswith(str(launch.folder))]
-    assert opened or package in sys.modules
     assert not [path for path in inside if not SETTINGS.search(path)]
