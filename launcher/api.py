@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher import calling, embedded
-from launcher.config import values
+from launcher.client import calling, embedded
 from launcher.config.interpolate import escape
+from launcher.diagnosis import render
 from launcher.errors import LaunchError
+from launcher.model import values
+from launcher.model.job import Job
+from launcher.model.plan import Plan
+from launcher.model.report import Report
 from launcher.planning.explain import Explainer
-from launcher.planning.model import Plan
 from launcher.registry import installed
-from launcher.runs import render
-from launcher.runs.report import Report
-from launcher.submission import Job
 
 __all__ = ["JobFailed", "LaunchError", "Result", "plan", "run"]
 

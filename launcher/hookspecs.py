@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import pluggy
 
-from launcher.config import schema
-from launcher.config.schema import Config, option
-from launcher.config.values import Duration, Limit, Positive, SignalName, Words, join_endpoint
-from launcher.diagnosis.evidence import Frame, Operation, RankEvidence
+from launcher.command import ask_ranks_python
 from launcher.errors import LaunchError
-from launcher.planning.command import ask_ranks_python
-from launcher.planning.model import Device, Inventory, Node, Slot
-from launcher.submission import Interruption, Job, Placement, Status, Submission
+from launcher.model import schema
+from launcher.model.evidence import Frame, Operation, RankEvidence
+from launcher.model.job import Interruption, Job, Placement, Status, Submission
+from launcher.model.plan import Device, Inventory, Node, Slot
+from launcher.model.schema import Config, option
+from launcher.model.values import Duration, Limit, Positive, SignalName, Words, join_endpoint
 
 if TYPE_CHECKING:
     from launcher.store import Store

@@ -10,10 +10,10 @@ from typing import Any, cast
 import pluggy
 
 from launcher import hookspecs
-from launcher.config import schema
-from launcher.config.schema import GROUPS, Config
 from launcher.errors import LaunchError, suggest
 from launcher.hookspecs import Accelerator, Backend, Framework, Preload, Provider, StoreType
+from launcher.model import schema
+from launcher.model.schema import GROUPS, Config
 
 _AUTO = ("accelerator", "framework")
 

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.config import values
+from launcher.client.create import as_yaml
 from launcher.config.compose import compose
 from launcher.config.overrides import expand
 from launcher.errors import LaunchError
+from launcher.model import values
 from launcher.registry import installed
-from launcher.runs.create import as_yaml
 
 JOB = """\
 topology:

@@ -10,17 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher import records
-from launcher.diagnosis import pytext
-from launcher.diagnosis.evidence import Error, Frame, Operation, RankEvidence
+from launcher.diagnosis import pytext, render
 from launcher.diagnosis.verdict import diagnose, has_failed
 from launcher.diagnosis.waits import at_rest
 from launcher.errors import LaunchError
+from launcher.model import records
+from launcher.model.evidence import Error, Frame, Operation, RankEvidence
+from launcher.model.report import make_report
 from launcher.plugins.slurm.hostlist import first_host
 from launcher.plugins.torch import dumps
-from launcher.runs import render
 from launcher.runs.directory import RunDir, write_json
-from launcher.runs.report import make_report
 from launcher.worker import calls, ranges
 
 OPERATIONS = st.builds(

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import launcher
+from launcher.client.embedded import configure
 from launcher.config.sources import recipes
-from launcher.embedded import configure
-from launcher.planning.model import Device, Layout, Node
+from launcher.model.plan import Device, Layout, Node
 from launcher.planning.plan import build_plan
 from launcher.registry import installed
 

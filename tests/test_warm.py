@@ -211,7 +211,8 @@ def test_a_plugin_vouches_and_renews(launch):
         f"{LIBRARY}/vouch.py",
         """
         from pathlib import Path
-        from launcher.hookspecs import Preload, hookimpl
+        from launcher.hookspecs import Preload
+        from launcher.hookspecs import hookimpl
 
         @hookimpl
         def launch_preload():

@@ -10,7 +10,6 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
-from launcher import records
 from launcher.agent import ports, tree
 from launcher.agent.annotate import Annotator
 from launcher.agent.attempt import Attempt
@@ -22,19 +21,20 @@ from launcher.agent.warm import Template
 from launcher.coordinator.channel import Channel, Message
 from launcher.coordinator.meeting import Meeting
 from launcher.coordinator.members import host_lost, tick_interval
-from launcher.diagnosis.evidence import Cause
 from launcher.diagnosis.verdict import circumstance
 from launcher.errors import LaunchError
+from launcher.model import records
+from launcher.model.evidence import Cause
+from launcher.model.job import Interruption, Job
+from launcher.model.plan import Layout, Node
+from launcher.model.report import Report, make_report
 from launcher.planning.cautions import cautions
-from launcher.planning.model import Layout, Node
 from launcher.planning.plan import build_plan
 from launcher.planning.survey import survey
 from launcher.registry import installed
 from launcher.runs import code
 from launcher.runs.directory import RunDir, write_json
 from launcher.runs.redact import Redactor
-from launcher.runs.report import Report, make_report
-from launcher.submission import Interruption, Job
 
 
 def serve(orders: int, news: int) -> int:

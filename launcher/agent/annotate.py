@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.diagnosis import dumps, pytext
-from launcher.diagnosis.describe import signal_name
-from launcher.diagnosis.evidence import Error, Frame, RankEvidence
 from launcher.hookspecs import Provider
+from launcher.model.evidence import Error, Frame, RankEvidence
+from launcher.model.report import signal_name
 
 
 class Annotator:

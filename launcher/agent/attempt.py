@@ -21,13 +21,13 @@ from launcher.agent.stopping import Stopper
 from launcher.agent.terminal import TerminalPump
 from launcher.agent.unobserved import Unobserved
 from launcher.agent.warm import Template
-from launcher.diagnosis.evidence import RankEvidence
 from launcher.errors import NO_MORE_PROCESSES
+from launcher.model.evidence import RankEvidence
+from launcher.model.job import Job
+from launcher.model.plan import Plan, RankPlan
 from launcher.planning import cautions, warm
-from launcher.planning.model import Plan, RankPlan
-from launcher.runs import follow
+from launcher.runs import routing
 from launcher.runs.directory import STREAMS
-from launcher.submission import Job
 from launcher.worker.debug import swallow
 
 _PRIVATE = ("LAUNCH_SECRET", "LAUNCH_OBSERVED")
@@ -79,11 +79,11 @@ class Attempt:
             path = Path(rank.env["LAUNCH_RANK_DIR"], name)
             if (
                 stream in self.job.terminal
-                and follow.route(logs, rank.rank, rank.local_rank) & stream
+                and routing.route(logs, rank.rank, rank.local_rank) & stream
             ):
                 names = {"rank": rank.rank, "local_rank": rank.local_rank, "node_rank": rank.node}
                 host, attempt = self.plan.hosts[rank.node], self.plan.attempt
-                margin = len(follow.prefix_for(logs, **names, host=host, attempt=attempt))
+                margin = len(routing.prefix_for(logs, **names, host=host, attempt=attempt))
                 pump = TerminalPump(path, self._cannot_write, stream, margin)
                 if pump.refused:
                     self._caution(pump.refused)

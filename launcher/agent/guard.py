@@ -12,15 +12,14 @@ from pathlib import Path
 
 import psutil
 
-from launcher import records
 from launcher.agent import tree
 from launcher.agent.process import AgentProcess, raise_descriptor_limit
-from launcher.diagnosis.describe import signal_name
 from launcher.diagnosis.verdict import circumstance
+from launcher.model import records
+from launcher.model.job import Job, Status, Submission
+from launcher.model.report import Report, make_report, signal_name
 from launcher.runs import transcript
 from launcher.runs.directory import RunDir, terminal_copy
-from launcher.runs.report import Report, make_report
-from launcher.submission import Job, Status, Submission
 from launcher.worker.debug import swallow
 from launcher.worker.kernel import adopt_orphans
 

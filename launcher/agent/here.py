@@ -9,11 +9,12 @@ import subprocess
 import sys
 from typing import Any
 
-from launcher import records
 from launcher.agent.guard import Guard
-from launcher.agent.process import AGENT_COMMAND, SIGNALS, AgentProcess, start_shielded
+from launcher.agent.process import SIGNALS, AgentProcess, start_shielded
+from launcher.model import records
+from launcher.model.job import Job, Status, Submission
+from launcher.model.program import AGENT_COMMAND
 from launcher.runs.directory import RunDir, read_json
-from launcher.submission import Job, Status, Submission
 from launcher.worker.debug import swallow
 
 guard_in_this_process = False

@@ -9,9 +9,9 @@ import subprocess
 import sys
 
 from launcher.errors import NO_MORE_PROCESSES, LaunchError
+from launcher.model.program import AGENT_COMMAND
 from launcher.worker.debug import swallow
 
-AGENT_COMMAND = (sys.executable, os.path.join(os.path.dirname(__file__), "__main__.py"))
 SIGNALS = frozenset(
     signal.Signals[f"SIG{name}"] for name in ["TERM", "INT", "HUP", "QUIT", "USR1", "USR2"]
 )

@@ -8,13 +8,13 @@ from typing import Any
 
 import psutil
 
-from launcher import records
 from launcher.agent import tree
 from launcher.agent.links import Link
 from launcher.agent.pump import Pump
 from launcher.diagnosis import pytext
-from launcher.diagnosis.evidence import Error, Operation, RankEvidence
-from launcher.planning.model import RankPlan
+from launcher.model import records
+from launcher.model.evidence import Error, Operation, RankEvidence
+from launcher.model.plan import RankPlan
 from launcher.worker import calls
 from launcher.worker.debug import swallow
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import psutil
 
+from launcher import command
 from launcher.agent.rank import Rank
-from launcher.planning import boot, cautions, command
+from launcher.planning import boot, cautions
 from launcher.worker.debug import swallow
 from launcher.worker.ranges import named
 

@@ -12,18 +12,18 @@ from typing import Any
 
 import psutil
 
-from launcher import interpreter
+from launcher import command, interpreter
 from launcher.agent import links
 from launcher.agent.children import Children
 from launcher.agent.early_output import EarlyOutput
 from launcher.agent.rank import Rank
 from launcher.diagnosis import pytext
-from launcher.diagnosis.evidence import Frame
-from launcher.planning import command, warm
-from launcher.planning.model import Plan
+from launcher.model.evidence import Frame
+from launcher.model.job import Job
+from launcher.model.plan import Plan
+from launcher.planning import warm
 from launcher.planning.warm import Cold, Scan
 from launcher.registry import Registry
-from launcher.submission import Job
 from launcher.worker import debug
 from launcher.worker.kernel import memory_file
 

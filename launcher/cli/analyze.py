@@ -7,12 +7,11 @@ from pathlib import Path
 
 import psutil
 
-from launcher import records
 from launcher.cli.parsers import Parser
-from launcher.diagnosis import dumps
+from launcher.diagnosis import dumps, render
 from launcher.errors import LaunchError
+from launcher.model import records
 from launcher.registry import installed
-from launcher.runs import render
 from launcher.runs.directory import FORMAT, RunDir
 from launcher.worker.debug import swallow
 from launcher.worker.ranges import named

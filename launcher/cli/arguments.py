@@ -9,10 +9,10 @@ from launcher.cli import torchrun
 from launcher.cli.main import SUBCOMMANDS
 from launcher.config.overrides import Override, expand, is_override
 from launcher.errors import LaunchError, suggest
+from launcher.model.job import Job
 from launcher.planning.prepare import prepare
 from launcher.planning.survey import Shortage
 from launcher.registry import installed
-from launcher.submission import Job
 
 
 @dataclass

@@ -3,10 +3,10 @@
 import time
 
 from launcher.cli.parsers import Parser
+from launcher.client.state import RunState
+from launcher.diagnosis.render import short
 from launcher.errors import LaunchError
 from launcher.runs.directory import RunDir
-from launcher.runs.render import short
-from launcher.runs.state import RunState
 
 _PATIENCE = 10
 

@@ -12,10 +12,10 @@ from launcher.cli.parsers import Parser
 from launcher.config.compose import compose
 from launcher.config.interpolate import EXAMPLES
 from launcher.config.overrides import expand
-from launcher.config.schema import Config
 from launcher.coordinator import network
 from launcher.errors import LaunchError
 from launcher.hookspecs import Accelerator, Finding
+from launcher.model.schema import Config
 from launcher.planning.prepare import prepare
 from launcher.registry import installed
 from launcher.store.listen import resolve

@@ -1,11 +1,11 @@
 """`launch dump`"""
 
 from launcher.cli.parsers import Parser
+from launcher.client.dumping import request_dump
+from launcher.client.state import RunState
+from launcher.diagnosis import render
 from launcher.errors import LaunchError
-from launcher.runs import render
 from launcher.runs.directory import RunDir
-from launcher.runs.dumping import request_dump
-from launcher.runs.state import RunState
 
 
 def main(arguments: list[str]) -> int:

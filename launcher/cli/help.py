@@ -6,8 +6,8 @@ import textwrap
 from typing import Any
 
 from launcher.cli.main import SUBCOMMANDS
-from launcher.config.schema import GROUPS
 from launcher.config.sources import recipes
+from launcher.model.schema import GROUPS
 from launcher.registry import installed
 
 _USAGE = """\

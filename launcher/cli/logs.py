@@ -4,12 +4,12 @@ import dataclasses
 import time
 
 from launcher.cli.parsers import Parser
-from launcher.config.schema import Logs
+from launcher.client.console import Console
+from launcher.client.follow import Follower
+from launcher.client.state import RunState
 from launcher.errors import LaunchError
-from launcher.runs.console import Console
+from launcher.model.schema import Logs
 from launcher.runs.directory import RunDir
-from launcher.runs.follow import Follower
-from launcher.runs.state import RunState
 
 
 def main(arguments: list[str]) -> int:

@@ -5,8 +5,8 @@ import shlex
 
 from launcher.cli import arguments as command_line
 from launcher.config.overrides import Override
+from launcher.model.plan import Plan
 from launcher.planning.explain import Explainer
-from launcher.planning.model import Plan
 from launcher.planning.survey import Shortage
 from launcher.registry import installed
 from launcher.runs.redact import Redactor

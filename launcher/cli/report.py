@@ -3,12 +3,13 @@
 import json
 from pathlib import Path
 
-from launcher import records
 from launcher.cli.parsers import Parser
+from launcher.client import page
+from launcher.client.state import RunState
+from launcher.diagnosis import render
 from launcher.errors import LaunchError
-from launcher.runs import page, render
+from launcher.model import records
 from launcher.runs.directory import FORMAT, RunDir
-from launcher.runs.state import RunState
 
 
 def main(arguments: list[str]) -> int:

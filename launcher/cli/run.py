@@ -12,17 +12,18 @@ from collections import deque
 from launcher.agent import here
 from launcher.agent.process import SIGNALS
 from launcher.cli import arguments as command_line
+from launcher.client import attend, create
+from launcher.client.console import Console
+from launcher.client.follow import Follower
 from launcher.config.overrides import Override
+from launcher.diagnosis import render
 from launcher.errors import LaunchError
+from launcher.model.job import Job, Submission
+from launcher.model.report import Report
 from launcher.planning.prepare import check_runnable
 from launcher.planning.survey import Shortage
 from launcher.registry import installed
-from launcher.runs import attend, create, render
-from launcher.runs.console import Console
 from launcher.runs.directory import RunDir
-from launcher.runs.follow import Follower
-from launcher.runs.report import Report
-from launcher.submission import Job, Submission
 
 
 def main(arguments: list[str]) -> int:

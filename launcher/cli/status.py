@@ -3,9 +3,9 @@
 import json
 
 from launcher.cli.parsers import Parser
+from launcher.client.state import RunState
+from launcher.diagnosis.render import short
 from launcher.runs.directory import RunDir
-from launcher.runs.render import short
-from launcher.runs.state import RunState
 
 
 def main(arguments: list[str]) -> int:

@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from launcher.diagnosis.render import short
+from launcher.model.report import Report
 from launcher.runs.directory import RunDir
-from launcher.runs.render import short
-from launcher.runs.report import Report
 
 
 def show(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

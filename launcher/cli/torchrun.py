@@ -6,9 +6,9 @@ import string
 from collections.abc import Mapping
 from typing import Any
 
-from launcher.config import values
 from launcher.config.overrides import Override
 from launcher.errors import LaunchError, suggest
+from launcher.model import values
 
 _SWITCHES = ("standalone", "module", "no-python", "run-path", "virtual-local-rank")
 _DIRECT = {

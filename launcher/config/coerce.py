@@ -5,8 +5,8 @@ import types
 import typing
 from typing import Annotated, Any, Literal
 
-from launcher.config import values
 from launcher.errors import suggest
+from launcher.model import values
 
 
 @functools.cache

@@ -13,11 +13,12 @@ from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.core.override_parser.types import OverrideType, ValueType
 
-from launcher.config import interpolate, schema, sources, yamlfile
+from launcher.config import interpolate, sources, yamlfile
 from launcher.config.overrides import Override
-from launcher.config.schema import GROUPS, Config
 from launcher.config.validate import Validator
 from launcher.errors import LaunchError
+from launcher.model import schema
+from launcher.model.schema import GROUPS, Config
 from launcher.registry import Registry
 
 _LOCK = threading.Lock()  # the ANTLR parsers behind Hydra and OmegaConf share their caches

@@ -8,9 +8,9 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from launcher.config.values import PLACEHOLDER, PLACEHOLDERS, placeholder
 from launcher.config.yamlfile import MAX_BYTES, MAX_VALUES
 from launcher.errors import suggest
+from launcher.model.values import PLACEHOLDER, PLACEHOLDERS, placeholder
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 _REFERENCE = re.compile(r"(?<!\\)\$\{([\w.-]+)\}")

@@ -16,9 +16,9 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
 from launcher.config import yamlfile
-from launcher.config.schema import GROUPS
 from launcher.config.yamlfile import Document
 from launcher.errors import LaunchError, suggest
+from launcher.model.schema import GROUPS
 from launcher.registry import Registry
 
 CONF = Path(__file__).parent.parent / "conf"

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from launcher.config import schema, values
 from launcher.config.coerce import coerce, hints
-from launcher.config.schema import GROUPS, Config
 from launcher.errors import LaunchError, suggest
+from launcher.model import schema, values
+from launcher.model.schema import GROUPS, Config
 from launcher.registry import Registry
 
 _PER_RANK = ("job.command", "job.args", "job.env", "job.wrapper")

@@ -8,21 +8,21 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from launcher import records
 from launcher.coordinator import restarts
 from launcher.coordinator.channel import Message
 from launcher.coordinator.listeners import Listeners
 from launcher.coordinator.members import Member, Members, host_lost, tick_interval
 from launcher.coordinator.watch import Watch
-from launcher.diagnosis.evidence import Cause, RankEvidence
+from launcher.diagnosis import render
 from launcher.diagnosis.verdict import circumstance
-from launcher.planning.model import Layout
+from launcher.model import records
+from launcher.model.evidence import Cause, RankEvidence
+from launcher.model.job import Job, Placement
+from launcher.model.plan import Layout
+from launcher.model.report import make_report
 from launcher.registry import installed
-from launcher.runs import render
 from launcher.runs.directory import RunDir, write_json
-from launcher.runs.report import make_report
 from launcher.store.server import StoreServer
-from launcher.submission import Job, Placement
 from launcher.worker.debug import swallow
 
 

@@ -11,19 +11,18 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-from launcher import records
-from launcher.config import values
 from launcher.coordinator import network
 from launcher.coordinator.channel import Channel, Message
 from launcher.coordinator.coordinator import Coordinator
 from launcher.coordinator.members import agreed_settings
 from launcher.errors import LaunchError
-from launcher.planning.model import Node
+from launcher.model import records, values
+from launcher.model.job import Job, Placement
+from launcher.model.plan import Node
 from launcher.runs.directory import RunDir, read_json, write_file, write_json
 from launcher.store.base import StoreError, StoreTimeout
 from launcher.store.listen import PortInUse, listen, resolve
 from launcher.store.server import StoreServer
-from launcher.submission import Job, Placement
 
 Spawn = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
 _NAME_PATIENCE = 10  # a name may take a moment to appear in DNS, as in Kubernetes

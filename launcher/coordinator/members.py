@@ -6,13 +6,13 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from launcher import records
-from launcher.config.schema import Config
 from launcher.coordinator.channel import Channel, Message, Refused
 from launcher.coordinator.network import is_loopback
-from launcher.diagnosis.evidence import Cause, RankEvidence
-from launcher.planning.model import Layout, Node
-from launcher.submission import Job
+from launcher.model import records
+from launcher.model.evidence import Cause, RankEvidence
+from launcher.model.job import Job
+from launcher.model.plan import Layout, Node
+from launcher.model.schema import Config
 from launcher.worker.debug import swallow
 from launcher.worker.ranges import named
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from launcher.config.schema import Restart
-from launcher.diagnosis.evidence import Cause
+from launcher.model.evidence import Cause
+from launcher.model.schema import Restart
 
 EARLY = 60
 

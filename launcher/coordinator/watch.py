@@ -5,12 +5,11 @@ import signal
 import time
 from typing import TYPE_CHECKING
 
-from launcher import records
 from launcher.coordinator.members import Member, node_lost
-from launcher.diagnosis import verdict, waits
-from launcher.diagnosis.evidence import Cause, RankEvidence
-from launcher.planning.model import Layout
-from launcher.runs import render
+from launcher.diagnosis import render, verdict, waits
+from launcher.model import records
+from launcher.model.evidence import Cause, RankEvidence
+from launcher.model.plan import Layout
 
 if TYPE_CHECKING:
     from launcher.coordinator.coordinator import Coordinator

@@ -1,11 +1,10 @@
 """Evidence in words, with ranks that have the same story grouped together."""
 
-import signal
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from launcher.diagnosis.evidence import Error, Frame, Group, Operation, RankEvidence
 from launcher.diagnosis.waits import SETUP_GROUPS, Wait
+from launcher.model.evidence import Error, Frame, Group, Operation, RankEvidence
 from launcher.worker.ranges import named
 
 
@@ -13,13 +12,6 @@ def agree(ranks: Sequence[int], predicate: str) -> str:
     if len(ranks) > 1:
         predicate = predicate.replace("is ", "are ", 1).replace("holds", "hold")
     return f"{named(ranks)} {predicate}"
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
 
 
 def headline(error: Error) -> str:

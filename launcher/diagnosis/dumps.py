@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from launcher.diagnosis import waits
-from launcher.diagnosis.evidence import Cause, RankEvidence
 from launcher.diagnosis.verdict import diagnose
 from launcher.hookspecs import Provider
+from launcher.model.evidence import Cause, RankEvidence
 from launcher.worker import ranges
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from launcher.diagnosis.evidence import Error, Frame
+from launcher.model.evidence import Error, Frame
 
 _FRAME = re.compile(r'^(?:\[rank\d+\]: )? +File "(.*)", line (\d{1,9}),? in (.*)$', re.MULTILINE)
 _LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python\d[\d.t]*/")

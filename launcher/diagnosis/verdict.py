@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from launcher.diagnosis import describe, waits
-from launcher.diagnosis.evidence import Cause, Error, Frame, Location, RankEvidence
 from launcher.errors import NO_MORE_PROCESSES
+from launcher.model.evidence import Cause, Error, Frame, Location, RankEvidence
+from launcher.model.report import signal_name
 from launcher.worker.ranges import named
 
 _ADVICE = {
@@ -151,7 +152,7 @@ class _Case:
             return self.cause("out_of_memory", culprits, summary, exit_code=exit_code)
         if code > 0:
             return self.cause("exit", culprits, f"{who} exited with code {code}", exit_code=code)
-        summary = f"{who} died of {describe.signal_name(-code)}"
+        summary = f"{who} died of {signal_name(-code)}"
         advice = None if -code in _CRASHES else _FROM_OUTSIDE
         return self.cause("signal", culprits, summary, advice=advice, exit_code=exit_code)
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from launcher.diagnosis.evidence import Operation, RankEvidence
+from launcher.model.evidence import Operation, RankEvidence
 from launcher.worker import ranges
 
 GroupKey = tuple[str, str]

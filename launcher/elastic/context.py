@@ -12,13 +12,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher import calling, embedded
+from launcher.client import calling, embedded
 from launcher.config.interpolate import escape
 from launcher.elastic.failures import ProcessFailure
 from launcher.elastic.logs import DefaultLogsSpecs, Std, to_map
+from launcher.model.report import Report
 from launcher.planning.prepare import preview
 from launcher.registry import installed
-from launcher.runs.report import Report
 
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # Of what a plan sets, these make the observer work. The rest are for the caller to set or not.

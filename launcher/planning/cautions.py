@@ -2,9 +2,9 @@
 
 import os
 
-from launcher.planning import command
+from launcher import command
+from launcher.model.job import Job
 from launcher.registry import Registry
-from launcher.submission import Job
 
 
 def not_observed(ranks: str, reason: str) -> str:

@@ -4,13 +4,13 @@ import dataclasses
 import os
 from pathlib import Path
 
-from launcher import interpreter
-from launcher.planning import boot, command, warm
+from launcher import command, interpreter
+from launcher.model.job import Job
+from launcher.model.plan import Plan
+from launcher.planning import boot, warm
 from launcher.planning.cautions import cautions
-from launcher.planning.model import Plan
 from launcher.planning.prepare import imports, preview
 from launcher.registry import Registry
-from launcher.submission import Job
 
 
 class Explainer:

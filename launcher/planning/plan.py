@@ -5,13 +5,14 @@ import os
 import zlib
 from collections.abc import Mapping
 
-from launcher.config.values import MAX_WORLD_SIZE, fill
+from launcher import command
 from launcher.errors import LaunchError
 from launcher.hookspecs import Provider
-from launcher.planning import boot, command
-from launcher.planning.model import Device, Layout, Node, Plan, RankPlan, Slot
+from launcher.model.job import Job
+from launcher.model.plan import Device, Layout, Node, Plan, RankPlan, Slot
+from launcher.model.values import MAX_WORLD_SIZE, fill
+from launcher.planning import boot
 from launcher.registry import Registry
-from launcher.submission import Job
 
 
 def build_plan(

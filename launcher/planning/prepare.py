@@ -7,15 +7,15 @@ import shutil
 import sys
 from pathlib import Path
 
-from launcher.config import values
-from launcher.config.schema import Config, Program, StoreChoice
+from launcher import command
 from launcher.errors import LaunchError, suggest
-from launcher.planning import command
-from launcher.planning.model import Layout, Plan
+from launcher.model import values
+from launcher.model.job import Job
+from launcher.model.plan import Layout, Plan
+from launcher.model.schema import Config, Program, StoreChoice
 from launcher.planning.plan import build_plan
 from launcher.planning.survey import imagine, lacks_devices, survey
 from launcher.registry import Registry
-from launcher.submission import Job
 
 STAND_IN_ID = "RUN_ID"
 STAND_IN_PORT = 29500

@@ -5,12 +5,12 @@ import secrets
 import socket
 from collections.abc import Mapping
 
-from launcher.config.schema import Config
-from launcher.config.values import MAX_PROCESSES_PER_NODE
+from launcher.command import environment
 from launcher.errors import LaunchError
 from launcher.hookspecs import Accelerator
-from launcher.planning.command import environment
-from launcher.planning.model import Inventory, Node
+from launcher.model.plan import Inventory, Node
+from launcher.model.schema import Config
+from launcher.model.values import MAX_PROCESSES_PER_NODE
 from launcher.registry import Registry
 from launcher.worker import debug
 

@@ -10,10 +10,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher import interpreter, records
-from launcher.planning.command import PythonCommand, which
+from launcher import interpreter
+from launcher.command import PythonCommand, which
+from launcher.model import records
+from launcher.model.job import Job
 from launcher.registry import Registry
-from launcher.submission import Job
 
 
 class Cold(Exception):

@@ -7,8 +7,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from launcher.config.schema import Program
 from launcher.errors import LaunchError
+from launcher.model.schema import Program
 
 
 def _git(folder: str, *arguments: str) -> bytes | None:

@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
-from launcher import records
 from launcher.errors import LaunchError
-from launcher.runs.report import Report
+from launcher.model import records
+from launcher.model.report import Report
 from launcher.worker.debug import swallow
 
 FORMAT = 1

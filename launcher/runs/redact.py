@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from launcher.config.schema import Config
+from launcher.model.schema import Config
 
 _SECRET_NAME = re.compile(
     r"(^|[_-])(TOKEN|SECRETS?|PASSWORD|PASSWD|PASS|PASSPHRASE|CREDENTIALS?|APIKEY|AUTH|DSN|"

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from launcher.config.values import join_endpoint
+from launcher.model.values import join_endpoint
 from launcher.store import protocol
 from launcher.store.base import Store, StoreError, StoreTimeout, as_bytes
 from launcher.store.listen import listen, resolve

@@ -3,7 +3,7 @@
 import errno
 import socket
 
-from launcher.config.values import join_endpoint
+from launcher.model.values import join_endpoint
 from launcher.store.base import StoreError
 
 

@@ -5,8 +5,8 @@ import os
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote
 
-from launcher.config import values
 from launcher.errors import suggest
+from launcher.model import values
 from launcher.store.base import HashStore, Store, StoreError
 from launcher.store.client import TCPStore
 from launcher.store.file import FileStore

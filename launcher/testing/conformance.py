@@ -10,9 +10,11 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from launcher import api, embedded, records
+from launcher import api
+from launcher.client import embedded
 from launcher.config.interpolate import escape
-from launcher.planning.model import Inventory
+from launcher.model import records
+from launcher.model.plan import Inventory
 from launcher.registry import installed
 from launcher.store import Store, StoreTimeout
 

@@ -12,17 +12,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from launcher import embedded
+from launcher.client import embedded
+from launcher.client.dumping import request_dump
 from launcher.config.interpolate import escape
-from launcher.config.schema import Program
+from launcher.diagnosis import render
 from launcher.errors import LaunchError
+from launcher.model.job import Job
+from launcher.model.schema import Program
 from launcher.planning.prepare import imports, preview
 from launcher.planning.survey import Shortage
 from launcher.registry import installed
-from launcher.runs import render
 from launcher.runs.directory import STREAMS
-from launcher.runs.dumping import request_dump
-from launcher.submission import Job
 from launcher.worker.ranges import named
 
 _TO_START = 600

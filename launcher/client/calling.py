@@ -13,8 +13,8 @@ from typing import Any
 import cloudpickle
 
 from launcher.errors import LaunchError
+from launcher.model.report import Report
 from launcher.runs.directory import RunDir
-from launcher.runs.report import Report
 
 # What a function may be using, and the names in its code that suggest so.
 _SIGNS = {

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.config.schema import Config
+from launcher.model.schema import Config
 
 FORMAT = 1
 

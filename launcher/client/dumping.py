@@ -4,8 +4,8 @@ import secrets
 import time
 from collections.abc import Callable
 
-from launcher import records
-from launcher.diagnosis.evidence import Cause
+from launcher.model import records
+from launcher.model.evidence import Cause
 from launcher.runs.directory import RunDir
 
 

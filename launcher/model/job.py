@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from launcher.agent.process import AGENT_COMMAND
-from launcher.config.schema import Config
-from launcher.runs.report import Report
+from launcher.model.program import AGENT_COMMAND
+from launcher.model.report import Report
+from launcher.model.schema import Config
 
 
 @dataclass(frozen=True)

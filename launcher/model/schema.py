@@ -5,8 +5,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from launcher.config import values
-from launcher.config.values import Duration, Limit, Positive, SignalName, Words
+from launcher.model import values
+from launcher.model.values import Duration, Limit, Positive, SignalName, Words
 
 GROUPS = ("backend", "accelerator", "framework", "store")
 Kind = Literal[

@@ -8,18 +8,18 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from launcher.client import attend, create
+from launcher.client.console import Console, Sink
+from launcher.client.follow import Follower
 from launcher.config.compose import compose
 from launcher.config.overrides import Override, expand
-from launcher.config.values import placeholder
 from launcher.errors import LaunchError
+from launcher.model.job import Job
+from launcher.model.report import Report
+from launcher.model.values import placeholder
 from launcher.planning.prepare import check_runnable, prepare
 from launcher.registry import installed
-from launcher.runs import attend, create
-from launcher.runs.console import Console, Sink
 from launcher.runs.directory import RunDir, write_file
-from launcher.runs.follow import Follower
-from launcher.runs.report import Report
-from launcher.submission import Job
 from launcher.worker.frames import is_library
 
 GENERATED_MAIN = f"{placeholder('run_dir')}/call/main.py"

@@ -10,14 +10,14 @@ from typing import Any
 
 import yaml
 
-from launcher import records
 from launcher.config.interpolate import escape
-from launcher.config.schema import GROUPS, Config
 from launcher.errors import LaunchError
+from launcher.model import records
+from launcher.model.job import Job
+from launcher.model.schema import GROUPS, Config
 from launcher.runs import code
 from launcher.runs.directory import RunDir, write_file, write_json
 from launcher.runs.redact import REDACTED, Redactor
-from launcher.submission import Job
 
 _RESERVE = 256 * 1024
 

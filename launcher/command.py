@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from launcher import interpreter
-from launcher.config.schema import Program
+from launcher.model.schema import Program
 from launcher.worker.debug import swallow
 
 _PYTHON_FLAG = re.compile(r"-([uOBbsqPEIS]+|[WX].*)")

@@ -5,8 +5,8 @@ import re
 import shlex
 import textwrap
 
-from launcher.diagnosis.evidence import Cause
-from launcher.runs.report import Report
+from launcher.model.evidence import Cause
+from launcher.model.report import Report
 from launcher.worker.ranges import compress, named
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -1,9 +1,9 @@
 """How a run is doing, from its directory and, if it was queued, from its scheduler."""
 
+from launcher.client.attend import conclude
+from launcher.model.job import Submission
 from launcher.registry import installed
-from launcher.runs.attend import conclude
 from launcher.runs.directory import RunDir
-from launcher.submission import Submission
 
 
 class RunState:

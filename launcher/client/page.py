@@ -5,12 +5,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from launcher import records
 from launcher.diagnosis import waits
-from launcher.diagnosis.evidence import Operation, RankEvidence
+from launcher.model import records
+from launcher.model.evidence import Operation, RankEvidence
+from launcher.model.report import Report
 from launcher.runs.directory import STREAMS, RunDir, read_json
 from launcher.runs.redact import Redactor
-from launcher.runs.report import Report
 from launcher.worker.debug import swallow
 from launcher.worker.ranges import named
 

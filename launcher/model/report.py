@@ -1,10 +1,10 @@
 """report.json: how a run ended."""
 
+import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from launcher.diagnosis.describe import signal_name
-from launcher.diagnosis.evidence import Cause, RankEvidence
+from launcher.model.evidence import Cause, RankEvidence
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,13 @@ class Report:
     @property
     def final(self) -> bool:
         return self.state != "requeued"
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
 
 
 def make_report(

@@ -5,14 +5,15 @@ import signal
 import threading
 import time
 
-from launcher.config.schema import Logs
+from launcher.client.follow import Follower
 from launcher.diagnosis.verdict import circumstance
 from launcher.errors import NO_MORE_PROCESSES, LaunchError
+from launcher.model.job import Job, Status, Submission
+from launcher.model.report import Report, make_report
+from launcher.model.schema import Logs
 from launcher.registry import Registry
 from launcher.runs.directory import STREAMS, RunDir, write_json
-from launcher.runs.follow import Follower, streams_for
-from launcher.runs.report import Report, make_report
-from launcher.submission import Job, Status, Submission
+from launcher.runs.routing import streams_for
 from launcher.worker.debug import swallow
 
 _LINGER = 15  # how long a job may stay with its scheduler after its report

@@ -2,37 +2,22 @@
 
 import contextlib
 import os
-import string
 import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from launcher.config import values
-from launcher.config.schema import Logs
-from launcher.runs.console import Console
+from launcher.client.console import Console
+from launcher.client.screen import Screen
+from launcher.model.schema import Logs
 from launcher.runs.directory import STREAMS, RunDir, terminal_copy
-from launcher.runs.screen import Screen
+from launcher.runs.routing import prefix_for, route
 from launcher.worker.debug import swallow
 from launcher.worker.kernel import release_space
 
 _CHUNK = 256 * 1024
 _IDLE = 0.1  # print() writes its text and its newline separately, so give the newline a moment
-
-
-def streams_for(spec: str, number: int) -> int:
-    return next((streams for ranks, streams in values.routes(spec) if number in ranks), 0)
-
-
-def route(logs: Logs, rank: int, local_rank: int) -> int:
-    """The streams of a rank that the console shows, as bits."""
-    return streams_for(logs.console, rank if logs.by == "rank" else local_rank)
-
-
-def prefix_for(logs: Logs, **names: object) -> str:
-    """`names` are rank, local_rank, node_rank, host and attempt."""
-    return string.Template(logs.prefix).safe_substitute(names)
 
 
 class Tail:

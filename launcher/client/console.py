@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from launcher.runs.screen import Screen
+from launcher.client.screen import Screen
 
 Sink = Callable[[bytes], None]
 _BARE_RETURN = re.compile(rb"\r(?!\n|\Z)")

@@ -1,0 +1,1 @@
+"""The data that the other packages pass around. Nothing here acts on it."""

@@ -1,0 +1,7 @@
+"""Where the program that runs on each node is."""
+
+import os
+import sys
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+AGENT_COMMAND = (sys.executable, os.path.join(_PACKAGE, "agent", "__main__.py"))
