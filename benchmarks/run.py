@@ -131,7 +131,9 @@ def leaks() -> list[Row]:
             sum(p.memory_info().rss for p in own) / 2**20,
         )
 
-    with running(*LAUNCH, EIGHT, "--max-restarts=55", "again.py", until="attempt 5") as (
+    with running(
+        *LAUNCH, EIGHT, "--max-restarts=55", "restart.backoff=0", "again.py", until="attempt 5"
+    ) as (
         process,
         _,
     ):

@@ -18,7 +18,7 @@ from launcher.command import ask_ranks_python
 from launcher.errors import LaunchError
 from launcher.model import schema
 from launcher.model.evidence import Frame, Operation, RankEvidence
-from launcher.model.job import Interruption, Job, Placement, Status, Submission
+from launcher.model.job import Interruption, Job, Placement, Request, Route, Status, Submission
 from launcher.model.plan import Device, Inventory, Node, Slot
 from launcher.model.schema import Config, option
 from launcher.model.values import Duration, Limit, Positive, SignalName, Words, join_endpoint
@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Accelerator", "Backend", "Config", "Device", "Duration", "Finding", "Frame", "Framework",
     "Interruption", "Inventory", "Job", "LaunchError", "Limit", "Node", "Operation", "Placement",
-    "Positive", "Preload", "Provider", "RankEvidence", "SignalName", "Slot", "Status",
-    "StoreType", "Submission", "Words", "hookimpl", "join_endpoint", "option",
+    "Positive", "Preload", "Provider", "RankEvidence", "Request", "Route", "SignalName", "Slot",
+    "Status", "StoreType", "Submission", "Words", "hookimpl", "join_endpoint", "option",
 ]  # fmt: skip
 
 hookimpl = pluggy.HookimplMarker("launch")
@@ -205,19 +205,44 @@ class StoreType(Provider):
 
 
 class Backend(Provider):
-    """Where agents run. A backend runs `job.agent_command` once on each node."""
+    """Where agents run. A backend runs `job.agent_command` once on each node, or gives a `Route`
+    to each.
+
+    For each job `launch` calls `stage`, then `render` and `schedule` for all of them together. By
+    default those two call `describe` and `submit`, which is all that a backend needs if it takes
+    one job at a time.
+    """
 
     group = "backend"
     remote: bool = False
-    """Agents run on other machines, which see the run directory. Devices are not looked for
-    here, and the job outlives this terminal."""
+    """Agents run on other machines. Devices are not looked for here, and the job outlives this
+    terminal."""
+    shared_disk: bool = True
+    """The nodes see the run directory. If not, the backend is `remote`, its submissions have
+    `routes`, and the client mirrors what the nodes write."""
+
+    def stage(self, job: Job) -> Job:
+        """Put the job's code where the nodes can run it. Returns the job as they should see it,
+        with another `job.cwd` for instance. Its `run_dir` exists, and must stay the same."""
+        return job
+
+    def render(self, jobs: Sequence[Job]) -> Request:
+        """The exact request for these jobs. It must change nothing: `launch plan` calls it too."""
+        return Request(tuple(jobs), "\n".join(filter(None, map(self.describe, jobs))) or None)
+
+    def schedule(self, request: Request) -> Iterable[Submission]:
+        """Make that request, and give a submission for each of its jobs, in order."""
+        earlier: list[Submission] = []
+        for job in request.jobs:
+            earlier.append(self.submit(job, list(earlier)))
+            yield earlier[-1]
 
     def queues(self, job: Job) -> bool:
         """Whether a sweep's jobs are all submitted at once, rather than one after another."""
         return self.remote
 
     def describe(self, job: Job) -> str | None:
-        """The exact request that `submit` would make, for `launch plan`."""
+        """The exact request that `submit` would make."""
         return None
 
     def submit(self, job: Job, earlier: list[Submission]) -> Submission:

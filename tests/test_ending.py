@@ -158,8 +158,8 @@ def test_a_program_that_cannot_start(launch):
 
 def test_too_few_descriptors_are_explained(launch):
     run = launch("--", "true", ranks=100, before=["prlimit", "--nofile=256:256"], code=2)
-    assert "100 ranks need 864 open files, and the hard limit is 256" in run.err
-    launch("--", "true", ranks=24, before=["prlimit", "--nofile=256:256"])
+    assert "100 ranks need 1064 open files, and the hard limit is 256" in run.err
+    launch("--", "true", ranks=19, before=["prlimit", "--nofile=256:256"])
 
 
 def test_a_module_that_is_not_there_fails_to_start(launch):

@@ -42,7 +42,7 @@ def test_restarts_leak_nothing(launch):
         "t.py",
         "import os, time\nn = int(os.environ['LAUNCH_ATTEMPT'])\nprint('at', n, '.')\nwhile n in (2, 20) and not os.path.exists(str(n)): time.sleep(.01)\nexit(n < 20)",
     )
-    run, counts = launch.start("restart.max=20", "--", "t.py"), []
+    run, counts = launch.start("restart.max=20", "restart.backoff=0", "--", "t.py"), []
     for attempt in (2, 20):
         run.until(f"at {attempt} .")
         counts.append(

@@ -3,6 +3,7 @@ working directory cannot be mistaken for us.
 
     RUN_DIR               a guard and an agent for the job stored there
     -                     the same, for a job given on stdin; it ends when stdin closes
+    --relay               the node's end of a byte stream to a client, on stdin and stdout
     --agent ORDERS NEWS   the agent itself, with the descriptors that lead to its guard
 """
 
@@ -20,6 +21,10 @@ def main() -> int:
         from launcher.agent.agent import serve
 
         return serve(int(sys.argv[2]), int(sys.argv[3]))
+    if sys.argv[1] == "--relay":
+        from launcher.agent import relay
+
+        return relay.serve()
     from launcher.agent.here import stand_guard
 
     return stand_guard(sys.argv[1])

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import os
 import signal
 from collections.abc import Callable
@@ -13,8 +14,9 @@ import psutil
 from launcher.agent import tree
 from launcher.agent.annotate import Annotator
 from launcher.agent.children import Children
+from launcher.agent.disk import Disk
 from launcher.agent.lifeline import Lifeline
-from launcher.agent.links import Link, Switchboard
+from launcher.agent.links import Link, LinkListener
 from launcher.agent.pump import Pump
 from launcher.agent.rank import Rank
 from launcher.agent.stopping import Stopper
@@ -22,39 +24,40 @@ from launcher.agent.terminal import TerminalPump
 from launcher.agent.unobserved import Unobserved
 from launcher.agent.warm import Template
 from launcher.errors import NO_MORE_PROCESSES
+from launcher.model import messages as m
 from launcher.model.evidence import RankEvidence
 from launcher.model.job import Job
 from launcher.model.plan import Plan, RankPlan
 from launcher.planning import cautions, warm
 from launcher.runs import routing
-from launcher.runs.directory import STREAMS
-from launcher.worker.debug import swallow
+from launcher.runs.directory import STREAMS, RunDir
 
 _PRIVATE = ("LAUNCH_SECRET", "LAUNCH_OBSERVED")
 
 
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    """The parts of an agent that outlast an attempt."""
+
+    children: Children
+    template: Template
+    listener: LinkListener
+    lifeline: Lifeline
+    disk: Disk
+    tell: Callable[[m.FromRanks], None]
+
+
 class Attempt:
-    def __init__(
-        self,
-        job: Job,
-        plan: Plan,
-        annotate: Annotator,
-        children: Children,
-        template: Template,
-        switchboard: Switchboard,
-        lifeline: Lifeline,
-        tell: Callable[..., None],
-    ) -> None:
-        """`tell` sends a message to the coordinator."""
+    def __init__(self, job: Job, plan: Plan, annotate: Annotator, agent: Surroundings) -> None:
         self.job, self.config, self.plan, self.annotate = job, job.config, plan, annotate
-        self.children, self.template, self.switchboard = children, template, switchboard
-        self.lifeline, self.tell = lifeline, tell
-        self.trouble: str | None = None
+        self.children, self.template, self.listener = agent.children, agent.template, agent.listener
+        self.lifeline, self.disk, self.tell = agent.lifeline, agent.disk, agent.tell
+        self.number = plan.attempt
         self.ranks = [Rank(each, self._pumps(each)) for each in plan.ranks]
         self.by_folder = {str(rank.folder): rank for rank in self.ranks}
         self.oom_kills = tree.oom_kills()
         grace = self.config.timeouts.shutdown
-        self.stopper = Stopper(self.ranks, children, self._processes, grace, tell)
+        self.stopper = Stopper(self.ranks, self.children, self._processes, grace, self.tell)
         # A Python that is known to skip our hook has been reported before the job started.
         watched = [] if cautions.deaf_python(job) else self.ranks
         self.unobserved = Unobserved(watched, self.config.timeouts.hang)
@@ -64,19 +67,19 @@ class Attempt:
         self.suspended: list[psutil.Process] = []
         self.silent = 0.0
         self.printed = 0
-        switchboard.on_hello = self._hello
-        for rank in self.ranks:
-            pumps = rank.pumps
-            paths = [str(pump.log.path) for pump in pumps]
-            lifeline.tell(tuple(pump.reader for pump in pumps), pipes=paths)
+        self.listener.on_hello = self._hello
+        for pump in (pump for rank in self.ranks for pump in rank.pumps):
+            for log in pump.logs():
+                name = str(log.path.relative_to(job.run_dir))
+                self.lifeline.share_log(name, log.spool, pump.reader if log is pump.log else None)
 
     # Starting.
 
     def _pumps(self, rank: RankPlan) -> list[Pump]:
         logs = self.config.logs
         pumps: list[Pump] = []
-        for stream, name in STREAMS.items():
-            path = Path(rank.env["LAUNCH_RANK_DIR"], name)
+        for stream in STREAMS:
+            path = RunDir(self.job.run_dir).log(self.number, rank.rank, stream)
             if (
                 stream in self.job.terminal
                 and routing.route(logs, rank.rank, rank.local_rank) & stream
@@ -84,15 +87,16 @@ class Attempt:
                 names = {"rank": rank.rank, "local_rank": rank.local_rank, "node_rank": rank.node}
                 host, attempt = self.plan.hosts[rank.node], self.plan.attempt
                 margin = len(routing.prefix_for(logs, **names, host=host, attempt=attempt))
-                pump = TerminalPump(path, self._cannot_write, stream, margin)
+                pump = TerminalPump(path, self.disk, stream, margin)
                 if pump.refused:
                     self._caution(pump.refused)
                 pumps.append(pump)
             else:
-                pumps.append(Pump(path, self._cannot_write))
+                pumps.append(Pump(path, self.disk))
         return pumps
 
     async def start(self, later: Plan) -> None:
+        await self.disk.call(lambda: None)  # by then, the ranks' folders have been made
         plan = self.plan
         hidden = (*plan.unset, *_PRIVATE)
         inherited = {name: value for name, value in os.environ.items() if name not in hidden}
@@ -106,13 +110,13 @@ class Attempt:
             except OSError as error:
                 why = f"{error.filename or command[0]}: {error.strerror}"
                 rank.start_error = NO_MORE_PROCESSES if isinstance(error, BlockingIOError) else why
-                self.tell("failed")
+                self.tell(m.RankFailed(self.number))
                 return
             self._started(rank, pid)
             await asyncio.sleep(0)
-        pids = {rank.plan.rank: rank.pid for rank in self.ranks}
+        pids = {str(rank.plan.rank): rank.pid for rank in self.ranks}
         how["stopped"] = self.not_preloaded_because
-        self.tell("event", event="ranks_started", attempt=plan.attempt, pids=pids, **how)
+        self.tell(m.RanksStarted(self.number, {"pids": pids, **how}))
 
     async def _start_warm(self, later: Plan, inherited: dict[str, str]) -> dict[str, Any]:
         """Returns what the `ranks_started` event says about it."""
@@ -126,7 +130,7 @@ class Attempt:
         except warm.Cold as reason:
             self.not_preloaded_because = str(reason)
             if self.config.job.warm_start == "true":
-                self.tell("notice", message=f"starting cold: {reason}")
+                self.tell(m.Notice(f"starting cold: {reason}"))
             return {"warm": False}
         preloaded = self.template.preloaded
         for name in preloaded.not_installed:
@@ -134,7 +138,7 @@ class Attempt:
         return {"warm": True, "preloaded": preloaded.statements, "late": preloaded.late_refused}
 
     def _caution(self, message: str) -> None:
-        self.tell("notice", message=message, in_report=False)
+        self.tell(m.Notice(message, in_report=False))
 
     def _started(self, rank: Rank, pid: int) -> None:
         rank.started(pid)
@@ -152,9 +156,9 @@ class Attempt:
     def _heard(self, rank: Rank, message: dict[str, Any]) -> None:
         if message["type"] == "debugger":
             rank.debugging = message["state"] in ("waiting", "active")
-            self.tell("debugger", rank=rank.plan.rank, state=message["state"])
+            self.tell(m.Debugger(self.number, rank.plan.rank, message["state"]))
         elif message["type"] == "snapshot" and not message.get("asked") and rank.has_raised:
-            self.tell("failed")
+            self.tell(m.RankFailed(self.number))
         elif message["type"] == "notice":
             self._caution(message["message"])
         elif message["type"] == "imported" and self.config.job.warm_start != "false":
@@ -163,30 +167,24 @@ class Attempt:
             )
 
     def _ended(self, rank: Rank, code: int) -> None:
-        self.switchboard.accept()  # it may have said everything that it had to say in one go
+        self.listener.accept()  # it may have said everything that it had to say in one go
         rank.ended(code)
         if code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not self.stopping:
             rank.out_of_memory = tree.oom_kills() > self.oom_kills
         self.stopper.changed.set()
         if code or rank.has_raised:
-            self.tell("failed")
+            self.tell(m.RankFailed(self.number))
         elif all(each.exit_code == 0 for each in self.ranks):
-            self.tell("finished")
+            self.tell(m.RanksSucceeded(self.number))
 
-    def _cannot_write(self, path: Path, error: OSError) -> None:
-        if self.trouble is None:
-            self.trouble = str(error.strerror)
-            self.lifeline.say(
-                f"cannot write {path}: {error.strerror}. The job goes on, but its output is lost "
-                "until this is put right."
-            )
-
-    def tick(self, seconds: float, watching: bool) -> dict[str, Any]:
-        paused = bool(self.suspended) or any(rank.debugging for rank in self.ranks)
+    def tick(self, seconds: float) -> m.Reading:
+        limits = self.config.timeouts
+        is_debugging = any(rank.debugging for rank in self.ranks)
+        paused = bool(self.suspended) or is_debugging or self.disk.is_stalled
         for line in self.unobserved.tick(seconds if self._has_started() else 0):
             self._caution(line)
-        if not watching:
-            return {"paused": paused}
+        if not (limits.stall or limits.hang or limits.silence):
+            return m.Reading(self.number, paused)
         for rank in self.ranks:
             rank.tick(0 if paused else seconds)
         printed = sum(pump.moved for rank in self.ranks for pump in rank.pumps)
@@ -199,7 +197,7 @@ class Attempt:
             if all(any(map(tree.is_stopped, rank.targets())) for rank in running):
                 self.silent = 0  # suspended, not frozen
         waited = max((rank.waited for rank in running), default=0)
-        return {"paused": paused, "waited": waited, "silent": self.silent}
+        return m.Reading(self.number, paused, waited, self.silent if limits.silence else 0)
 
     def _has_started(self) -> bool:
         return self.starting is not None and self.starting.done()
@@ -223,7 +221,7 @@ class Attempt:
             deaf += [] if handlers else [rank.plan.rank]
         if deaf:
             name = signal.Signals(number).name
-            self.tell("notice", message=f"{name} was kept from {len(deaf)} ranks with no handler")
+            self.tell(m.Notice(f"{name} was kept from {len(deaf)} ranks with no handler"))
 
     def resize(self) -> None:
         """The console's terminal has another size."""
@@ -244,10 +242,10 @@ class Attempt:
     # Ending.
 
     def _processes(self) -> list[psutil.Process]:
-        return tree.descendants([self.template.pid or 0])
+        found = tree.descendants([self.template.pid or 0])
+        return [process for process in found if process not in self.children.abandoned]
 
     async def stop(self, number: int) -> None:
-        self.stopping = True
         if self.starting and not self.starting.done():
             self.starting.cancel()
             await asyncio.wait([self.starting])
@@ -257,27 +255,29 @@ class Attempt:
             self._caution(line)
         await self.stopper.stop(number)
 
-    def close(self) -> list[str]:
+    async def close(self) -> list[str]:
         """Close the ranks' logs. Returns notes for the report."""
         for rank in self.ranks:
             rank.close()
-        self.lifeline.tell(release=True)
-        self._filter_logs()
+        for stream, patterns in enumerate(
+            (self.config.logs.filter_stdout, self.config.logs.filter_stderr)
+        ):
+            for rank in self.ranks if patterns else ():
+                log = rank.pumps[stream].log.target
+                self.disk.submit(functools.partial(self._filter, log, rank.plan.rank, patterns))
+        await self.disk.catch_up()
+        self.lifeline.release_logs()
         lost = sum(pump.log.lost for rank in self.ranks for pump in rank.pumps)
-        return [f"{lost:,} bytes of output could not be written: {self.trouble}"] if lost else []
+        return [f"{lost:,} bytes of output could not be written: {self.disk.error}"] if lost else []
 
-    def _filter_logs(self) -> None:
-        logs = self.config.logs
-        for index, patterns in enumerate((logs.filter_stdout, logs.filter_stderr)):
-            wanted = [os.fsencode(pattern) for pattern in patterns]
-            for rank in self.ranks if wanted else []:
-                source = rank.pumps[index].log.path
-                target = rank.folder.parent / f"filtered_{source.name}"
-                with (
-                    swallow(OSError),
-                    source.open("rb") as lines,
-                    target.open("ab") as out,
-                ):
-                    for line in iter(lambda lines=lines: lines.readline(1 << 20), b""):  # type: ignore[misc]
-                        if any(pattern in line for pattern in wanted):
-                            out.write(b"[rank %d] %s\n" % (rank.plan.rank, line.rstrip(b"\n")))
+    def _filter(self, log: Path, rank: int, patterns: list[str]) -> None:
+        """Copy the lines that have any of the patterns. This runs in the disk's thread."""
+        wanted = [os.fsencode(pattern) for pattern in patterns]
+        target = log.parent.with_name(f"filtered_{log.name}")
+        with log.open("rb") as source, target.open("ab") as out:
+            while chunk := source.read(1 << 20):
+                chunk += source.readline(1 << 20)
+                self.disk.is_at_work()
+                for line in chunk.split(b"\n") if any(each in chunk for each in wanted) else ():
+                    if any(each in line for each in wanted):
+                        out.write(b"[rank %d] %s\n" % (rank, line))

@@ -6,7 +6,9 @@ import os
 import resource
 import signal
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import psutil
 
 from launcher.worker.kernel import adopt_orphans, die_with_parent
 
@@ -17,6 +19,8 @@ class Children:
         self.watchers: dict[int, Callable[[int], None]] = {}
         self.unclaimed: dict[int, int] | None = None
         """Exits that nobody watches, kept while the template forks ranks whose ids we await."""
+        self.abandoned: set[psutil.Process] = set()
+        """Those that KILL has not ended. No later attempt waits for them."""
         adopt_orphans()
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self.reap)
 
@@ -34,6 +38,11 @@ class Children:
             on_exit(self.unclaimed.pop(pid))
         else:
             self.watchers[pid] = on_exit
+
+    def abandon(self, processes: Iterable[psutil.Process]) -> None:
+        for process in processes:
+            self.abandoned.add(process)
+            self.watchers.pop(process.pid, None)
 
     def spawn(
         self,

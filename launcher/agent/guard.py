@@ -1,4 +1,4 @@
-"""The other half of each node: it outlives the agent, and cleans up if the agent is killed."""
+"""The other process on each node: it outlives the agent, and cleans up if the agent is killed."""
 
 import contextlib
 import json
@@ -14,33 +14,53 @@ import psutil
 
 from launcher.agent import tree
 from launcher.agent.process import AgentProcess, raise_descriptor_limit
-from launcher.diagnosis.verdict import circumstance
 from launcher.model import records
+from launcher.model.evidence import OUR_BUG, Cause
 from launcher.model.job import Job, Status, Submission
 from launcher.model.report import Report, make_report, signal_name
-from launcher.runs import transcript
+from launcher.runs import presence, spool, transcript
 from launcher.runs.directory import RunDir, terminal_copy
+from launcher.runs.feed import AgentFeed, SharedLog
 from launcher.worker.debug import swallow
 from launcher.worker.kernel import adopt_orphans
 
+_FOR_KILL_TO_WORK = 10
 
-class Guard(Submission):
+
+class OnThisMachine(Submission):
+    """A node whose console needs no disk, because it has the agent's feed."""
+
+    feed: AgentFeed
+
+    def messages(self) -> list[str]:
+        return []  # they are among the feed's events
+
+    def report(self) -> Report | None:
+        return self.feed.report
+
+
+class Guard(OnThisMachine):
     """Makes this process a subreaper, so it is only for processes that are ours."""
 
     longest_pause = 1
 
-    def __init__(self, job: Job, agent: AgentProcess, node: str | None = None) -> None:
-        self.job, self.agent, self.run = job, agent, RunDir(job.run_dir)
-        self.node = node or secrets.token_hex(8)
-        self.alive = self.run.hold()
-        self.pipes: dict[int, str] = {}
-        self.said: list[str] = []
-        self.own_report: Report | None = None
+    def __init__(
+        self,
+        job: Job,
+        agent: AgentProcess,
+        node: str | None = None,
+        relay: socket.socket | None = None,
+    ) -> None:
+        """`relay` gets a copy of the agent's news."""
+        self.job, self.agent = job, agent
+        self.node: str = node or secrets.token_hex(8)
+        self.feed = AgentFeed(RunDir(job.run_dir), agent.news, relay)
         self.ended = False
         self.strangers = {child.pid for child in psutil.Process().children(recursive=True)}
+        with swallow(OSError):
+            presence.arrive(self.feed.run, self.node, [os.getpid(), agent.popen.pid])
         adopt_orphans()
         raise_descriptor_limit()
-        agent.news.setblocking(False)
         self.wake, self.waker = socket.socketpair()
         self.waker.setblocking(False)
         signal.set_wakeup_fd(self.waker.fileno(), warn_on_full_buffer=False)
@@ -65,7 +85,9 @@ class Guard(Submission):
     def poll(self, soon: bool) -> Status:
         if not self.ended:
             code = self.agent.popen.poll()
-            self._read_news()
+            self.feed.update()
+            if os.getpid() == 1:  # every orphan of the container is ours
+                self._reap({self.agent.popen.pid})
             if code is not None:
                 self.ended = True
                 self._clean_up(code)
@@ -78,72 +100,83 @@ class Guard(Submission):
     def cancel(self) -> None:
         self._order({"kill": True})
 
-    def messages(self) -> list[str]:
-        said, self.said = self.said, []
-        return said
-
-    def report(self) -> Report | None:
-        return self.own_report
-
-    def _read_news(self) -> None:
-        with swallow(OSError), contextlib.suppress(BlockingIOError):
-            while (received := socket.recv_fds(self.agent.news, 1 << 18, 2))[0]:
-                news = json.loads(received[0])
-                self.said += news.get("say", [])
-                for fd, path in zip(received[1], news.get("pipes", ()), strict=False):
-                    os.set_inheritable(fd, False)
-                    self.pipes[fd] = path
-                if "release" in news:
-                    self._release()
-                if "report" in news:
-                    self.own_report = records.load(Report, news["report"])
-
-    def _release(self) -> None:
-        while self.pipes:
-            os.close(self.pipes.popitem()[0])
+    def _reap(self, spare: set[int]) -> None:
+        for child in psutil.Process().children():
+            if child.pid not in spare:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(child.pid, os.WNOHANG)
 
     def _clean_up(self, code: int) -> None:
         if code != 0:
-            while left := tree.descendants(self.strangers):
-                tree.send(left, signal.SIGKILL)
-                time.sleep(0.01)
-            for child in psutil.Process().children():
-                if child.pid not in self.strangers:
-                    with contextlib.suppress(ChildProcessError):
-                        os.waitpid(child.pid, os.WNOHANG)
-            # We hold the ranks' pipes too, so what the agent had not yet moved is still in them.
-            for fd, path in self.pipes.items():
-                with swallow(OSError):
-                    _salvage(fd, Path(path))
-            if not self.run.final_report():
-                how = f"was killed by {signal_name(-code)}" if code < 0 else f"crashed ({code})"
-                summary = f"the launcher's agent on {socket.gethostname()} {how}"
-                advice = "No rank is at fault. If nobody killed it, look at the kernel's log."
-                cause = circumstance("node_lost", summary, advice, 128 - code if code < 0 else 1)
-                self.own_report = make_report(cause, len(self.run.attempts()), self.job.run_id)
-        self._release()
+            self._kill_the_ranks()
+            self._finish_the_logs()
+            self._account_for(code)
         with swallow(OSError):
             self.agent.orders.close()
         signal.set_wakeup_fd(-1)
-        for sock in (self.agent.news, self.wake, self.waker):
+        for sock in (self.wake, self.waker):
             sock.close()
-        self.alive.close()
-        if self.own_report and not self.run.is_held("coordinator") and not self.run.final_report():
-            with swallow(OSError):
-                self.run.write_report(self.own_report)
+
+    def _kill_the_ranks(self) -> None:
+        give_up = time.monotonic() + _FOR_KILL_TO_WORK  # one may be stuck in the kernel
+        while (left := tree.descendants(self.strangers)) and time.monotonic() < give_up:
+            tree.send(left, signal.SIGKILL)
+            time.sleep(0.01)
+        self._reap(self.strangers)
+
+    def _finish_the_logs(self) -> None:
+        """We hold the ranks' pipes and spools too, so nothing was lost with the agent."""
+        with self.feed.lock:
+            for name, log in self.feed.logs.items():
+                with swallow(OSError):
+                    self._empty_its_source(name, log)
+            for name, log in self.feed.logs.items():
+                with swallow(OSError):
+                    _save(log.spool, self.feed.run.path / name)
+
+    def _empty_its_source(self, name: str, log: SharedLog) -> None:
+        if log.source is None:
+            return
+        data, is_terminal = b"", os.isatty(log.source)
+        with contextlib.suppress(OSError):  # how a terminal's stream ends
+            while chunk := os.read(log.source, 65536):
+                data += chunk
+        if is_terminal:
+            if copy := self.feed.logs.get(str(terminal_copy(Path(name)))):
+                _append(copy.spool, data)
+            lines = transcript.Transcript()
+            lines.feed(data)
+            data = transcript.plain(lines.finish())
+        _append(log.spool, data)
+
+    def _account_for(self, code: int) -> None:
+        run, host = self.feed.run, socket.gethostname()
+        if code < 0:
+            summary = f"the launcher's agent on {host} was killed by {signal_name(-code)}"
+            advice = "No rank is at fault. If nobody killed it, look at the kernel's log."
+            cause = Cause(
+                "node_lost", (), summary, hosts=(host,), advice=advice, exit_code=128 - code
+            )
+        else:
+            summary = (
+                f"the agent on {host} hit a bug in launch: {self.feed.crash or f'exit {code}'}"
+            )
+            cause = Cause("internal_error", (), summary, hosts=(host,), advice=OUR_BUG)
+        report = self.feed.report or make_report(cause, len(run.attempts()), self.job.run_id)
+        self.feed.conclude(report)
+        with swallow(OSError):
+            presence.leave(run, self.node, report, self.job.config.topology.max_nodes == 1)
 
 
-def _salvage(fd: int, log: Path) -> None:
-    """Add what is left in a rank's pipe or terminal to its log."""
-    data, is_terminal = b"", os.isatty(fd)
-    with contextlib.suppress(OSError):  # how a terminal's stream ends
-        while chunk := os.read(fd, 65536):
-            data += chunk
-    if is_terminal:
-        with terminal_copy(log).open("ab") as copy:
-            copy.write(data)
-        lines = transcript.Transcript()
-        lines.feed(data)
-        data = transcript.plain(lines.finish())
-    with log.open("ab") as file:
-        file.write(data)
+def _append(file: int, data: bytes) -> None:
+    with open(file, "ab", closefd=False) as writer:
+        writer.write(data)
+
+
+def _save(source: int, path: Path) -> None:
+    """Add to a log's file what only its spool has."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        offset = max(file.tell(), spool.start(source))
+        while data := spool.read(source, offset):
+            offset += file.write(data)

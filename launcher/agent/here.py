@@ -5,34 +5,41 @@ import os
 import secrets
 import select
 import signal
+import socket
 import subprocess
 import sys
 from typing import Any
 
-from launcher.agent.guard import Guard
-from launcher.agent.process import SIGNALS, AgentProcess, start_shielded
+from launcher.agent.guard import Guard, OnThisMachine
+from launcher.agent.process import SIGNALS, AgentProcess, news_sockets, start_shielded
 from launcher.model import records
 from launcher.model.job import Job, Status, Submission
-from launcher.model.program import AGENT_COMMAND
+from launcher.model.program import AGENT_COMMAND, NO_JOB_THERE
 from launcher.runs.directory import RunDir, read_json
+from launcher.runs.feed import AgentFeed
 from launcher.worker.debug import swallow
 
-guard_in_this_process = False
-"""`launch` sets this. A program that calls the API must not be made a subreaper."""
+_MOST_LOGS_IN_A_CALLER = 128  # each takes one of its descriptors
 
 
 def start_here(job: Job) -> Submission:
-    if not guard_in_this_process:
+    if not AgentProcess.guard_here:
         return _GuardProcess(job)
     agent, AgentProcess.spare = AgentProcess.spare or AgentProcess(), None
     return Guard(job, agent)
 
 
-class _GuardProcess(Submission):
+class _GuardProcess(OnThisMachine):
     def __init__(self, job: Job) -> None:
         self.node = secrets.token_hex(8)
-        self.popen = start_shielded([*AGENT_COMMAND, "-"], stdin=subprocess.PIPE)
-        self._order({"job": records.dump(job), "node": self.node})
+        news, theirs = news_sockets()
+        with theirs:
+            relay = theirs.fileno()
+            self.popen = start_shielded(
+                [*AGENT_COMMAND, "-"], stdin=subprocess.PIPE, pass_fds=[relay]
+            )
+        self.feed = AgentFeed(RunDir(job.run_dir), news, most=_MOST_LOGS_IN_A_CALLER)
+        self._order({"job": records.dump(job), "node": self.node, "relay": relay})
 
     def _order(self, message: object) -> None:
         assert self.popen.stdin
@@ -41,7 +48,9 @@ class _GuardProcess(Submission):
             self.popen.stdin.flush()
 
     def poll(self, soon: bool) -> Status:
-        if self.popen.poll() is None:
+        is_running = self.popen.poll() is None
+        self.feed.update()
+        if is_running:
             return Status("running")
         assert self.popen.stdin
         with swallow(OSError):
@@ -57,31 +66,35 @@ class _GuardProcess(Submission):
 
 
 def stand_guard(where: str) -> int:
+    """`where` is a run directory, or "-" for a caller that gives its job on stdin."""
     agent = AgentProcess(stdin=subprocess.DEVNULL)
-    tied = where == "-"
-    orders: dict[str, Any] = (
-        json.loads(sys.stdin.readline()) if tied else {"job": read_json(RunDir(where).job_file)}
-    )
+    has_caller = where == "-"
+    orders: dict[str, Any]
+    if has_caller:
+        orders = json.loads(sys.stdin.readline())
+    else:
+        orders = {"job": read_json(RunDir(where).job_file)}
     if orders["job"] is None:
         agent.dismiss()
         print(f"launch: no job waits in {where}; is it shared with this node?", file=sys.stderr)
-        return 0 if RunDir(where).final_report() else 97
-    guard = Guard(records.load(Job, orders["job"]), agent, orders.get("node"))
+        return 0 if RunDir(where).final_report() else NO_JOB_THERE
+    relay = socket.socket(fileno=orders["relay"]) if has_caller else None
+    guard = Guard(records.load(Job, orders["job"]), agent, orders.get("node"), relay)
     for number in SIGNALS:
         signal.signal(number, lambda number, frame: guard.signal(number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     while True:
-        guard.pause(0.2 if tied else 1)
+        guard.pause(0.2 if has_caller else 1)
         ended = guard.poll(soon=False).state == "ended"
-        for message in guard.messages():
+        while guard.feed.said and relay is None:
             with swallow(OSError):
-                print(f"launch: {message}", file=sys.stderr)
+                print(f"launch: {guard.feed.said.pop(0)}", file=sys.stderr)
         if ended:
-            report = guard.report() or guard.run.report()
+            report = guard.report()
             return report.exit_code if report else 1
-        if tied and select.select([0], [], [], 0)[0]:
+        if has_caller and select.select([0], [], [], 0)[0]:
             if os.read(0, 4096):
                 guard.cancel()
-            else:  # our caller is gone
-                tied = False
+            else:
+                has_caller = False
                 guard.signal(signal.SIGTERM)

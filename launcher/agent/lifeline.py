@@ -1,13 +1,16 @@
-"""The agent's end of the link to its guard."""
+"""The agent's end of the link to its guard. `runs/feed.py` is the other."""
 
 import asyncio
 import json
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from launcher.model import records
+from launcher.model.report import Report
 from launcher.worker.debug import swallow
+from launcher.worker.kernel import memory_file
 
 
 class Lifeline:
@@ -16,6 +19,8 @@ class Lifeline:
         self.news = socket.socket(fileno=news)
         self.news.setblocking(False)  # a guard that is stopped must not stop us
         self.kill_ordered = False
+        self.events = memory_file("launch-events")
+        self._send({"kind": "events"}, [self.events])
 
     def first_order(self) -> dict[str, Any] | None:
         data = b""
@@ -41,11 +46,31 @@ class Lifeline:
         if self.kill_ordered:
             loop.call_soon(on_kill)
 
-    def tell(self, fds: tuple[int, ...] = (), **news: object) -> None:
+    def _send(self, news: dict[str, object], fds: Sequence[int] = ()) -> None:
         with swallow(OSError):
-            data = json.dumps(news).encode()
-            socket.send_fds(self.news, [data], fds) if fds else self.news.send(data)
+            socket.send_fds(self.news, [json.dumps(news).encode()], fds)
+
+    def share_log(self, name: str, spool: int, source: int | None) -> None:
+        """`name` is its path in the run directory. `source` is the rank's pipe or terminal."""
+        self._send({"kind": "log", "name": name}, [spool] if source is None else [spool, source])
+
+    def release_logs(self) -> None:
+        """The logs that have been shared are complete."""
+        self._send({"kind": "release"})
+
+    def show(self, event: dict[str, Any]) -> None:
+        with open(self.events, "ab", closefd=False) as file:
+            file.write(json.dumps(event).encode() + b"\n")
 
     def say(self, message: str) -> None:
-        """Straight to this node's console, for when events.jsonl cannot carry it."""
-        self.tell(say=[message])
+        """On this node's console alone."""
+        self.show({"event": "said", "message": message})
+
+    def moved(self, path: str) -> None:
+        self.show({"event": "moved", "path": path})
+
+    def crashed(self, error: str) -> None:
+        self.show({"event": "crashed", "error": error})
+
+    def ended(self, report: Report) -> None:
+        self.show({"event": "ended", "report": records.dump(report)})

@@ -129,7 +129,7 @@ async def stacks_by_signal(process: psutil.Process, stacks: int) -> str:
         return os.pread(file.fileno(), seen - start, start).decode(errors="replace")
 
 
-class Switchboard:
+class LinkListener:
     """Accepts observers on an abstract Unix socket, from our own user only."""
 
     def __init__(self, name: str) -> None:

@@ -12,6 +12,7 @@ from launcher.errors import NO_MORE_PROCESSES, LaunchError
 from launcher.model.program import AGENT_COMMAND
 from launcher.worker.debug import swallow
 
+CRASHED = 70
 SIGNALS = frozenset(
     signal.Signals[f"SIG{name}"] for name in ["TERM", "INT", "HUP", "QUIT", "USR1", "USR2"]
 )
@@ -36,16 +37,22 @@ def start_shielded(command: list[str], **options: object) -> "subprocess.Popen[b
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def news_sockets() -> tuple[socket.socket, socket.socket]:
+    kind = socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_DGRAM
+    return socket.socketpair(socket.AF_UNIX, kind)
+
+
 class AgentProcess:
     """An agent that waits for orders, and exits if `orders` is closed without any."""
 
     spare: "AgentProcess | None" = None
+    guard_here = False
+    """`launch` sets this. A program that calls the API must not be made a subreaper."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
 
     def __init__(self, stdin: int | None = None) -> None:
         reader, writer = os.pipe()
-        kind = socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_DGRAM
-        self.news, theirs = socket.socketpair(socket.AF_UNIX, kind)
+        self.news, theirs = news_sockets()
         self.orders = os.fdopen(writer, "wb")
         with theirs:
             fds = [reader, theirs.fileno()]

@@ -1,4 +1,4 @@
-"""Move a rank's output from its pipe to its file.
+"""Move a rank's output from its pipe to its log.
 
 Ranks get pipes rather than the files because a full disk must not raise in their `print`, and
 because `echo > /dev/stderr` would truncate a file.
@@ -8,54 +8,16 @@ import asyncio
 import errno
 import fcntl
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar
 
+from launcher.agent.disk import Disk
+from launcher.agent.logfile import LogFile
 from launcher.worker.debug import swallow
-from launcher.worker.kernel import splice
-
-OnTrouble = Callable[[Path, OSError], None]
 
 _LARGE_PIPE = 1 << 20
 _MOST_LARGE_PIPES = 16  # a user has 64 MiB for pipes in all, after which new ones are tiny
 _LONGEST_REST = 0.01  # waking for every small write would cost as much CPU as the ranks' printing
-
-
-class LogFile:
-    """A file to append to. What cannot be written is counted, and the job goes on."""
-
-    def __init__(self, path: Path, on_trouble: OnTrouble) -> None:
-        self.path, self.on_trouble = path, on_trouble
-        self.fd: int | None = None
-        self.lost = 0
-        self.unwritten = b""
-        self.write(b"")
-
-    def write(self, data: bytes) -> None:
-        try:
-            if self.fd is None:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                self.fd = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
-                os.lseek(self.fd, 0, os.SEEK_END)
-            while data:
-                data = data[os.write(self.fd, data) :]
-        except OSError as error:
-            self.lost += len(data)
-            self.unwritten = (self.unwritten + data)[-16384:]
-            self.on_trouble(self.path, error)
-
-    def tail(self) -> bytes:
-        data = b""
-        with swallow(OSError), self.path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
-            data = file.read(65536)
-        return data + self.unwritten
-
-    def close(self) -> None:
-        if self.fd is not None:
-            os.close(self.fd)
-        self.fd = None
 
 
 class Pump:
@@ -64,9 +26,9 @@ class Pump:
     """How much the rank can write before it has to wait for us."""
     can_splice = True
 
-    def __init__(self, path: Path, on_trouble: OnTrouble) -> None:
+    def __init__(self, path: Path, disk: Disk) -> None:
         self.loop = asyncio.get_running_loop()
-        self.log = LogFile(path, on_trouble)
+        self.log = LogFile(path, disk)
         self.reader, self.writer = self.open_channel()
         self.moved = 0
         self.emptied_at = self.loop.time()
@@ -89,6 +51,10 @@ class Pump:
         self.loop.add_reader(self.reader, self._ready)
 
     def _ready(self) -> None:
+        if (
+            self.log.disk.is_overfull
+        ):  # the rank has to wait, like one that wrote to the disk itself
+            return self._rest(0.1)
         moved, now = self._move(), self.loop.time()
         elapsed, self.emptied_at = now - self.emptied_at, now
         if moved == 0:  # the end of the stream
@@ -97,9 +63,14 @@ class Pump:
             self._enlarge()
         else:
             # Rest, but come back when the pipe is a quarter full, if the rank keeps up this rate.
-            rest = min(_LONGEST_REST, elapsed * self.capacity / 4 / (moved or 1))
-            self.loop.remove_reader(self.reader)
-            self.timer = self.loop.call_later(rest, self._listen)
+            self._rest(min(_LONGEST_REST, elapsed * self.capacity / 4 / (moved or 1)))
+
+    def _rest(self, seconds: float) -> None:
+        self.loop.remove_reader(self.reader)
+        self.timer = self.loop.call_later(seconds, self._listen)
+
+    def logs(self) -> list[LogFile]:
+        return [self.log]
 
     def _enlarge(self) -> None:
         if self not in self.large_pipes and len(self.large_pipes) < _MOST_LARGE_PIPES:
@@ -110,9 +81,9 @@ class Pump:
     def _move(self) -> int | None:
         """How many bytes were moved; None if there were none yet."""
         try:
-            if self.can_splice and self.log.fd is not None:
+            if self.can_splice:
                 try:
-                    moved = splice(self.reader, self.log.fd, _LARGE_PIPE)
+                    moved = self.log.take_from(self.reader, _LARGE_PIPE)
                     self.moved += moved
                     return moved
                 except OSError as error:
@@ -138,6 +109,9 @@ class Pump:
         self.drain()
         return self.log.tail().decode(errors="replace")
 
+    def _flush(self) -> None:
+        """Write what has been held back."""
+
     def close(self) -> None:
         self.close_writer()
         self.drain()
@@ -146,5 +120,7 @@ class Pump:
         self.loop.remove_reader(self.reader)
         os.close(self.reader)
         self.reader = -1
-        self.log.close()
+        self._flush()
+        for log in self.logs():
+            log.close()
         self.large_pipes.discard(self)

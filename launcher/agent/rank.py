@@ -1,6 +1,7 @@
 """One rank's processes, its clocks, and the evidence about it."""
 
 import dataclasses
+import socket
 import time
 import zlib
 from pathlib import Path
@@ -36,6 +37,7 @@ class Rank:
         self.quiet = self.waited = 0.0
         self._progress: object = None
         self._in_call = False
+        self._tie: list[socket.socket] = []
 
     @property
     def output(self) -> tuple[int, int]:
@@ -53,6 +55,7 @@ class Rank:
 
     def started(self, pid: int) -> None:
         self.pid = pid
+        self._tie = tree.tie_to_our_life(pid)
         with swallow(psutil.Error):
             self.process = psutil.Process(pid)
         for pump in self.pumps:
@@ -141,6 +144,8 @@ class Rank:
     def close(self) -> None:
         for pump in self.pumps:
             pump.close()
+        for end in self._tie:
+            end.close()
         if self.link:
             self.link.close()
 

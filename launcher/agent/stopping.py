@@ -12,13 +12,14 @@ import psutil
 from launcher.agent import tree
 from launcher.agent.children import Children
 from launcher.agent.rank import Rank
+from launcher.model.messages import Notice
 from launcher.worker.debug import swallow
 from launcher.worker.ranges import named
 
 _WORTH_SAYING = 2  # how long we wait for a process before we say so
 _TO_FLUSH = 0.5  # helpers such as `tee` end by themselves once their rank has
 _STRAY_GRACE = 5
-_STUCK_IN_KERNEL = 60
+_LEAST_FOR_KILL, _MOST_FOR_KILL = 5, 60  # a driver may take long to free a device's memory
 
 
 class Stopper:
@@ -28,7 +29,7 @@ class Stopper:
         children: Children,
         processes: Callable[[], list[psutil.Process]],
         grace: float,
-        tell: Callable[..., None],
+        tell: Callable[[Notice], None],
     ) -> None:
         """`processes` lists all that belong to the attempt. `grace` is timeouts.shutdown."""
         self.ranks, self.children, self.processes = ranks, children, processes
@@ -41,6 +42,9 @@ class Stopper:
         """Someone wants the job to end, so background work is not waited for."""
         self.cancelled = True
         self.changed.set()
+
+    def allow_only(self, seconds: float) -> None:
+        asyncio.get_running_loop().call_later(seconds, self.kill)
 
     def kill(self) -> None:
         self.kill_now = True
@@ -94,12 +98,13 @@ class Stopper:
         return False
 
     async def _kill_the_rest(self) -> None:
-        give_up = time.monotonic() + _STUCK_IN_KERNEL
+        give_up = time.monotonic() + min(max(2 * self.grace, _LEAST_FOR_KILL), _MOST_FOR_KILL)
         while (left := self.processes()) or not self._ranks_are_gone():
             tree.send(left, signal.SIGKILL)
             if time.monotonic() > give_up:
-                pids = ", ".join(str(each.pid) for each in left)
-                self.tell("notice", message=f"processes {pids} are stuck in the kernel after KILL")
+                self.children.abandon(left)
+                where = os.uname().nodename
+                self.tell(Notice(f"on {where}, {_names(left)} is stuck in the kernel after KILL"))
                 break
             await asyncio.sleep(0.01)
 
@@ -113,12 +118,12 @@ class Stopper:
         await self._until(done, min(deadline, time.monotonic() + _WORTH_SAYING))
         if not self.kill_now and time.monotonic() < deadline and (what := awaited()):
             limit = f"timeouts.shutdown ({self.grace:g} s)"
-            self.tell("notice", message=f"waiting up to {limit} for {what}", in_report=False)
+            self.tell(Notice(f"waiting up to {limit} for {what}", in_report=False))
         await self._until(done, deadline)
 
     def _say_ended(self, what: str) -> None:
         if not self.kill_now:
-            self.tell("notice", message=f"timeouts.shutdown ({self.grace:g} s) cut short {what}")
+            self.tell(Notice(f"timeouts.shutdown ({self.grace:g} s) cut short {what}"))
 
     async def _until(self, done: Callable[[], object], deadline: float) -> None:
         pause = 0.005

@@ -11,7 +11,9 @@ import struct
 import termios
 from pathlib import Path
 
-from launcher.agent.pump import LogFile, OnTrouble, Pump
+from launcher.agent.disk import Disk
+from launcher.agent.logfile import LogFile
+from launcher.agent.pump import Pump
 from launcher.runs import transcript
 from launcher.runs.directory import terminal_copy
 from launcher.worker.debug import swallow
@@ -25,13 +27,13 @@ class TerminalPump(Pump):
     refused: str | None = None
     """A line for the console, if the rank has had to do without."""
 
-    def __init__(self, path: Path, on_trouble: OnTrouble, stream: int, margin: int) -> None:
+    def __init__(self, path: Path, disk: Disk, stream: int, margin: int) -> None:
         """`margin` is the width of the console's prefix, which the rank's lines must leave free."""
         self.stream, self.margin = stream, margin
         self.transcript = transcript.Transcript()
-        self.copy = LogFile(terminal_copy(path), on_trouble)
+        self.copy = LogFile(terminal_copy(path), disk)
         self.settler: asyncio.TimerHandle | None = None
-        super().__init__(path, on_trouble)
+        super().__init__(path, disk)
 
     def open_channel(self) -> tuple[int, int]:
         try:
@@ -77,12 +79,10 @@ class TerminalPump(Pump):
             errors="replace"
         )
 
-    def close(self) -> None:
-        self.close_writer()
-        self.drain()
+    def logs(self) -> list[LogFile]:
+        return [self.log, self.copy]
+
+    def _flush(self) -> None:
         if self.settler:
             self.settler.cancel()
-        super().close()
         self.log.write(transcript.plain(self.transcript.finish()))
-        self.log.close()
-        self.copy.close()

@@ -1,9 +1,11 @@
 """Find and signal the processes below us."""
 
 import contextlib
+import fcntl
 import os
 import resource
 import signal
+import socket
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -16,7 +18,7 @@ _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
 
 def check_room(ranks: int) -> None:
     """Whether we could look after that many ranks here."""
-    needed, limit = 8 * ranks + 64, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    needed, limit = 10 * ranks + 64, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if 0 <= limit < needed:
         raise LaunchError(
             f"{ranks} ranks need {needed} open files, and the hard limit is {limit}. Raise it "
@@ -47,6 +49,20 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
+
+
+def tie_to_our_life(group: int) -> list[socket.socket]:
+    """Have the kernel kill a process group when these sockets close, as they do if we are killed.
+
+    Each of the two is set to send the group KILL when its peer hangs up.
+    """
+    pair = socket.socketpair()
+    with contextlib.suppress(OSError, AttributeError):
+        for end in pair:
+            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    return list(pair)
 
 
 def behind_shells(process: psutil.Process) -> list[psutil.Process]:

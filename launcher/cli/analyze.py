@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int:
     thin = any(doubt.startswith("too thin") for doubt in doubts)
     verdict = cause.kind if cause else "no verdict" if thin else "no rank is behind or at odds"
     print(f"launch: dumps of {named(found)}: {verdict}")
-    lines = render.explain(cause) if cause else []
+    lines = render.explain(cause, render.here()) if cause else []
     notes = problems[:8] + [f"and {len(problems) - 8} more files"] * (len(problems) > 8) + doubts
     print(
         "\n".join([*lines, *(f"  note     {note}" for note in notes)])

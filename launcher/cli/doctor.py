@@ -12,10 +12,11 @@ from launcher.cli.parsers import Parser
 from launcher.config.compose import compose
 from launcher.config.interpolate import EXAMPLES
 from launcher.config.overrides import expand
-from launcher.coordinator import network
 from launcher.errors import LaunchError
 from launcher.hookspecs import Accelerator, Finding
 from launcher.model.schema import Config
+from launcher.model.values import is_loopback
+from launcher.net import addresses as network
 from launcher.planning.prepare import prepare
 from launcher.registry import installed
 from launcher.store.listen import resolve
@@ -60,15 +61,13 @@ def _plugins(config: Config) -> Iterator[Finding]:
 
 def _network() -> Iterator[Finding]:
     name, interfaces = socket.gethostname(), network.interfaces()
-    outward = [
-        address for address in network.reachable_addresses() if not network.is_loopback(address)
-    ]
+    outward = [address for address in network.reachable_addresses() if not is_loopback(address)]
     yield Finding(
         f"addresses: {', '.join(f'{a} ({interfaces[a]})' for a in outward) or 'loopback only'}"
     )
     try:
         addresses = [address for _, address in resolve(name)]
-        trouble = "resolves only to loopback" if all(map(network.is_loopback, addresses)) else ""
+        trouble = "resolves only to loopback" if all(map(is_loopback, addresses)) else ""
     except LaunchError:
         trouble = "does not resolve"
     if trouble and outward:

@@ -6,10 +6,10 @@ import time
 from launcher.cli.parsers import Parser
 from launcher.client.console import Console
 from launcher.client.follow import Follower
-from launcher.client.state import RunState
+from launcher.client.run import Run
 from launcher.errors import LaunchError
 from launcher.model.schema import Logs
-from launcher.runs.directory import RunDir
+from launcher.runs.feed import Feed
 
 
 def main(arguments: list[str]) -> int:
@@ -18,8 +18,9 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--attempt", type=int, help="one attempt; default: all, in order")
     parser.add_argument("--follow", "-f", action="store_true", help="until the run ends")
     options = parser.parse_args(arguments)
-    run, logs = RunDir.find(options.run), Logs()
-    started = [event for event in run.read_events()[0] if event["event"] == "attempt_started"]
+    run, logs = Run.find(options.run), Logs()
+    attempts = run.directory.attempts()
+    started = [event for event in run.events() if event["event"] == "attempt_started"]
     if options.rank is not None:
         size = max((sum(node["processes"] for node in e["nodes"]) for e in started), default=0)
         if options.rank < 0 or 0 < size <= options.rank:
@@ -27,13 +28,13 @@ def main(arguments: list[str]) -> int:
                 f"this run has no rank {options.rank}. Its ranks are 0 to {size - 1}."
             )
         logs = dataclasses.replace(logs, console=f"{options.rank}:all", prefix="")
-    if options.attempt not in (None, *run.attempts()) and not options.follow:
-        raise LaunchError(f"this run has no attempt {options.attempt}. It has {run.attempts()}.")
-    console, state = Console.standard(), RunState(run)
+    if options.attempt not in (None, *attempts) and not options.follow:
+        raise LaunchError(f"this run has no attempt {options.attempt}. It has {attempts}.")
+    console = Console.standard()
     console.quiet_when_closed = True
-    follower = Follower(run, console, logs, narrate=options.rank is None)
+    follower = Follower(Feed(run.directory), console, logs, narrate=options.rank is None)
     follower.only_attempt = options.attempt
-    while options.follow and console.sinks[1] and not state.is_over():
+    while options.follow and console.sinks[1] and not run.is_over():
         if not follower.step():
             time.sleep(0.1)
     follower.step(final=True)

@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 
-from launcher.agent.process import AgentProcess
+from launcher.client import local
 from launcher.errors import LaunchError
 
 SUBCOMMANDS = {
@@ -34,7 +34,7 @@ def main() -> int:
         if arguments and arguments[0] in SUBCOMMANDS:
             name, *arguments = arguments
         elif arguments and arguments[0] not in ("-h", "--help", "--version"):
-            AgentProcess.spare = AgentProcess()
+            local.start_agent_early()
         code: int = importlib.import_module(f"launcher.cli.{name}").main(arguments)
         if sys.stdout:
             sys.stdout.flush()
@@ -52,5 +52,4 @@ def main() -> int:
         return 2
     finally:
         gc.freeze()  # spares the interpreter its last collections
-        if AgentProcess.spare:
-            AgentProcess.spare.dismiss()
+        local.dismiss_early_agent()

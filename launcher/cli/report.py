@@ -5,11 +5,11 @@ from pathlib import Path
 
 from launcher.cli.parsers import Parser
 from launcher.client import page
-from launcher.client.state import RunState
+from launcher.client.run import Run
 from launcher.diagnosis import render
 from launcher.errors import LaunchError
 from launcher.model import records
-from launcher.runs.directory import FORMAT, RunDir
+from launcher.runs.directory import FORMAT
 
 
 def main(arguments: list[str]) -> int:
@@ -22,8 +22,8 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if options.run is None and options.html and Path(options.html).is_dir():  # --html RUN_DIR
         options.run, options.html = options.html, ""
-    run = RunDir.find(options.run)
-    state, detail = RunState(run).now()
+    found = Run.find(options.run)
+    run, (state, detail) = found.directory, found.state()
     if not (report := run.report()):
         why = detail if state == "died" else f"it is {state}"
         raise LaunchError(f"{run.path} has no report: {why}. See `launch logs` and `launch dump`.")

@@ -1,29 +1,24 @@
 """`launch [OVERRIDES] [-- COMMAND]`: run a job or a sweep."""
 
-import dataclasses
 import gc
 import importlib.metadata
+import itertools
 import os
 import signal
 import threading
 import time
 from collections import deque
 
-from launcher.agent import here
-from launcher.agent.process import SIGNALS
 from launcher.cli import arguments as command_line
-from launcher.client import attend, create
+from launcher.client import local, started
 from launcher.client.console import Console
-from launcher.client.follow import Follower
+from launcher.client.started import StartedRun
 from launcher.config.overrides import Override
 from launcher.diagnosis import render
 from launcher.errors import LaunchError
 from launcher.model.job import Job, Submission
-from launcher.model.report import Report
-from launcher.planning.prepare import check_runnable
 from launcher.planning.survey import Shortage
 from launcher.registry import installed
-from launcher.runs.directory import RunDir
 
 
 def main(arguments: list[str]) -> int:
@@ -39,14 +34,13 @@ def main(arguments: list[str]) -> int:
     jobs = invocation.jobs()
     try:
         for _, job in jobs:
-            check_runnable(job, installed())
-            create.check_free(job)
+            started.check(job)
     except Shortage as shortage:
         raise command_line.with_ways_out(shortage, arguments) from None
     folders = [job.run_dir for _, job in jobs if job.config.run.dir]
     if len(set(folders)) < len(folders):
         raise LaunchError("the jobs of a sweep cannot share run.dir. Set run.root instead.")
-    here.guard_in_this_process = True
+    local.guard_in_this_process()
     gc.freeze()
     gc.set_threshold(700)  # back from `main`'s, since we may now run for weeks
     session = _Session()
@@ -60,9 +54,9 @@ class _Session:
         self.console = Console.standard()
         self.signals: deque[int] = deque()
         self.stopped_by: int | None = None
-        self.submissions: list[Submission] = []
+        self.runs: list[StartedRun] = []
         signal.signal(signal.SIGWINCH, lambda number, frame: self.resize())
-        for number in (*SIGNALS, signal.SIGTSTP):
+        for number in (*local.SIGNALS, signal.SIGTSTP):
             if signal.getsignal(number) != signal.SIG_IGN or number in (
                 signal.SIGINT,
                 signal.SIGQUIT,
@@ -70,58 +64,59 @@ class _Session:
                 signal.signal(number, lambda number, frame: self.signals.append(number))
 
     def resize(self) -> None:
-        for submission in self.submissions:
-            if submission.node:  # its agent runs here, and has our terminal
-                submission.signal(signal.SIGWINCH)
+        for run in self.runs:
+            if run.submission.node and not run.report:  # its agent runs here, and has our terminal
+                run.submission.signal(signal.SIGWINCH)
 
     def single(self, job: Job) -> int:
-        attendant = self.start(job, follow=True)
-        if attendant.submission.detached:
-            print(render.short(attendant.run.path))
+        run = self.start(job)
+        if run.submission.detached:
+            print(render.short(run.directory.path))
             return 0
-        (report,) = self.wait([attendant], job)
-        return self.finish(attendant, job, report)
+        self.wait([run])
+        return self.finish(run)
 
-    def start(self, job: Job, follow: bool) -> attend.Attendant:
-        remote = installed().backend(job.config.backend.name).remote
-        if follow and not remote:
-            job = dataclasses.replace(job, terminal=self.console.terminal)
-        job = create.create(job, remote)
-        run, submission = RunDir(job.run_dir), attend.submit(job, installed(), self.submissions)
-        self.submissions.append(submission)
-        if submission.label:
-            self.console.say(f"launch: {submission.label} will run in {render.short(run.path)}")
-        follower = None
-        if follow and not submission.detached:
-            logs, node = job.config.logs, submission.node
-            follower = Follower(run, self.console, logs, node, terminal=job.terminal)
-        return attend.Attendant(run, submission, follower)
+    def start(self, job: Job) -> StartedRun:
+        (run,) = started.start([job], self.console.terminal)
+        self.announce(run)
+        if not run.submission.detached:
+            run.show(self.console)
+        return run
 
-    def wait(self, attendants: list[attend.Attendant], job: Job) -> list[Report]:
-        stoppers = {signal.Signals[f"SIG{name}"] for name in job.config.job.stop_signals}
-        while left := [each for each in attendants if each.report is None]:
+    def announce(self, run: StartedRun) -> None:
+        self.runs.append(run)
+        if label := run.submission.label:
+            self.console.say(f"launch: {label} will run in {render.short(run.directory.path)}")
+
+    def wait(self, runs: list[StartedRun]) -> None:
+        while left := [run for run in runs if run.report is None]:
             while self.signals:
-                number = self.signals.popleft()
-                if number == signal.SIGHUP and left[0].submission.label:
-                    os._exit(128 + number)  # the terminal has gone, and the job does not need it
-                if number == signal.SIGTSTP:
-                    _suspend([each.submission for each in left])
-                    continue
-                self.stopped_by = number if number in stoppers else self.stopped_by
-                for each in reversed(left):  # or ending one would let the next in its chain start
-                    each.stop(number) if number in stoppers else each.pass_on(number)
-            for each in left:
-                each.poll(each.submission.longest_pause / len(left))
-        return [each.report for each in attendants if each.report]
+                self.act_on(self.signals.popleft(), left)
+            for run in left:
+                run.poll(run.submission.longest_pause / len(left))
 
-    def finish(self, attendant: attend.Attendant, job: Job, report: Report) -> int:
+    def act_on(self, number: int, runs: list[StartedRun]) -> None:
+        if number == signal.SIGHUP and runs[0].submission.label:
+            os._exit(128 + number)  # the terminal has gone, and the job does not need it
+        elif number == signal.SIGTSTP:
+            _suspend([run.submission for run in runs])
+        elif signal.Signals(number).name[3:] in runs[0].job.config.job.stop_signals:
+            self.stopped_by = number
+            for run in reversed(runs):  # or ending one would let the next in its chain start
+                run.stop(number)
+        else:
+            for run in runs:
+                run.pass_on(number)
+
+    def finish(self, run: StartedRun) -> int:
+        report = run.report
+        assert report
+
         def last_words() -> None:
-            attendant.printer.join()
+            run.finish_showing()
             if report.state == "succeeded":
-                attend.discard_unwanted_logs(
-                    attendant.run, job.config.logs, attendant.submission.node
-                )
-            self.console.say(render.verdict(report, attendant.run.path))
+                run.discard_unwanted_logs()
+            self.console.say(render.verdict(report, run.directory.path))
 
         # A console that nobody reads may hold us, as it would any program, but not once we have
         # been told to stop.
@@ -143,31 +138,35 @@ class _Session:
             [str(o) for o in own if any(o not in other for other, _ in jobs)] for own, _ in jobs
         ]
         labels = [" ".join(words) for words in varied]
-        attendants: list[attend.Attendant] = []
         if all(installed().backend(job.config.backend.name).queues(job) for _, job in jobs):
-            try:
-                for _, job in jobs:
-                    attendants += [] if self.signals else [self.start(job, follow=False)]
-            except LaunchError:
-                for each in reversed(attendants):
-                    each.submission.cancel()
-                raise
-            if attendants and attendants[0].submission.detached:
-                print("\n".join(render.short(each.run.path) for each in attendants))
+            self.queue([job for _, job in jobs])
+            if self.runs and self.runs[0].submission.detached:
+                print("\n".join(render.short(run.directory.path) for run in self.runs))
                 return 0
-            self.wait(attendants, jobs[0][1])
+            self.wait(self.runs)
         else:
             for label, (_, job) in zip(labels, jobs, strict=True):
                 if self.stopped_by is None:
-                    self.console.say(f"launch: job {len(attendants) + 1} of {len(jobs)}: {label}")
-                    attendants.append(self.start(job, follow=True))
-                    self.finish(attendants[-1], job, *self.wait(attendants[-1:], job))
-        rows = [
-            (label, each.run, each.report) for label, each in zip(labels, attendants, strict=False)
-        ]
-        sweep_table(rows)
-        codes = [each.report.exit_code for each in attendants if each.report]
+                    self.console.say(f"launch: job {len(self.runs) + 1} of {len(jobs)}: {label}")
+                    self.wait([self.start(job)])
+                    self.finish(self.runs[-1])
+        pairs = zip(labels, self.runs, strict=False)
+        sweep_table([(label, run.directory, run.report) for label, run in pairs])
+        codes = [run.report.exit_code for run in self.runs if run.report]
         return 128 + self.stopped_by if self.stopped_by else next(filter(None, codes), 0)
+
+    def queue(self, jobs: list[Job]) -> None:
+        """Submit them all at once, unless a signal comes first."""
+        try:
+            for _, same in itertools.groupby(jobs, lambda job: job.config.backend.name):
+                for run in started.start(list(same)):
+                    self.announce(run)
+                    if self.signals:
+                        return
+        except LaunchError:
+            for run in reversed(self.runs):
+                run.kill()
+            raise
 
 
 def _suspend(submissions: list[Submission]) -> None:

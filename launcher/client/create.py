@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,20 +32,25 @@ def check_free(job: Job) -> None:
     run = RunDir(job.run_dir)
     # The nodes of one job may share a directory, so for them only a finished run is in the way.
     shared = config.topology.max_nodes > 1 and config.store.endpoint
+    if shared and run.left_early.exists():
+        return  # a node that has left may come back
     if os.path.exists(run.path / ("report.json" if shared else "run.json")):
         raise LaunchError(
             f"{config.run.dir} holds another run. Name a new run.dir, or leave it out to get one."
         )
 
 
-def create(job: Job, remote: bool) -> Job:
-    """Returns the job with its directory, id and secret."""
+def create(job: Job, remote: bool, files: Mapping[str, bytes]) -> Job:
+    """Returns the job with its directory, id and secret. `files` go into its `call` folder."""
     config = job.config
     stem = re.sub(r"[^\w.-]+", "_", config.job.name or "").strip("._-")[:40] or "job"
     fresh = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
     run = RunDir(job.run_dir if config.run.dir else Path(job.run_dir).with_name(fresh))
     try:
         run.requests.mkdir(parents=True, exist_ok=True)
+        if run.left_early.exists():
+            (run.path / "report.json").unlink(missing_ok=True)
+            run.left_early.unlink(missing_ok=True)
         state = code.state(config.job, with_changes=remote)
         info = {
             "id": config.run.id or fresh,
@@ -64,14 +70,19 @@ def create(job: Job, remote: bool) -> Job:
             job, config=config, run_id=run.info()["id"], run_dir=str(run.path)
         )
         job = dataclasses.replace(job, secret=secret, code=state)
-        if remote:
-            write_json(run.job_file, records.dump(job), private=True)
+        for name, data in files.items():
+            (run.path / "call").mkdir(exist_ok=True)
+            write_file(run.path / "call" / name, data, private=True)
     except OSError as error:
         raise LaunchError(
             f"cannot write the run directory {run.path}: {error.strerror}. Set run.root or "
             "run.dir to a place that can be written."
         ) from None
     return job
+
+
+def store_for_nodes(job: Job) -> None:
+    write_json(RunDir(job.run_dir).job_file, records.dump(job), private=True)
 
 
 def as_yaml(config: Config) -> str:

@@ -6,20 +6,18 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
-from launcher.client import attend, create
+from launcher.client import started
 from launcher.client.console import Console, Sink
-from launcher.client.follow import Follower
 from launcher.config.compose import compose
 from launcher.config.overrides import Override, expand
 from launcher.errors import LaunchError
 from launcher.model.job import Job
 from launcher.model.report import Report
 from launcher.model.values import placeholder
-from launcher.planning.prepare import check_runnable, prepare
+from launcher.planning.prepare import prepare
 from launcher.registry import installed
-from launcher.runs.directory import RunDir, write_file
+from launcher.runs.directory import RunDir
 from launcher.worker.frames import is_library
 
 GENERATED_MAIN = f"{placeholder('run_dir')}/call/main.py"
@@ -68,21 +66,19 @@ class Running:
         prefixes: Callable[[int, int], str] | None = None,
     ) -> None:
         """`files` go into the run directory's `call` folder before the job starts."""
-        check_runnable(job, installed())
-        create.check_free(job)
-        self.job = create.create(job, installed().backend(job.config.backend.name).remote)
-        self.run = RunDir(self.job.run_dir)
-        for name, data in files.items():
-            Path(self.run.path, "call").mkdir(exist_ok=True)
-            write_file(self.run.path / "call" / name, data, private=True)
-        submission = attend.submit(self.job, installed(), [])
-        console = Console(_python_sink("stdout"), _python_sink("stderr"), shared=False)
-        follower = Follower(self.run, console, job.config.logs, submission.node, True, prefixes)
-        self.attendant = attend.Attendant(self.run, submission, follower if show else None)
+        started.check(job)
+        (self.handle,) = started.start([job], files=files)
+        if show:
+            console = Console(_python_sink("stdout"), _python_sink("stderr"), shared=False)
+            self.handle.show(console, prefixes)
+
+    @property
+    def run(self) -> RunDir:
+        return self.handle.directory
 
     def poll(self, timeout: float = 0.02) -> Report | None:
-        if report := self.attendant.poll(timeout):
-            self.attendant.printer.join()
+        if report := self.handle.poll(timeout):
+            self.handle.finish_showing()
         return report
 
     def wait(self) -> Report:
@@ -97,5 +93,5 @@ class Running:
 
     def stop(self, number: int = signal.SIGTERM) -> Report:
         if self.poll(0) is None:
-            self.attendant.stop(number)
+            self.handle.stop(number)
         return self.wait()

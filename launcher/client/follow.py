@@ -1,28 +1,29 @@
 """Show a run's logs and events as they are written. A slow console slows only this reader."""
 
-import contextlib
 import os
 import time
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from launcher.client.console import Console
 from launcher.client.screen import Screen
 from launcher.model.schema import Logs
 from launcher.runs.directory import STREAMS, RunDir, terminal_copy
+from launcher.runs.feed import Feed
 from launcher.runs.routing import prefix_for, route
-from launcher.worker.debug import swallow
-from launcher.worker.kernel import release_space
 
 _CHUNK = 256 * 1024
 _IDLE = 0.1  # print() writes its text and its newline separately, so give the newline a moment
 
 
 class Tail:
-    def __init__(self, path: str, rank: int, stream: int, prefix: bytes, wanted: bool) -> None:
-        self.path, self.rank, self.stream = path, rank, stream
+    """How far one log has been shown."""
+
+    def __init__(
+        self, feed: Feed, log: str, rank: int, stream: int, prefix: bytes, wanted: bool
+    ) -> None:
+        self.feed, self.log, self.rank, self.stream = feed, log, rank, stream
         self.prefix, self.wanted = prefix, wanted
         self.shown = self.scanned = self.size = self.written_at = 0
         self.grew_at = 0.0
@@ -31,53 +32,48 @@ class Tail:
         """It is a rank's terminal copy, which is of no use once it has been shown."""
 
     def look(self) -> None:
-        """Find out how far the file has grown. `draw` and `step` show no more than that."""
-        with contextlib.suppress(OSError):
-            status = os.stat(self.path)
-            self.size, self.written_at = status.st_size, status.st_mtime_ns
+        """Find out how far the log has grown. `draw` and `step` show no more than that."""
+        growth = self.feed.look(self.log)
+        self.size, self.written_at = growth.size, growth.written_at
+
+    def _read(self, offset: int, most: int) -> bytes:
+        data = self.feed.read(self.log, offset, most)
+        if not data:  # its file has been removed, or could not be written
+            self.shown = max(self.shown, self.feed.resumes_at(self.log))
+        return data
 
     def draw(self, screen: Screen, directly: bool) -> bool:
         """Put up to a chunk on the screen, which knows what to do with unfinished lines."""
-        data = b""
-        with contextlib.suppress(OSError):
-            if self.size > self.shown:
-                with open(self.path, "r+b" if self.is_copy else "rb", buffering=0) as file:
-                    data = os.pread(file.fileno(), _CHUNK, self.shown)
-                    if self.is_copy and self.shown // _CHUNK < (self.shown + len(data)) // _CHUNK:
-                        release_space(file.fileno(), self.shown)
+        before = self.shown
+        data = self._read(before, _CHUNK) if self.size > before else b""
         self.shown += len(data)
+        if self.is_copy and before // _CHUNK < self.shown // _CHUNK:
+            self.feed.discard(self.log, before)
         self.behind = len(data) == _CHUNK
         if directly:
             screen.pass_through(self, data)
         elif data:
             screen.write(self, self.rank, self.prefix, data)
-        return bool(data)
+        return self.shown > before
 
     def step(self, console: Console, prefix: bytes, live: bool, final: bool) -> bool:
         """Show up to a chunk of whole lines. `live` also shows a line that is still unfinished."""
-        self.behind, size = False, self.size
-        try:
-            idle = size == self.scanned and time.monotonic() - self.grew_at > _IDLE
-            unfinished_too = final or (idle and (live or self.in_bar))
-            if size <= self.shown or (size == self.scanned and not unfinished_too):
-                return False
-            with open(self.path, "rb", buffering=0) as file:
-                end = self._end_of_lines(file.fileno(), size) or (size if unfinished_too else 0)
-                while self.shown < end:
-                    data = os.pread(file.fileno(), min(_CHUNK, end - self.shown), self.shown)
-                    if not data:
-                        return False
-                    console.write(self, self.stream, prefix, data)
-                    self.shown += len(data)
-                    self.in_bar = data.endswith(b"\r")
-            self.behind = bool(end) and size - end > _CHUNK
-            return bool(end)
-        except OSError:
+        self.behind, size, before = False, self.size, self.shown
+        idle = size == self.scanned and time.monotonic() - self.grew_at > _IDLE
+        unfinished_too = final or (idle and (live or self.in_bar))
+        if size <= self.shown or (size == self.scanned and not unfinished_too):
             return False
+        end = self._end_of_lines(size) or (size if unfinished_too else 0)
+        while self.shown < end and (data := self._read(self.shown, min(_CHUNK, end - self.shown))):
+            console.write(self, self.stream, prefix, data)
+            self.shown += len(data)
+            self.in_bar = data.endswith(b"\r")
+        self.behind = self.shown > before and size - self.shown > _CHUNK
+        return self.shown > before
 
-    def _end_of_lines(self, fd: int, size: int) -> int:
+    def _end_of_lines(self, size: int) -> int:
         self.scanned = max(self.scanned, self.shown)
-        while self.scanned < size and (data := os.pread(fd, _CHUNK, self.scanned)):
+        while self.scanned < size and (data := self._read(self.scanned, _CHUNK)):
             start, self.grew_at = self.scanned, time.monotonic()
             self.scanned += len(data)
             if cut := (data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1):
@@ -89,7 +85,7 @@ class Tail:
 class Follower:
     def __init__(
         self,
-        run: RunDir,
+        feed: Feed,
         console: Console,
         logs: Logs,
         node: str | None = None,
@@ -99,7 +95,7 @@ class Follower:
     ) -> None:
         """With `node`, only that node's ranks are shown. `terminal` is the job's."""
         self.terminal = terminal
-        self.run, self.console, self.logs, self.node = run, console, logs, node
+        self.feed, self.console, self.logs, self.node = feed, console, logs, node
         self.narrate, self.prefixes = narrate, prefixes
         self.messages: deque[str] = deque()
         self.offset = 0
@@ -113,7 +109,7 @@ class Follower:
 
     def step(self, final: bool = False) -> bool:
         """Returns whether there was anything new. `final` shows all that is left."""
-        events, self.offset = self.run.read_events(self.offset)
+        events, self.offset = self.feed.events(self.offset)
         busy = bool(events)
         for event in events:
             if event["event"] in ("attempt_started", "attempt_ended"):
@@ -153,11 +149,10 @@ class Follower:
                 for stream in STREAMS:
                     prefix = os.fsencode(self.prefixes(rank, stream) if self.prefixes else text)
                     wanted = bool(route(self.logs, rank, local_rank) & stream)
-                    tail = Tail(
-                        str(self.run.log(attempt, rank, stream)), rank, stream, prefix, wanted
-                    )
+                    log = RunDir("").log(attempt, rank, stream)
+                    tail = Tail(self.feed, str(log), rank, stream, prefix, wanted)
                     if wanted and stream in self.terminal:
-                        tail.path, tail.is_copy = str(terminal_copy(Path(tail.path))), True
+                        tail.log, tail.is_copy = str(terminal_copy(log)), True
                     tails.append(tail)
             first += node["processes"]
         return tails
@@ -192,6 +187,7 @@ class Follower:
             for stream in STREAMS:
                 self.console.end_line(stream)
         for tail in self.tails:
-            if tail.is_copy and os.path.exists(tail.path):
-                with swallow(OSError):
-                    os.unlink(tail.path)
+            if tail.is_copy:
+                self.feed.discard(tail.log)
+            self.feed.finished_with(tail.log)
+        self.tails = []

@@ -1,1 +1,1 @@
-"""The whole job: membership, heartbeats, merged evidence and restarts. It runs in one agent."""
+"""Runs `control` over real connections and clocks, in a thread of every node's agent."""

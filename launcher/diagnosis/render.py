@@ -13,11 +13,16 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _WIDTH = 100
 
 
-def short(path: str | os.PathLike[str]) -> str:
+def here() -> str:
+    """The working directory, or nothing if it has been removed."""
     try:
-        return os.fspath(path).removeprefix(os.getcwd() + os.sep)
+        return os.getcwd()
     except OSError:
-        return os.fspath(path)
+        return ""
+
+
+def short(path: str | os.PathLike[str]) -> str:
+    return os.fspath(path).removeprefix(here() + os.sep) if here() else os.fspath(path)
 
 
 def _field(name: str, text: str, wrap: bool = True) -> list[str]:
@@ -27,29 +32,34 @@ def _field(name: str, text: str, wrap: bool = True) -> list[str]:
     return [f"  {name if index == 0 else '':<9}{line}" for index, line in enumerate(lines)]
 
 
-def explain(cause: Cause, full: bool = False, stacks: int = 1) -> list[str]:
-    """Everything after the headline. Unless `full`, it fits on one screen."""
+def explain(cause: Cause, cwd: str, full: bool = False, stacks: int = 1) -> list[str]:
+    """Everything after the headline, with files relative to `cwd`. Unless `full`, it fits on one
+    screen."""
     lines = _field("what", cause.summary)
     if place := cause.location:
         function = f", in {place.function}" if place.function else ""
-        lines += _field("where", f"{short(place.file)}:{place.line}{function}", wrap=False)
-        lines += _field("", f"  {cause.source}", wrap=False) * bool(cause.source)
+        file = place.file.removeprefix(cwd + os.sep) if cwd else place.file
+        lines += _field("where", f"{file}:{place.line}{function}", wrap=False)
+        if cause.source:
+            lines += _field("", f"  {cause.source}", wrap=False)
     if cause.hosts:
-        more = f" and {len(cause.hosts) - 4} more" * (len(cause.hosts) > 4)
+        more = f" and {len(cause.hosts) - 4} more" if len(cause.hosts) > 4 else ""
         lines += _field("host", ", ".join(cause.hosts[:4]) + more)
     waiting = cause.waiting if full else cause.waiting[:3]
     for index, group in enumerate(waiting):
-        lines += _field("waiting" * (index == 0), f"{named(group.ranks)} {group.text}")
+        lines += _field("" if index else "waiting", f"{named(group.ranks)} {group.text}")
     if len(waiting) < len(cause.waiting):
         rest = [rank for group in cause.waiting[3:] for rank in group.ranks]
         lines += _field("", f"and ranks {compress(rest)}")
-    own = [group for group in cause.stacks if stacks > 1 or set(group.ranks) & set(cause.ranks)]
+    blamed = set(cause.ranks)
+    own = [group for group in cause.stacks if stacks > 1 or not blamed.isdisjoint(group.ranks)]
     for group in cause.stacks if full else own[:stacks]:
-        text = group.text.replace(f'File "{os.getcwd()}{os.sep}', 'File "').split("\n")
-        if not full and len(text) > 8:
-            text = ["  ...", *text[-7:]]
+        text = group.text.replace(f'File "{cwd}{os.sep}', 'File "') if cwd else group.text
+        stack = text.split("\n")
+        if not full and len(stack) > 8:
+            stack = ["  ...", *stack[-7:]]
         lines += _field("stack", named(group.ranks))
-        lines += [f"{'':<11}{line if full else line[:200]}" for line in text]
+        lines += [f"{'':<11}{line if full else line[:200]}" for line in stack]
     if cause.advice:
         lines += _field("try", cause.advice)
     return [_CONTROL.sub("?", line) for line in lines]
@@ -61,9 +71,9 @@ def verdict(report: Report, run_dir: str | os.PathLike[str], full: bool = False)
     if report.cause is None:
         return "\n".join([f"launch: succeeded{tries}; logs are in {short(run_dir)}", *notes])
     cause, folder = report.cause, short(run_dir)
-    kind = f" ({cause.kind})" * (cause.kind != report.state)
+    kind = f" ({cause.kind})" if cause.kind != report.state else ""
     lines = [f"launch: {report.state}{tries}{kind}, exit code {report.exit_code}"]
-    lines += explain(cause, full) + notes
+    lines += explain(cause, here(), full) + notes
     own = os.path.join(folder, f"attempt_{report.attempts - 1}", str((*cause.ranks, "")[0]))
     lines += _field("logs", own if cause.ranks and os.path.isdir(own) else folder, wrap=False)
     if len(cause.stacks) > 1 and not full:

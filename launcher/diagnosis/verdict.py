@@ -142,11 +142,14 @@ class _Case:
         exit_code = code if code > 0 else 128 - code
         if first.start_error:
             summary = f"{who} could not be started: {first.start_error}"
-            fewer = "Or run fewer ranks on a node." * (first.start_error == NO_MORE_PROCESSES)
-            return self.cause("start_failed", culprits, summary, advice=fewer)
+            is_crowded = first.start_error == NO_MORE_PROCESSES
+            advice = "Or run fewer ranks on a node." if is_crowded else None
+            cause = self.cause("start_failed", culprits, summary, advice)
+            return dataclasses.replace(cause, error=first.start_error)
         if first.error and not first.out_of_memory:
-            summary = f"{who} raised {describe.headline(first.error)}"
-            return self.cause("exception", culprits, summary, exit_code=exit_code)
+            error = describe.headline(first.error)
+            cause = self.cause("exception", culprits, f"{who} raised {error}", exit_code=exit_code)
+            return dataclasses.replace(cause, error=error)
         if first.out_of_memory:
             summary = f"{who} ran out of memory, and the kernel killed it"
             return self.cause("out_of_memory", culprits, summary, exit_code=exit_code)

@@ -100,15 +100,15 @@ class PContext:
 
     def close(self, death_sig: int | None = None, timeout: float = 30) -> None:
         """Signal the processes, and kill those that are left after `timeout`."""
-        attendant = self._running.attendant
+        handle = self._running.handle
         with self._lock:
             if self._running.poll(0) is None:
                 if (death_sig or signal.SIGTERM) in _ENDING:
-                    attendant.stop(death_sig or signal.SIGTERM)
+                    handle.stop(death_sig or signal.SIGTERM)
                 else:
                     timeout = 0
         if self.wait(timeout) is None:
-            attendant.submission.cancel()
+            handle.kill()
             self.wait()
 
     def _finish(self, report: Report) -> RunProcsResult:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+OUR_BUG = "This is a fault of launch, not of the job or the machine. Please report it."
+"""The advice for a cause of the kind internal_error."""
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -114,3 +117,5 @@ class Cause:
     exit_code: int = 1
     certain: bool = field(default=True, compare=False)
     """False if only victims have been seen so far, or the evidence is thin."""
+    error: str = ""
+    """The exception's type and first line, or why the program could not be started."""

@@ -1,7 +1,7 @@
 """What passes between `launch` and a backend."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -31,6 +31,12 @@ class Job:
         return [*AGENT_COMMAND, self.run_dir]
 
     @property
+    def relay_command(self) -> list[str]:
+        """Run on a node that has us installed, with its stdin and stdout leading to the client,
+        this is given the job, starts its agent, and sends back what that writes. See `Route`."""
+        return [*AGENT_COMMAND, "--relay"]
+
+    @property
     def warning_file(self) -> str:
         """Creating this file warns the job that it will be stopped soon."""
         return f"{self.run_dir}/requests/warning"
@@ -54,6 +60,26 @@ class Status:
     """Why it is pending, or how it ended, in the scheduler's words."""
     kind: str = "node_lost"
     """The verdict's kind, should the job have ended without writing a report."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a backend is about to ask for. `launch plan` prints the very same."""
+
+    jobs: tuple[Job, ...]
+    text: str | None = None
+
+
+@dataclass(frozen=True)
+class Route:
+    """The way to one node that shares no disk with the client."""
+
+    name: str
+    """For messages."""
+    command: Sequence[str]
+    """Run on the client, it runs `job.relay_command` on the node. It may be run many times."""
+    run_dir: str
+    """Where the node keeps its own run directory."""
 
 
 class Submission:
@@ -95,6 +121,10 @@ class Submission:
         """How it ended, if that is not in the run directory."""
         return None
 
+    def routes(self) -> Sequence[Route]:
+        """One for each node, if the backend has no `shared_disk`."""
+        return ()
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -103,6 +133,8 @@ class Placement:
     """How many nodes were granted. No other will join."""
     meeting_file: str | None = None
     """A file that all nodes see, in which the first can publish its address and a free port."""
+    endpoint: str | None = None
+    """`HOST:PORT` at which the nodes meet, unless the user has set store.endpoint."""
 
 
 @dataclass(frozen=True)

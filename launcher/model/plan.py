@@ -1,6 +1,6 @@
 """What a plan is made from, and what it holds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +53,12 @@ class Layout:
     store_port: int
     host_id: str = ""
     """The node that hosts the store and the coordinator."""
+
+    def ranks_by_node(self) -> Iterator[tuple[Node, range]]:
+        first = 0
+        for node in self.nodes:
+            yield node, range(first, first + node.processes)
+            first += node.processes
 
 
 @dataclass(frozen=True)

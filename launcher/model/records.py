@@ -1,11 +1,12 @@
-"""Dataclasses to and from JSON values, for files and for messages between agents."""
+"""Dataclasses to and from JSON values, for files and for messages between processes."""
 
 import dataclasses
 import functools
+import json
 import types
 import typing
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 T = TypeVar("T")
 
@@ -26,9 +27,51 @@ def load(kind: type[T], data: Any) -> T:
     return typing.cast(T, _loader(typing.cast(Any, kind))(data))
 
 
+class Garbled(Exception):
+    """Some bytes are not a message."""
+
+
+class Codec(Generic[T]):
+    """Turns each dataclass of a union into a line of JSON that names its type, and back."""
+
+    def __init__(self, union: Any) -> None:
+        self.kinds = {kind.__name__.lower(): kind for kind in typing.get_args(union)}
+
+    def encode(self, message: T) -> bytes:
+        fields = {"type": type(message).__name__.lower(), **_without_defaults(message)}
+        return json.dumps(fields, default=_without_defaults, separators=(",", ":")).encode() + b"\n"
+
+    def decode(self, line: bytes) -> T:
+        try:
+            fields = _checked(json.loads(line, parse_constant=_not_a_number), dict)
+            return typing.cast(T, load(self.kinds[fields["type"]], fields))
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise Garbled(f"{type(error).__name__}: {error}"[:200]) from None
+
+
+def _not_a_number(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a number")
+
+
+def _without_defaults(record: Any) -> dict[str, Any]:
+    defaults = _defaults(record.__class__)
+    return {name: value for name, value in vars(record).items() if value != defaults[name]}
+
+
+@functools.cache
+def _defaults(kind: Any) -> dict[str, Any]:
+    return {field.name: field.default for field in dataclasses.fields(kind)}
+
+
 def _checked(data: Any, *kinds: type) -> Any:
     if not isinstance(data, kinds):
         raise TypeError(f"expected {kinds[0].__name__}, not {type(data).__name__}")
+    return data
+
+
+def _one_of(data: Any, choices: tuple[Any, ...]) -> Any:
+    if data not in choices:
+        raise TypeError(f"expected one of {choices}")
     return data
 
 
@@ -50,8 +93,10 @@ def _loader(kind: Any) -> Callable[[Any], Any]:
     if origin in (types.UnionType, typing.Union) and args[1:] == (type(None),):
         present = _loader(args[0])
         return lambda data: None if data is None else present(data)
+    if origin is typing.Literal:
+        return lambda data: _one_of(data, args)
     if kind in (str, int, bool):
-        return lambda data: _checked(data, kind)
+        return lambda data: data if type(data) is kind else _checked(data, kind)
     if kind is float:
         return lambda data: _checked(data, float, int)
     return lambda data: data

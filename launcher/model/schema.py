@@ -11,7 +11,7 @@ from launcher.model.values import Duration, Limit, Positive, SignalName, Words
 GROUPS = ("backend", "accelerator", "framework", "store")
 Kind = Literal[
     "exception", "exit", "signal", "out_of_memory", "early_exit", "hang", "mismatch", "timeout",
-    "node_lost", "preempted", "cancelled", "start_failed",
+    "node_lost", "preempted", "cancelled", "start_failed", "internal_error",
 ]  # fmt: skip
 
 
@@ -133,7 +133,10 @@ class Restart:
     kinds: list[Kind] = option([], "Restart only after these kinds of failure; empty means any.")
     exit_codes: list[int] = option([], "Restart only after these exit codes; empty means any.")
     repeats: Positive | None = option(
-        3, "Give up when this many attempts in a row raise the same error while starting."
+        3, "Give up when this many attempts in a row raise one error in their first minute."
+    )
+    backoff: Duration = option(
+        0.25, "Each further failure within a first minute delays the restart by this, up to 30 s."
     )
 
 

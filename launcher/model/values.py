@@ -1,5 +1,6 @@
 """Parsers for the small languages in config values. Each raises ValueError saying what it takes."""
 
+import ipaddress
 import math
 import re
 import shlex
@@ -155,6 +156,14 @@ def endpoint(value: str) -> tuple[str, int]:
     if not re.fullmatch("[0-9]{1,5}", port) or int(port) > 65535:
         raise ValueError("The port must be a number from 0 to 65535.")
     return host, int(port)
+
+
+def is_loopback(host: str) -> bool:
+    """By its spelling alone. A host name that only resolves to loopback does not count."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def join_endpoint(host: str, port: int) -> str:

@@ -1,12 +1,11 @@
 """Where things are in a run directory, and how they are written and read."""
 
-import fcntl
 import json
 import os
 import secrets
 import time
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from launcher.errors import LaunchError
 from launcher.model import records
@@ -61,6 +60,17 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return data
 
 
+def parse_events(data: bytes) -> tuple[list[dict[str, Any]], int]:
+    """Those of the whole lines, and how many bytes these lines take."""
+    whole, events = data[: data.rfind(b"\n") + 1], []
+    for line in filter(None, whole.splitlines()):
+        with swallow(ValueError, RecursionError):
+            event = json.loads(line)
+            if isinstance(event, dict) and "event" in event:
+                events.append(event)
+    return events, len(whole)
+
+
 class RunDir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -68,6 +78,10 @@ class RunDir:
         self.requests = self.path / "requests"
         self.job_file = self.path / ".job.json"
         self.reserve = self.path / ".reserve"
+        self.requeue_file = self.path / ".requeue"
+        self.nodes = self.path / ".nodes"
+        self.left_early = self.path / ".left"
+        """Exists if the report is that of a node which left a job that may have gone on."""
 
     @classmethod
     def find(cls, name: str | None) -> "RunDir":
@@ -113,8 +127,9 @@ class RunDir:
 
     def append_event(self, event: dict[str, Any]) -> None:
         with self.events.open("a+b") as file:
-            torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-            file.write(b"\n" * torn + json.dumps({"format": FORMAT, **event}).encode() + b"\n")
+            line = json.dumps({"format": FORMAT, **event}).encode() + b"\n"
+            is_torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            file.write(b"\n" + line if is_torn else line)
 
     def read_events(self, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
         """The whole lines after `offset`, and the offset to go on from."""
@@ -124,12 +139,8 @@ class RunDir:
                 data = file.read()
         except OSError:
             return [], offset
-        data, events = data[: data.rfind(b"\n") + 1], []
-        for line in data.splitlines():
-            with swallow(ValueError, RecursionError):
-                event = json.loads(line)
-                events += [event] if isinstance(event, dict) and "event" in event else []
-        return events, offset + len(data)
+        events, length = parse_events(data)
+        return events, offset + length
 
     def request(self, action: str, **fields: object) -> Path:
         """Ask the running job for something. The file is removed when the job has taken it."""
@@ -137,7 +148,7 @@ class RunDir:
         write_json(path, fields)
         return path
 
-    def take_requests(self) -> list[tuple[str, dict[str, Any]]]:
+    def take_requests(self, remove: bool = True) -> list[tuple[str, dict[str, Any]]]:
         taken = []
         with swallow(OSError):
             for name in sorted(os.listdir(self.requests)):
@@ -145,26 +156,7 @@ class RunDir:
                     fields = None
                     with swallow(LaunchError):
                         fields = read_json(self.requests / name)
-                    os.unlink(self.requests / name)
+                    if remove:
+                        os.unlink(self.requests / name)
                     taken.append((name.partition("-")[0], fields or {}))
         return taken
-
-    def hold(self, role: str = "alive") -> IO[bytes]:
-        """Show that we are at work here, until the file is closed or we die."""
-        file = (self.path / f".{role}").open("a+b")
-        with swallow(OSError):
-            fcntl.flock(file, fcntl.LOCK_SH)
-        return file
-
-    def is_held(self, role: str = "alive") -> bool | None:
-        """None where the file system has no locks."""
-        try:
-            with (self.path / f".{role}").open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            return False
-        except OSError:
-            return None
-        return False

@@ -1,5 +1,6 @@
 """Keep the values of secret-looking variables out of files that people attach to bug reports."""
 
+import dataclasses
 import os
 import re
 from typing import Any
@@ -42,11 +43,15 @@ class Redactor:
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str):
             return self.text(value)
+        if isinstance(value, int | float | None):
+            return value
         if isinstance(value, list | tuple):
-            return [self(item) for item in value]
+            return type(value)(self(item) for item in value)
         if isinstance(value, dict):
             return {
                 key: REDACTED if isinstance(item, str) and (key, item) in self.short else self(item)
                 for key, item in value.items()
             }
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return dataclasses.replace(value, **{k: self(v) for k, v in vars(value).items()})
         return value

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from launcher.client import embedded
-from launcher.client.dumping import request_dump
 from launcher.config.interpolate import escape
 from launcher.diagnosis import render
 from launcher.errors import LaunchError
@@ -217,12 +216,12 @@ class _Pool:
         return Outcome("failed", text, ranks=report.cause.ranks if report.cause else ())
 
     def _timed_out(self, timeout: float) -> Outcome:
-        answer = request_dump(self.running.run, lambda: self.running.poll(0))
+        answer = self.running.handle.dump(lambda: self.running.poll(0))
         if answer is None:
             return self._verdict(0)
         lines = [
             f"the test did not finish in {timeout:g} s ({answer[1].kind})",
-            *render.explain(answer[1], stacks=4),
+            *render.explain(answer[1], render.here(), stacks=4),
         ]
         return Outcome("failed", "\n".join(lines), ranks=answer[1].ranks)
 

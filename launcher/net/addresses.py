@@ -1,10 +1,10 @@
 """This machine's addresses."""
 
-import ipaddress
 import socket
 
 import psutil
 
+from launcher.model.values import is_loopback
 from launcher.store.base import StoreError
 from launcher.store.listen import resolve
 
@@ -17,14 +17,6 @@ def interfaces() -> dict[str, str]:
         for entry in entries
         if entry.family in (socket.AF_INET, socket.AF_INET6)
     }
-
-
-def is_loopback(host: str) -> bool:
-    """By its spelling alone. A host name that only resolves to loopback does not count."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def loopback_is_down() -> bool:

@@ -1,0 +1,190 @@
+"""Start jobs, and stay with each until it has ended."""
+
+import dataclasses
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from launcher.agent.guard import OnThisMachine
+from launcher.client import create
+from launcher.client.console import Console
+from launcher.client.follow import Follower
+from launcher.client.mirror import Mirrored
+from launcher.client.run import Run
+from launcher.diagnosis.verdict import circumstance
+from launcher.errors import NO_MORE_PROCESSES, LaunchError
+from launcher.model.job import Job, Status, Submission
+from launcher.model.report import Report
+from launcher.planning.prepare import check_runnable
+from launcher.registry import installed
+from launcher.runs import presence
+from launcher.runs.directory import STREAMS, RunDir, write_json
+from launcher.runs.feed import Feed
+from launcher.runs.routing import streams_for
+
+_LINGER = 15  # how long a job may stay with its scheduler after its report
+
+
+def check(job: Job) -> None:
+    """Raise LaunchError for whatever would keep the job from starting. Nothing is made."""
+    check_runnable(job, installed())
+    create.check_free(job)
+
+
+def start(
+    jobs: Sequence[Job], terminal: tuple[int, ...] = (), files: Mapping[str, bytes] = {}
+) -> Iterator["StartedRun"]:
+    """Submit jobs of one backend as one request. Those that are never asked for leave no trace.
+
+    `terminal` is the streams that the console shows on one. `files` go into each `call` folder.
+    """
+    backend = installed().backend(jobs[0].config.backend.name)
+    waiting: list[Job] = []
+    try:
+        for job in jobs:
+            job = dataclasses.replace(job, terminal=() if backend.remote else terminal)
+            waiting.append(create.create(job, backend.remote, files))
+            waiting[-1] = backend.stage(waiting[-1])
+            if backend.remote:
+                create.store_for_nodes(waiting[-1])
+        for submission in backend.schedule(backend.render(list(waiting))):
+            job = waiting.pop(0)
+            directory = RunDir(job.run_dir)
+            if backend.remote:
+                info = directory.info() | {"handle": dict(submission.handle)}
+                write_json(directory.path / "run.json", info)
+            if not backend.shared_disk:
+                submission = Mirrored(submission, directory, is_new=True)
+            yield StartedRun(job, submission)
+    finally:
+        for job in waiting:
+            _take_back(job)
+
+
+def _take_back(job: Job) -> None:
+    directory = RunDir(job.run_dir)
+    if job.config.run.dir is None:
+        shutil.rmtree(directory.path, ignore_errors=True)
+    else:  # the user's folder: only what we put there
+        for name in ("run.json", "config.yaml", directory.reserve.name, directory.job_file.name):
+            (directory.path / name).unlink(missing_ok=True)
+
+
+class StartedRun(Run):
+    """One that this process has submitted."""
+
+    submission: Submission
+
+    def __init__(self, job: Job, submission: Submission) -> None:
+        super().__init__(RunDir(job.run_dir), submission)
+        self.job = job
+        is_here = isinstance(submission, OnThisMachine)
+        self.feed = submission.feed if is_here else Feed(self.directory)  # type: ignore[attr-defined]
+        self.follower: Follower | None = None
+        self.printer: threading.Thread | None = None
+        self.status = Status("running")
+        self.report: Report | None = None
+        self.stopped_by: int | None = None
+        self.reported_at: float | None = None
+        self.over = threading.Event()
+        if isinstance(submission, Mirrored) and submission.detached:
+            submission.catch_up()  # the nodes have no job until they have been reached
+
+    # Its console, which has a thread of its own because it may block.
+
+    def show(self, console: Console, prefixes: Callable[[int, int], str] | None = None) -> None:
+        job, node = self.job, self.submission.node
+        self.follower = Follower(
+            self.feed, console, job.config.logs, node, prefixes=prefixes, terminal=job.terminal
+        )
+        self.printer = threading.Thread(target=self._print, args=[self.follower], daemon=True)
+        try:
+            self.printer.start()
+        except RuntimeError:
+            self.submission.cancel()
+            raise LaunchError(f"{NO_MORE_PROCESSES}.") from None
+
+    def _print(self, follower: Follower) -> None:
+        pause = 0.01
+        while not self.over.is_set():
+            pause = 0.01 if follower.step() else min(pause * 1.2, 0.2)
+            if not follower.behind:
+                self.over.wait(pause + len(follower.tails) / 5000)
+        follower.step(final=True)
+
+    def _say(self, message: str) -> None:
+        if self.follower:
+            self.follower.messages.append(message)
+
+    def finish_showing(self) -> None:
+        """Once it has ended, wait until the console has shown all."""
+        if self.printer:
+            self.printer.join()
+        self.feed.close()
+
+    # Its end.
+
+    def poll(self, timeout: float) -> Report | None:
+        """Wait up to `timeout` for the end."""
+        if self.report:
+            return self.report
+        submission = self.submission
+        submission.pause(timeout)
+        if submission.label and self.reported_at is None and self.directory.final_report():
+            self.reported_at = time.monotonic()
+        status = submission.poll(soon=self.reported_at is not None)
+        self.directory = self.feed.run  # which may have been moved
+        for message in submission.messages():
+            self._say(message)
+        if status != self.status and status.state == "pending" and not self.reported_at:
+            self._say(f"{submission.label} is pending: {status.reason or 'no reason yet'}")
+        self.status = status
+        if status.state != "ended" and self.reported_at is not None:
+            if status.state == "pending" or time.monotonic() - self.reported_at > _LINGER:
+                submission.cancel()
+                status = Status("ended")
+        if status.state == "ended":
+            self.report = submission.report() or self._stopped(status) or self._conclude(status)
+            self.over.set()
+        return self.report
+
+    def _stopped(self, status: Status) -> Report | None:
+        """The report of a job that we have taken out of its queue."""
+        if not self.stopped_by or status.kind != "cancelled" or self.directory.final_report():
+            return None
+        summary = f"cancelled by {signal.Signals(self.stopped_by).name}"
+        return self._write_report(circumstance("cancelled", summary, "", 128 + self.stopped_by))
+
+    def stop(self, number: int) -> None:
+        """Ask the job to end. A second Ctrl-C kills it."""
+        again, self.stopped_by = self.stopped_by is not None, number
+        if again and number == signal.SIGINT:
+            self.kill()
+        elif not self.submission.signal(number):
+            if self.status.state != "pending" and presence.is_anyone_at_work(self.directory):
+                self.directory.request("cancel", signal=number)
+            else:  # no agent is there yet to read a request
+                self.submission.cancel()
+
+    def kill(self) -> None:
+        self.submission.cancel()
+
+    def pass_on(self, number: int) -> None:
+        if not self.submission.signal(number):
+            self.directory.request("signal", signal=number)
+
+    def discard_unwanted_logs(self) -> None:
+        """A stream that is routed to the console alone has had a file too, in case of a failure."""
+        logs, node = self.job.config.logs, self.submission.node
+        events = self.events() if logs.file != "all" else []
+        for event in (event for event in events if event["event"] == "attempt_started"):
+            first = 0
+            for each in event["nodes"]:
+                for local in range(each["processes"] if node in (None, each["id"]) else 0):
+                    kept = streams_for(logs.file, first + local if logs.by == "rank" else local)
+                    for stream in (stream for stream in STREAMS if not kept & stream):
+                        log = self.directory.log(event["attempt"], first + local, stream)
+                        log.unlink(missing_ok=True)
+                first += each["processes"]

@@ -1,0 +1,376 @@
+"""Watch one attempt across all its nodes, until it has an outcome."""
+
+import dataclasses
+import enum
+import signal
+from dataclasses import dataclass, field
+
+from launcher.control import causes
+from launcher.control.causes import Loss
+from launcher.control.effects import Effects, KeepEvidence
+from launcher.control.journal import Journal
+from launcher.control.members import Member
+from launcher.control.rules import Rules
+from launcher.diagnosis import render, verdict, waits
+from launcher.model import records
+from launcher.model.evidence import OUR_BUG, Cause, RankEvidence
+from launcher.model.messages import (
+    AboutRanks,
+    CannotPlan,
+    Collect,
+    Evidence,
+    RankFailed,
+    RanksEnded,
+    RanksSucceeded,
+    Reading,
+    Stop,
+    StopRequest,
+)
+from launcher.model.plan import Layout
+
+# After a failure, how long to let things develop before any rank is signalled.
+_FOR_THE_SAME_ERROR = 0.5  # which other ranks may be about to raise
+_FOR_THE_CULPRIT = 5  # when only victims have been seen
+_IN_FULL_UP_TO = 256  # ranks. Of more, only the suspects' history is fetched.
+_MOST_SUSPECT_NODES = 16
+_ENDED_BY_US = (0, -signal.SIGTERM, -signal.SIGKILL)
+
+
+@dataclass(frozen=True)
+class Succeeded:
+    pass
+
+
+@dataclass(frozen=True)
+class Failed:
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class CouldNotStart:
+    """And no other attempt would."""
+
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    request: StopRequest
+
+
+@dataclass(frozen=True)
+class Outgrown:
+    """Another node has come, and there is room for it."""
+
+
+Outcome = Succeeded | Failed | CouldNotStart | Interrupted | Outgrown
+
+
+class _Topic(enum.Enum):
+    FAILURE = enum.auto()
+    SILENCE = enum.auto()
+    STALL = enum.auto()
+    DUMP = enum.auto()
+    TIME_LIMIT = enum.auto()
+
+
+@dataclass
+class _Question:
+    number: int
+    topic: _Topic
+    awaited: set[str]
+    in_full: bool
+    answers: dict[str, list[RankEvidence]] = field(default_factory=dict)
+
+
+class Attempt:
+    def __init__(
+        self, rules: Rules, layout: Layout, members: list[Member], journal: Journal, clock: float
+    ) -> None:
+        self.rules, self.limits, self.layout = rules, rules.config.timeouts, layout
+        self.journal = journal
+        self.effects: Effects = journal.effects
+        self.number, self.began = layout.attempt, clock
+        self.is_small = sum(node.processes for node in layout.nodes) <= _IN_FULL_UP_TO
+        self.present = {member.id: member for member in members}
+        self.working = set(self.present)
+        """The nodes whose ranks have not all succeeded."""
+        self.losses: dict[str, Loss] = {}
+        self.readings: dict[str, Reading] = {}
+        self.paused: set[str] = set()
+        self.has_failed = False
+        self.failed_at: float | None = None
+        self.request: StopRequest | None = None
+        self.dumps_wanted: list[str] = []
+        self.question: _Question | None = None
+        self.questions = 0
+        self.evidence: list[RankEvidence] = []
+        self.ask_again_at = 0.0
+        self.stall: Cause | None = None
+        self.look_for_stall_at = 0.0
+        self.may_be_stuck = False
+        self.outcome: Outcome | None = None
+        self.stopping: set[str] = set()
+        self.endings: dict[int, RankEvidence] = {}
+
+    @property
+    def is_over(self) -> bool:
+        """Whether it has an outcome, and every node that we can reach has ended its ranks."""
+        return self.outcome is not None and not self.stopping
+
+    # What happens to it.
+
+    def hear(self, member: Member, message: AboutRanks) -> None:
+        if message.attempt != self.number or member.id not in self.present:
+            return
+        match message:
+            case Reading():
+                self.readings[member.id] = message
+                self.set_paused(member.id, message.paused)
+                self.may_be_stuck |= self.stall is not None or self._is_worrying(message)
+            case RankFailed():
+                self.has_failed = True
+            case RanksSucceeded():
+                self.working.discard(member.id)
+                self.may_be_stuck = True
+            case CannotPlan():
+                self._end(CouldNotStart(causes.unfit(member.host, message.message)))
+            case Evidence() if self.question and self.question.number == message.question:
+                self.question.awaited.discard(member.id)
+                self.question.answers[member.id] = message.ranks.unpack()
+            case RanksEnded():
+                self.stopping.discard(member.id)
+                self.endings.update((rank.rank, rank) for rank in message.ranks.unpack())
+
+    def set_paused(self, node: str, paused: bool) -> None:
+        if paused:
+            self.paused.add(node)
+        else:
+            self.paused.discard(node)
+
+    def note_loss(self, node: str, loss: Loss, matters_if_done: bool = False) -> None:
+        """A node is leaving or lost. That is no failure if its ranks had succeeded."""
+        if node in self.present and (node in self.working or matters_if_done):
+            self.losses.setdefault(node, loss)
+
+    def forget(self, node: str) -> None:
+        """Expect nothing more of a node."""
+        self.present.pop(node, None)
+        self.readings.pop(node, None)
+        self.paused.discard(node)
+        self.stopping.discard(node)
+        if self.question:
+            self.question.awaited.discard(node)
+            self.question.answers.pop(node, None)
+
+    def make_room(self) -> None:
+        """Give way to a larger attempt, unless this one is already ending."""
+        is_well = not (self.has_failed or self.losses or self.request)
+        if is_well and len(self.working) == len(self.layout.nodes):
+            self._end(Outgrown())
+
+    # Deciding.
+
+    def advance(self, awake: float, clock: float) -> None:
+        """Take every decision that is due. `clock` is the job's own."""
+        if self.outcome:
+            return
+        if self.request and self.request.kind != "timeout":
+            return self._end(Interrupted(self.request))
+        if self.question and not self.question.awaited:
+            self._answered(self.question, awake, clock)
+        if self.question or self.outcome:
+            return
+        if self.request:
+            self._ask(_Topic.TIME_LIMIT)
+        elif self.failed_at is not None:
+            if awake >= self.ask_again_at:
+                self._ask(_Topic.FAILURE)
+        elif self.losses:
+            self._end(Failed(self._lost()))
+        elif self.has_failed:
+            self.failed_at = awake
+            self._ask(_Topic.FAILURE)
+        elif not self.working:
+            self._end(Succeeded())
+        elif self.dumps_wanted:
+            self._ask(_Topic.DUMP)
+        elif self.may_be_stuck and clock >= self.look_for_stall_at:
+            self.may_be_stuck = False
+            self._check_readings()
+        elif self.may_be_stuck and self.limits.silence and self._all_silent():
+            self._ask(_Topic.SILENCE)
+
+    def _end(self, outcome: Outcome) -> None:
+        if self.outcome is None:
+            self.outcome, self.question, self.stopping = outcome, None, set(self.present)
+            self.paused.clear()
+            stop = Stop(self.number, self.limits.shutdown, self.is_small, self.request)
+            self.effects.send_all((each.connection for each in self.present.values()), stop)
+
+    def _lost(self) -> Cause:
+        return causes.lost(self.layout, self.losses.keys(), (), next(iter(self.losses.values())))
+
+    def _ask(self, topic: _Topic) -> None:
+        self._ask_of(list(self.present), topic, self.is_small, {})
+
+    def _ask_of(
+        self, nodes: list[str], topic: _Topic, in_full: bool, known: dict[str, list[RankEvidence]]
+    ) -> None:
+        self.questions += 1
+        self.question = _Question(self.questions, topic, set(nodes), in_full, known)
+        connections = (self.present[node].connection for node in nodes)
+        self.effects.send_all(connections, Collect(self.number, self.questions, in_full))
+
+    def _answered(self, question: _Question, awake: float, clock: float) -> None:
+        self.question = None
+        self.evidence = [rank for ranks in question.answers.values() for rank in ranks]
+        cause = verdict.diagnose(self.evidence)
+        if cause and cause.kind in ("hang", "mismatch") and not question.in_full:
+            blamed = set(cause.ranks)
+            suspects = [
+                node
+                for node, ranks in question.answers.items()
+                if any(rank.rank in blamed for rank in ranks)
+            ]
+            if suspects:
+                suspects = suspects[:_MOST_SUSPECT_NODES]
+                return self._ask_of(suspects, question.topic, True, question.answers)
+        if self.request:
+            self._end(Interrupted(self.request))
+        elif question.topic is _Topic.FAILURE:
+            self._weigh_failure(cause, awake)
+        elif question.topic is _Topic.DUMP:
+            self._tell_dump(cause)
+        elif self.has_failed or self.losses or not self.working:
+            return  # which has happened meanwhile, and comes first
+        elif question.topic is _Topic.STALL:
+            self._weigh_stall(cause, clock)
+        elif self._all_silent():
+            limit = f"timeouts.silence ({self.limits.silence:g} s)"
+            summary = f"no output and no collective for {limit}"
+            self._end(Failed(cause or verdict.frozen(self.evidence, summary)))
+
+    # Failures.
+
+    def _weigh_failure(self, cause: Cause | None, awake: float) -> None:
+        assert self.failed_at is not None
+        # Whatever sent a rank SIGTERM, a scheduler for instance, may be sending its agent one too.
+        terminated = cause is not None and cause.exit_code == 128 + signal.SIGTERM
+        is_own_doing = cause and cause.certain and cause.kind not in ("hang", "early_exit")
+        if self.losses and (terminated or not is_own_doing):
+            return self._end(Failed(self._lost()))
+        if cause is None:
+            summary = "a node reported a failure, and none of its ranks shows one"
+            return self._end(Failed(Cause("internal_error", (), summary, advice=OUR_BUG)))
+        elapsed = awake - self.failed_at
+        if cause.certain:
+            is_settled = elapsed >= _FOR_THE_SAME_ERROR or (
+                not terminated and waits.at_rest(self.evidence)
+            )
+        else:
+            is_settled = elapsed >= _FOR_THE_CULPRIT
+        if is_settled:
+            self._end(Failed(cause))
+        else:
+            self.ask_again_at = awake + 0.05 + elapsed / 4
+
+    def cause(self, request: StopRequest | None) -> Cause | None:
+        """Once it is over. `request` is any that has come by now."""
+        all_left = bool(self.losses) and set(self.losses.values()) == {causes.LEFT}
+        match self.outcome:
+            case Failed(cause) if request and all_left and cause.kind == "node_lost":
+                return causes.requested(request)  # every node was told to go, one after another
+            case Failed(cause):
+                return self._with_latecomers(cause)
+            case CouldNotStart(cause):
+                return cause
+            case Interrupted(first):
+                return causes.requested(first, self.evidence if first.kind == "timeout" else ())
+        return None
+
+    def _with_latecomers(self, cause: Cause) -> Cause:
+        """Add the ranks that raised the same error while the attempt was being stopped."""
+        if cause.kind != "exception":
+            return cause
+        before = {rank.rank: rank for rank in self.evidence}
+        known = before[cause.ranks[0]].error or before[cause.ranks[0]].own_trouble
+        changed = False
+        for rank in self.endings.values():
+            if rank.error and known and rank.error.type == known.type and rank.rank in before:
+                if rank.error.blame == known.blame == "own":
+                    code = None if rank.exit_code in _ENDED_BY_US else rank.exit_code
+                    earlier = before[rank.rank]
+                    error = earlier.error or rank.error
+                    before[rank.rank] = dataclasses.replace(earlier, error=error, exit_code=code)
+                    changed |= before[rank.rank] != earlier
+        self.evidence = list(before.values())
+        return (changed and verdict.diagnose(self.evidence)) or cause
+
+    def final_evidence(self) -> list[RankEvidence]:
+        """How each rank ended. Of a lost node's ranks, only their host is known."""
+        return [
+            self.endings.get(rank) or RankEvidence(rank, node.host)
+            for node, ranks in self.layout.ranks_by_node()
+            for rank in ranks
+        ]
+
+    # Stalls and silence.
+
+    @property
+    def _stall_limit(self) -> float:
+        return min(filter(None, (self.limits.stall, self.limits.hang)), default=float("inf"))
+
+    def _is_worrying(self, reading: Reading) -> bool:
+        is_silent = reading.silent >= (self.limits.silence or float("inf"))
+        return is_silent or reading.waited >= self._stall_limit
+
+    def _all_silent(self) -> bool:
+        limit = self.limits.silence
+        return limit is not None and all(
+            node in self.readings and self.readings[node].silent >= limit for node in self.working
+        )
+
+    def _longest_wait(self) -> float:
+        return max((each.waited for each in self.readings.values()), default=0)
+
+    def _check_readings(self) -> None:
+        if self.limits.silence and self._all_silent():
+            self._ask(_Topic.SILENCE)
+        elif self._longest_wait() >= self._stall_limit:
+            self._ask(_Topic.STALL)
+
+    def notice_progress(self) -> None:
+        if self.stall and not self.outcome and self._longest_wait() < self._stall_limit:
+            self.stall, self.look_for_stall_at = None, 0
+            self.journal.tell(
+                "stall_ended", message="the stall is over; the job is making progress"
+            )
+
+    def _weigh_stall(self, cause: Cause | None, clock: float) -> None:
+        stall, hang = self.limits.stall, self.limits.hang
+        stuck = 0.0
+        if cause:
+            # Waiting for ranks that are themselves getting on with something is not a stall.
+            blamed = set(cause.ranks)
+            quiet = [rank.quiet for rank in self.evidence if rank.rank in blamed]
+            stuck = min([max(rank.waited for rank in self.evidence), *quiet])
+        if cause and hang and stuck >= hang:
+            summary = f"{cause.summary} (for {stuck:.0f} s)"
+            return self._end(Failed(dataclasses.replace(cause, summary=summary)))
+        if cause and stall and stuck >= stall:
+            if not self.stall or (cause.kind, cause.ranks) != (self.stall.kind, self.stall.ranks):
+                self.stall = cause
+                end = f"ends at {hang:g} s" if hang else "goes on (timeouts.hang is off)"
+                lines = render.explain(cause, self.rules.cwd, stacks=6)
+                text = "\n".join([f"stalled for {stuck:.0f} s; the job {end}", *lines])
+                self.journal.tell("stall", cause=records.dump(cause), message=text)
+        ahead = [limit - stuck for limit in (stall, hang) if limit and limit > stuck]
+        self.look_for_stall_at = clock + min(ahead, default=max(self._stall_limit, 60))
+
+    def _tell_dump(self, cause: Cause | None) -> None:
+        self.effects.append(KeepEvidence(self.number, self.evidence))
+        if not (cause and self._longest_wait()):
+            cause = verdict.frozen(self.evidence, "no rank is waiting for another")
+        request = self.dumps_wanted.pop(0)
+        self.journal.tell("dumped", id=request, attempt=self.number, cause=records.dump(cause))

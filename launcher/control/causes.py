@@ -1,0 +1,69 @@
+"""Verdicts about nodes."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from launcher.diagnosis.verdict import circumstance
+from launcher.model.evidence import OUR_BUG, Cause, RankEvidence
+from launcher.model.ledger import Peer
+from launcher.model.messages import StopRequest
+from launcher.model.plan import Layout
+from launcher.worker.ranges import named
+
+_CHECK_THE_MACHINE = "Check that machine and its network. No rank is known to be at fault."
+
+
+@dataclass(frozen=True)
+class Loss:
+    """How a node dropped out."""
+
+    how: str
+    """Follows the node's name in a sentence."""
+    kind: str = "node_lost"
+    advice: str = _CHECK_THE_MACHINE
+
+
+DISCONNECTED = Loss("was lost: its agent's connection closed")
+LEFT = Loss("left the job: its `launch` was ended")
+
+
+def silent(heartbeat: float) -> Loss:
+    return Loss(f"was lost: silent for timeouts.heartbeat ({heartbeat:g} s)")
+
+
+def crashed(error: str) -> Loss:
+    return Loss(f"hit a bug in launch: {error}", "internal_error", OUR_BUG)
+
+
+def lost(layout: Layout | None, nodes: Collection[str], hosts: Iterable[str], loss: Loss) -> Cause:
+    """`nodes` are ids. `hosts` names them if they are not in the layout."""
+    indices, ranks, names = [], list[int](), []
+    for index, (node, own) in enumerate(layout.ranks_by_node() if layout else ()):
+        if node.id in nodes:
+            indices.append(index)
+            ranks += own
+            names.append(node.host)
+    names = names or list(hosts)
+    shown = ", ".join(names if len(names) <= 8 else [*names[:8], "..."])
+    who = f"{named(indices, 'node')} ({shown}; {named(ranks)})" if indices else shown
+    how = loss.how.replace("was lost", "were lost") if len(names) > 1 else loss.how
+    return Cause(loss.kind, tuple(ranks), f"{who} {how}", hosts=tuple(names), advice=loss.advice)
+
+
+def after_takeover(layout: Layout | None, gone: Collection[Peer], loss: Loss) -> Cause:
+    """For an attempt that a new coordinator finds unfinished."""
+    if not gone:
+        summary = "the nodes lost touch with each other for a while"
+        return Cause("node_lost", (), summary, advice="Check the network between them.")
+    return lost(layout, {peer.id for peer in gone}, [peer.host for peer in gone], loss)
+
+
+def requested(request: StopRequest, evidence: Iterable[RankEvidence] = ()) -> Cause:
+    advice = ""
+    if request.kind == "timeout":
+        advice = "Allow it more time, or have it resume from a checkpoint."
+    return circumstance(request.kind, request.summary, advice, request.exit_code, evidence)
+
+
+def unfit(host: str, problem: str) -> Cause:
+    return Cause("start_failed", (), problem, hosts=(host,), exit_code=2)

@@ -1,0 +1,60 @@
+"""The job's events: who hears each, and who writes it down."""
+
+from typing import Any
+
+from launcher.control.effects import Effects, TellPlugins
+from launcher.control.members import Member, Members
+from launcher.model.messages import KeepFiles, Record
+
+_TELL_EVERYONE_UP_TO = 64
+
+
+class Journal:
+    def __init__(self, members: Members, effects: Effects) -> None:
+        self.members, self.effects = members, effects
+        self.run_id = ""
+        self.is_open = False
+        """Until it is, events are dropped: the node that would tell them speaks for nobody yet."""
+        self.time = 0.0
+        self.writers: dict[str, Member] = {}
+        """By run directory, the one node that writes its job-wide files."""
+        self.noticed: set[str] = set()
+
+    def open(self, run_id: str) -> None:
+        self.is_open, self.run_id = True, run_id
+        for member in self.members:
+            self.joined(member)
+
+    def joined(self, member: Member) -> None:
+        if self.is_open and member.hello.directory not in self.writers:
+            self.writers[member.hello.directory] = member
+            self.effects.send(member.connection, KeepFiles())
+
+    def left(self, member: Member) -> None:
+        directory = member.hello.directory
+        if self.writers.get(directory) is member:
+            del self.writers[directory]
+            for other in self.members:
+                if other.hello.directory == directory:
+                    return self.joined(other)
+
+    def tell(self, event: str, about: Member | None = None, /, **fields: Any) -> None:
+        """In a large job, what is `about` one node goes only to its directory and to ours."""
+        if not self.is_open:
+            return
+        line = {"time": self.time, "event": event, "run_id": self.run_id, **fields}
+        if about and len(self.members) > _TELL_EVERYONE_UP_TO:
+            hearers = {self.members.own, self.writers.get(about.hello.directory, self.members.own)}
+            connections = sorted(member.connection for member in hearers)
+        else:
+            connections = list(self.members.by_connection)
+        self.effects.send_all(connections, Record(line))
+        self.effects.append(TellPlugins(line))
+
+    def notice(self, text: str, about: Member | None = None) -> bool:
+        """Say it once, however many ranks, nodes and attempts have the same to say."""
+        if text in self.noticed:
+            return False
+        self.noticed.add(text)
+        self.tell("notice", about, message=text, **({"host": about.host} if about else {}))
+        return True

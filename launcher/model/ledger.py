@@ -1,0 +1,77 @@
+"""The part of a job's state that every node holds, so that any of them can coordinate it next."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from launcher.model.evidence import Cause
+from launcher.model.report import Report
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A node, as the others need to know it in order to find it."""
+
+    id: str
+    host: str
+    address: Address
+    at_endpoint: bool = False
+    """Its address is store.endpoint."""
+
+
+Roster = tuple[Peer, ...]
+"""The nodes that have a vote, in their line of succession. The first is the coordinator."""
+
+
+@dataclass(frozen=True)
+class History:
+    """What the decision to restart depends on."""
+
+    failures: int = 0
+    """Those that count against restart.max."""
+    early_failures: int = 0
+    """How many attempts in a row have failed within their first minute."""
+    error: str = ""
+    repeats: int = 0
+    """How many of those in a row failed with that `error`."""
+
+
+@dataclass(frozen=True, order=True)
+class Version:
+    epoch: int = 0
+    """Each coordinator has a higher one than the last."""
+    revision: int = 0
+
+
+@dataclass(frozen=True)
+class Ledger:
+    version: Version = Version()
+    job: str = ""
+    """The id of the node that started the job's first attempt."""
+    run_id: str = ""
+    coordinator: str = ""
+    """The node that wrote this version."""
+    rosters: tuple[Roster, ...] = ()
+    """The one in force, then any that have been proposed. A majority is needed in each."""
+    attempts: int = 0
+    """How many attempts may have been started. No two have the same number."""
+    running: bool = False
+    """The last of those has no recorded end."""
+    history: History = History()
+    last_cause: Cause | None = None
+    notes: tuple[str, ...] = ()
+    report: Report | None = None
+    """Once there is one, whoever coordinates the job ends it with this."""
+
+    def revised(self, **changes: object) -> "Ledger":
+        version = Version(self.version.epoch, self.version.revision + 1)
+        return dataclasses.replace(self, version=version, **changes)  # type: ignore[arg-type]
+
+    def committed(self) -> "Ledger":
+        """With the latest roster in force."""
+        return self.revised(rosters=self.rosters[-1:])

@@ -1,0 +1,292 @@
+"""All that nodes say to each other, once they have proved the job's secret.
+
+A message about ranks carries its attempt. No two coordinators give out the same attempt number, so
+a late one cannot be charged to another attempt.
+"""
+
+import signal
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from launcher.model.evidence import Cause
+from launcher.model.ledger import Address, Ledger, Version
+from launcher.model.packed import PackedEvidence, PackedLayout
+from launcher.model.plan import Node
+from launcher.model.report import Report
+
+# Finding the coordinator.
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A node's claim to coordinate the job. Of two that meet, the weaker joins the other."""
+
+    node: str
+    port: int
+    settings: str
+    """A digest of the settings that all nodes must share."""
+    job: str
+    version: Version
+    place: int
+    """In the line of succession."""
+    elected: bool = False
+    leading: bool = True
+    """False if it still follows another, and only makes known that the job exists."""
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """Answered by a Standing, or by a Referral."""
+
+    standing: Standing
+
+
+@dataclass(frozen=True)
+class Referral:
+    """This node does not coordinate the job, or does so no longer."""
+
+    node: str
+    to: Address | None = None
+
+
+@dataclass(frozen=True)
+class Hello:
+    node: Node
+    settings: dict[str, str]
+    """Those that all nodes must share."""
+    program: str = ""
+    """A digest of the command."""
+    node_rank: int | None = None
+    problem: str | None = None
+    """What keeps it from running its ranks."""
+    address: str | None = None
+    """topology.address"""
+    interfaces: dict[str, str] = field(default_factory=dict)
+    port: int = 0
+    """Where it listens for other nodes, and would serve the store."""
+    at_endpoint: bool = False
+    directory: str = ""
+    """The same for nodes that share a run directory."""
+    job: str = ""
+    version: Version = Version()
+    promised: int = 0
+    """The highest epoch that it has accepted."""
+
+
+@dataclass(frozen=True)
+class Welcome:
+    node: str
+    host: str
+    ledger: Ledger | None = None
+    """Unless the newcomer has this version already."""
+    spare: bool = False
+
+
+@dataclass(frozen=True)
+class Refused:
+    message: str
+
+
+# Keeping the ledger.
+
+
+@dataclass(frozen=True)
+class Propose:
+    number: int
+    epoch: int
+    ledger: Ledger | None = None
+    """None when a new coordinator only claims its epoch."""
+
+
+@dataclass(frozen=True)
+class Accepted:
+    number: int
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Every node has accepted the ledger, so its latest roster is in force."""
+
+
+# Heartbeats. A node gets its next Tick only after its Pulse, which proves that both ways work.
+
+
+@dataclass(frozen=True)
+class Tick:
+    clock: float
+    """The job's own, which stands still while any node is suspended or in a debugger."""
+    now: float
+    """The coordinator's monotonic clock, to which all times in evidence are converted."""
+    elected: bool = True
+    ran_for: float = 0
+    """Since the first attempt started."""
+
+
+@dataclass(frozen=True)
+class Pulse:
+    pass
+
+
+# From the coordinator.
+
+
+@dataclass(frozen=True)
+class Start:
+    layout: PackedLayout
+    now: float
+
+
+@dataclass(frozen=True)
+class Collect:
+    attempt: int
+    question: int
+    in_full: bool = True
+
+
+@dataclass(frozen=True)
+class StopRequest:
+    """Someone or something wants the job, or one node, to stop."""
+
+    kind: str
+    summary: str
+    exit_code: int
+    signal: str = "TERM"
+    requeue: bool = False
+    scope: Literal["job", "node", "job unless spare"] = "job"
+
+    def __post_init__(self) -> None:
+        if f"SIG{self.signal}" not in signal.Signals.__members__:
+            raise ValueError(f"{self.signal} is no signal")
+
+
+@dataclass(frozen=True)
+class Stop:
+    attempt: int
+    grace: float
+    in_full: bool = True
+    request: StopRequest | None = None
+    """Given if the whole job is ending."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """A line for events.jsonl and the console."""
+
+    event: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class KeepFiles:
+    """This node is the one to write the job-wide files of its run directory."""
+
+
+@dataclass(frozen=True)
+class Dismissed:
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class Finished:
+    report: Report
+
+
+# From a node.
+
+
+@dataclass(frozen=True)
+class RanksStarted:
+    attempt: int
+    details: dict[str, Any]
+    """The fields of the event."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Sent when it has changed."""
+
+    attempt: int
+    paused: bool = False
+    waited: float = 0
+    """The longest that a rank has waited for others."""
+    silent: float = 0
+    """For how long no rank has printed or made a collective call."""
+
+
+@dataclass(frozen=True)
+class RankFailed:
+    attempt: int
+
+
+@dataclass(frozen=True)
+class RanksSucceeded:
+    attempt: int
+
+
+@dataclass(frozen=True)
+class CannotPlan:
+    attempt: int
+    message: str
+
+
+@dataclass(frozen=True)
+class Evidence:
+    attempt: int
+    question: int
+    ranks: PackedEvidence
+
+
+@dataclass(frozen=True)
+class RanksEnded:
+    attempt: int
+    ranks: PackedEvidence
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Debugger:
+    attempt: int
+    rank: int
+    state: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    message: str
+    in_report: bool = True
+
+
+@dataclass(frozen=True)
+class DumpRequest:
+    id: str
+
+
+# Either way.
+
+
+@dataclass(frozen=True)
+class Kill:
+    """End the ranks now, without their time to save."""
+
+
+@dataclass(frozen=True)
+class PassOn:
+    signal: int
+
+
+@dataclass(frozen=True)
+class Crashed:
+    """The last words of an agent that has hit a bug of ours."""
+
+    error: str
+
+
+AboutRanks = Reading | RankFailed | RanksSucceeded | CannotPlan | Evidence | RanksEnded
+FromRanks = (
+    AboutRanks | RanksStarted | Debugger | Notice | DumpRequest | StopRequest | Kill | PassOn
+)
+"""What the half of an agent that looks after ranks tells the half that talks to other nodes."""
+ForRanks = Start | Collect | Stop | Tick | Record | KeepFiles | Kill | PassOn
+Message = (
+    FromRanks | ForRanks | Standing | Inquiry | Referral | Hello | Welcome | Refused | Propose
+    | Accepted | Commit | Pulse | Dismissed | Finished | Crashed
+)  # fmt: skip

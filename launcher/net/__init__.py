@@ -1,0 +1,1 @@
+"""Connections between nodes: framing, the handshake, and finding store.endpoint."""

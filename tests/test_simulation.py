@@ -1,0 +1,185 @@
+"""Seeded schedules of joins, losses, partitions, late messages and signals. See simulation.py.
+
+`SIMULATION_ROUNDS=5000` is the long form. Each start of ranks checks that no other attempt is live.
+"""
+
+import contextlib
+import os
+import random
+
+import pytest
+from simulation import World
+
+from launcher.control.effects import JobEnded
+from launcher.model.schema import Config, Restart, Timeouts, Topology
+
+ROUNDS = int(os.environ.get("SIMULATION_ROUNDS", 200))
+BATCHES = [range(start, min(start + 50, ROUNDS)) for start in range(0, ROUNDS, 50)]
+HEARTBEAT = 4
+LONG_ENOUGH_TO_RECOVER = 5 * HEARTBEAT
+
+each_batch = pytest.mark.parametrize("seeds", BATCHES, ids=lambda seeds: f"from {seeds[0]}")
+
+
+@contextlib.contextmanager
+def job(seed, nodes, count, restarts, work=20):
+    """The job is running on `count` nodes at first, and has ended afterwards."""
+    dice = random.Random(seed)
+    timeouts = Timeouts(init=60, settle=1, heartbeat=HEARTBEAT, shutdown=6)
+    world = World(Config(Topology(nodes), timeouts=timeouts, restart=Restart(restarts)), dice, work)
+    try:
+        with_ranks = nodes == str(count) and dice.random() < 0.5
+        for host in dice.sample(range(count), count):
+            hello = {"node_rank": host} if with_ranks else {}
+            world.at(
+                dice.uniform(0, 0.5), lambda host=host, hello=hello: world.start(host, **hello)
+            )
+        world.run(until=4)
+        yield world
+    except BaseException as error:
+        raise AssertionError(
+            f"seed {seed}, {nodes} nodes:\n" + "\n".join(world.trace[-200:])
+        ) from error
+
+
+def final_reports(world):
+    world.run(until=world.now + 2000)
+    assert not world.alive, f"{[node.id for node in world.alive]} never ended"
+    endings = [node.ending for node in world.nodes if isinstance(node.ending, JobEnded)]
+    return {ending.report for ending in endings}
+
+
+@each_batch
+def test_no_healthy_job_is_ended_or_restarted(seeds):
+    for seed in seeds:
+        dice = random.Random(seed)
+        count = dice.randint(2, 5)
+        nodes, restarts = dice.choice([(f"{count}", 0), (f"{count}", 2), (f"1:{count}", 0)])
+        with job(seed, nodes, count, restarts) as world:
+            active = list(world.alive)
+            for _ in range(dice.randint(1, 6)):
+                harmless_trouble(world, active)
+                world.run(until=world.now + dice.uniform(1.5, 3))
+            (report,) = final_reports(world)
+            assert (report.state, report.attempts) == ("succeeded", 1)
+            assert all(isinstance(node.ending, JobEnded) for node in active)
+            assert [event["event"] for event in world.events].count("finished") == 1
+
+
+def harmless_trouble(world, active):
+    dice = world.dice
+    spares = [node for node in world.alive if node not in active]
+    world.most_delay = dice.choice([0.005, HEARTBEAT / 20])
+    match dice.choice(["spare", "unfit", "spare goes", "glitch", "pause"]):
+        case "spare":
+            world.start(dice.randint(8, 12))
+        case "unfit":
+            world.start(dice.randint(8, 12), problem="no room")
+        case "spare goes" if spares:
+            spare = dice.choice(spares)
+            dice.choice(
+                [spare.kill, spare.power_off, lambda: spare.signal(dice.choice(["HUP", "INT"]))]
+            )()
+        case "glitch":
+            world.split([dice.choice(active).host])
+            world.after(HEARTBEAT / 4, world.heal)
+        case "pause":  # of the whole job, for much longer than the heartbeat
+            for node in world.alive:
+                node.freeze(3 * HEARTBEAT)
+            world.run(until=world.now + 3 * HEARTBEAT)
+
+
+@each_batch
+def test_a_job_survives_the_loss_of_any_one_node_at_a_time(seeds):
+    for seed in seeds:
+        dice = random.Random(seed)
+        count = dice.randint(2, 5)
+        nodes, restarts = dice.choice([(f"{count}", 9), (f"1:{count}", 0)])
+        with job(seed, nodes, count, restarts, work=1e6) as world:
+            for _ in range(dice.randint(1, 4)):
+                coordinator = next(node for node in world.alive if node.coordinates)
+                lose_and_replace(world, dice.choice([coordinator, dice.choice(world.alive)]))
+                assert len({node.ranks for node in world.alive}) == 1
+                assert len(world.alive) == count and world.alive[0].ranks
+            for node in world.alive:
+                node.finish(node.ranks)
+            (report,) = final_reports(world)
+            assert report.state == "succeeded"
+
+
+def lose_and_replace(world, node):
+    dice = world.dice
+    how = dice.choice(["kill", "power", "TERM", "cut", "suspend"])
+    pause = dice.uniform(3, 3 * HEARTBEAT)
+    if how == "cut":
+        world.split([node.host], both_ways=dice.random() < 0.7)
+        world.after(pause, world.heal)
+    elif how == "suspend":
+        node.freeze(pause)
+    else:
+        {"kill": node.kill, "power": node.power_off, "TERM": lambda: node.signal("TERM")}[how]()
+        world.after(
+            pause + 6 * (how == "TERM"),
+            lambda: world.start(node.host, node_rank=node.hello.node_rank),
+        )
+    world.run(until=world.now + pause + LONG_ENOUGH_TO_RECOVER + 6)
+
+
+@each_batch
+def test_whatever_happens_there_is_one_attempt_and_one_report_and_an_end(seeds):
+    for seed in seeds:
+        dice = random.Random(seed)
+        count = dice.randint(2, 6)
+        nodes = dice.choice([f"{count}", f"1:{count}", f"2:{count + 1}"])
+        with job(seed, nodes, count, dice.choice([0, 2, 9]), work=dice.uniform(5, 40)) as world:
+            for _ in range(dice.randint(1, 12)):
+                if world.alive:
+                    any_trouble(world, dice.choice(world.alive))
+                world.run(
+                    until=world.now
+                    + dice.choice([0.002, 0.02, 1, HEARTBEAT, 10]) * dice.uniform(0, 2)
+                )
+            world.most_delay = 0.005
+            if dice.random() < 0.5:
+                world.heal()
+            assert len(final_reports(world)) <= 1
+
+
+def any_trouble(world, node):
+    dice = world.dice
+    hosts = sorted({each.host for each in world.alive})
+    match dice.choice(
+        [
+            "kill",
+            "power",
+            "signal",
+            "fail",
+            "reset",
+            "suspend",
+            "split",
+            "split",
+            "heal",
+            "slow",
+            "join",
+        ]
+    ):
+        case "kill":
+            node.kill()
+        case "power":
+            node.power_off()
+        case "signal":
+            node.signal(dice.choice(["TERM", "TERM", "HUP", "INT"]))
+        case "fail":
+            node.fail()
+        case "reset":
+            node.reset_connection()
+        case "suspend":
+            node.freeze(dice.uniform(0, 10 * HEARTBEAT))
+        case "split":
+            world.split(dice.sample(hosts, dice.randint(1, len(hosts))), dice.random() < 0.7)
+        case "heal":
+            world.heal()
+        case "slow":
+            world.most_delay = dice.choice([0.005, 0.2, HEARTBEAT / 2])
+        case "join":
+            world.start(8 + len(world.nodes) % 8)
