@@ -9,10 +9,12 @@ class LaunchError(Exception):
     """Bad input, or a machine that cannot run the job. The message names the cause and the fix."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or all of them when none is near."""
+def suggest(word: str, known: Iterable[str], otherwise: str | None = None) -> str:
+    """A sentence that offers the nearest known word. If none is near it is `otherwise`, which by
+    default lists them all."""
     import difflib
 
     choices = sorted(known)
-    near = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.55)
-    return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(choices)}."
+    if near := difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.55):
+        return f"Did you mean {near[0]}?"
+    return otherwise or f"Choose from: {', '.join(choices)}."

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from harness import LIBRARY, Launcher, Network, wait_until
+from harness import LIBRARY, Launcher, Network, free_port, wait_until
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -16,6 +16,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+SIZE = "echo size $WORLD_SIZE; until [ -e go ]; do sleep .05; done"
 _AFFECT_A_JOB = (
     "PET_", "SLURM_", "OMP_", "PYTHON_EXEC", "CUDA_VISIBLE", "VIRTUAL_ENV", "CONDA_", "LAUNCH_DEBUG",
 )  # fmt: skip
@@ -63,6 +64,19 @@ def both(launch):
         return warm, cold
 
     return run
+
+
+@pytest.fixture
+def node(launch):
+    """Starts a node on loopback. By default its rank prints the world's size, and waits for `go`."""
+    port = free_port()
+
+    def start(nodes, *words, script=SIZE, endpoint=f"127.0.0.1:{port}", **options):
+        words = f"topology.nodes={nodes}", f"store.endpoint={endpoint}", *words
+        return launch.start(*words, "--", "sh", "-c", script, **options)
+
+    start.port = port
+    return start
 
 
 @pytest.fixture

@@ -98,6 +98,52 @@ def test_when_both_are_killed_the_ranks_die_and_status_says_so(launch):
     assert "launcher died" in launch.cli("status", run.dir).out
 
 
+def test_so_do_their_foreground_children(launch):
+    run = launch.start("--", "sh", "-c", "trap '' HUP; sh -c 'echo ready; sleep 600; :'; :")
+    agent = run.until("ready").agent()
+    agent.suspend()
+    run.process.kill()
+    agent.kill()
+    wait_until(lambda: not launch.processes())
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a PID namespace needs root")
+def test_as_pid_1_orphans_are_reaped(launch):
+    script = "echo ready; until [ -e go ]; do sleep .05; done"
+    run = launch.start("--", "sh", "-c", script, before=["unshare", "-pf", "--mount-proc"])
+    (first,) = psutil.Process(run.until("ready").process.pid).children()
+    subprocess.run(["nsenter", "-t", str(first.pid), "-p", "sh", "-c", "true & true &"], check=True)
+    wait_until(lambda: len(first.children()) == 1)
+    Path("go").touch()
+    run.wait(0)
+
+
+def test_a_process_that_kill_cannot_end_holds_up_no_restart(launch):
+    """One that is frozen by its cgroup stands for one that is stuck in a driver."""
+    cgroup = Path("/sys/fs/cgroup/freezer", launch.mark)
+    try:
+        cgroup.mkdir()
+    except OSError:
+        pytest.skip("needs root, and the freezer of cgroup v1")
+    script = "echo attempt $LAUNCH_ATTEMPT; until [ -e go$LAUNCH_ATTEMPT$RANK ]; do sleep .05; done; exit $((1 - LAUNCH_ATTEMPT))"
+    try:
+        run = launch.start(
+            "restart.max=1", "timeouts.shutdown=0.2", "--", "sh", "-c", script, ranks=2
+        )
+        stuck = psutil.Process(run.until("attempt 0", 2).pids()[1])
+        (cgroup / "cgroup.procs").write_text(str(stuck.pid))
+        (cgroup / "freezer.state").write_text("FROZEN")
+        Path("go00").touch()
+        run.until("is stuck in the kernel after KILL").until("attempt 1", 2)
+    finally:
+        (cgroup / "freezer.state").write_text("THAWED")
+        wait_until(lambda: not (cgroup / "cgroup.procs").read_text())
+        cgroup.rmdir()
+    wait_until(lambda: not stuck.is_running())
+    Path("go10").touch(), Path("go11").touch()
+    assert run.wait(0).report["attempts"] == 2
+
+
 def test_strays_are_removed_after_a_success_too(launch):
     script = "exec > >(tee copy); setsid -f sleep 600; echo done"
     run = launch("timeouts.shutdown=1", "--", "bash", "-c", script)

@@ -3,7 +3,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from harness import free_port, line_of, wait_until
+from harness import line_of, wait_until
 
 SUM = """
 import os, time, torch, torch.distributed as dist
@@ -17,7 +17,6 @@ while os.path.exists("loop"):
     if os.path.exists(f"fail{dist.get_rank()}"):
         raise ValueError("bad batch")  # here
 """
-SIZE = "echo size $WORLD_SIZE; until [ -e go ]; do sleep .05; done"
 
 
 def verdict(run):
@@ -90,31 +89,18 @@ def test_a_host_that_does_not_resolve(launch, network):
     assert "nobody does not resolve" in run.err
 
 
+def test_a_name_that_resolves_only_later(launch, network):
+    words = ["topology.nodes=2", "store.endpoint=head:29500", "--", "true"]
+    late = launch.start(*words, before=network.on(2)).until("does not resolve yet")
+    with next(Path().glob("tmp*/h")).open("a") as hosts:
+        hosts.write("10.88.0.1 head\n")
+    assert launch(*words, before=network.on(1, "10.88.0.1 head")) and late.wait(0)
+
+
 def test_jax_across_nodes(launch, network):
     words = ["+recipe=jax_cpu", "topology.nodes=2", "store.endpoint=10.88.0.1:29500"]
     runs = [launch.start(*words, ranks=1, before=network.on(number)) for number in (1, 2)]
     assert "process 1 has 2 of 4 devices" in runs[1].wait(0).out and runs[0].wait(0)
-
-
-@pytest.fixture
-def node(launch):
-    """Nodes on loopback."""
-    port = free_port()
-
-    def start(nodes, *words, script=SIZE, **options):
-        return launch.start(
-            f"topology.nodes={nodes}",
-            f"store.endpoint=127.0.0.1:{port}",
-            *words,
-            "--",
-            "sh",
-            "-c",
-            script,
-            **options,
-        )
-
-    start.port = port
-    return start
 
 
 def test_nodes_that_do_not_fit_are_told_and_the_job_waits_on(node):
@@ -133,7 +119,8 @@ def test_nodes_that_do_not_fit_are_told_and_the_job_waits_on(node):
     Path("go").touch()
     others = [node(3, env=secret) for _ in range(2)]
     assert all("size 3" in run.wait(0).out for run in (host, *others))
-    assert host.err.count("was refused") == 3
+    assert host.err.count("was refused") == 4
+    assert "another version of launch: an earlier version" in host.err
 
 
 def test_nodes_that_never_come(node):
@@ -156,7 +143,7 @@ def test_no_clock_starts_on_a_clean_exit(node):
     assert "saved" in runs[0].wait(0).out and runs[1].wait(0).report["state"] == "succeeded"
 
 
-def test_an_elastic_job_grows_shrinks_and_ends_with_its_host(node):
+def test_an_elastic_job_grows_shrinks_and_outlives_its_first_node(node):
     host = node("1:3", "timeouts.settle=0").until("size 1")
     second = node("1:3").until("size 2")
     third = node("1:3").until("size 3")
@@ -168,7 +155,9 @@ def test_an_elastic_job_grows_shrinks_and_ends_with_its_host(node):
     host.until("size 1", 2)
     last = node("1:3").until("size 2")
     host.agent().kill()
-    assert last.wait(1).blame == ("node_lost", [0]) and "cannot outlive" in last.err
+    last.until("now coordinates the job").until("size 1")
+    Path("go").touch()
+    assert last.wait(0).report["attempts"] == 7 and host.wait(137)
 
 
 def test_a_lost_node_can_be_replaced(node):

@@ -23,10 +23,11 @@ PIP = [
 ]
 
 
-@pytest.fixture(scope="module")
-def example(tmp_path_factory):
+@pytest.fixture(scope="module", params=["examples/plugin", "tests/data/plugin-1"])
+def example(tmp_path_factory, request):
+    """tests/data/plugin-1 is the example as the first release had it. Never edit it."""
     folder = tmp_path_factory.mktemp("plugin")
-    shutil.copytree(ROOT / "examples/plugin", folder / "source")
+    shutil.copytree(ROOT / request.param, folder / "source")
     subprocess.run(
         [*PIP, "--target", folder / "site", folder / "source"], check=True, capture_output=True
     )
@@ -121,7 +122,8 @@ def imports(path):
 TORCH_FILES_IN_RANKS = ("captured", "collectives", "meeting", "recorder", "versions")
 
 
-def test_imports_go_one_way():
+def test_what_may_be_imported_where():
+    """The layers themselves are held by import-linter."""
     in_ranks = [
         "launcher/worker/**/*.py",
         "plugins/*/observer.py",
@@ -138,11 +140,7 @@ def test_imports_go_one_way():
             lambda name: "launcher" not in name or name in ("launcher.hookspecs", "launcher.store"),
         ),
         ("launcher/*/*.py", lambda name: not name.startswith("launcher.plugins")),
-        ("launcher/[acdprs]*/*.py", lambda name: name.split(".")[0] not in ("torch", "jax")),
-        (
-            "launcher/diagnosis/*.py",
-            lambda name: not name.startswith(("launcher.agent", "launcher.co", "psutil", "time")),
-        ),
+        ("launcher/[acdmnprs]*/*.py", lambda name: name.split(".")[0] not in ("torch", "jax")),
     ]
     for pattern, allowed in rules:
         files = [path for path in ROOT.glob(pattern) if "examples" not in path.parts]

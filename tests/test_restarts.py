@@ -30,11 +30,30 @@ def test_restarts_get_a_fresh_store_and_folder(launch):
         ("restart.max=4 restart.exit_codes=[4]", "exit(3)", 1, "restart.exit_codes"),
         ("restart.max=4 restart.kinds=[signal,hang]", "exit(3)", 1, "restart.kinds"),
         ("restart.max=9", "import absent", 3, "in the same way"),
+        (
+            "restart.max=9",
+            "import torch; torch.distributed.init_process_group('gloo'); 1 / 0",
+            3,
+            "in the same way",
+        ),
+        (
+            "restart.max=4",
+            "import os; raise ValueError(os.environ['LAUNCH_ATTEMPT'])",
+            5,
+            "all 4 restarts",
+        ),
     ],
 )
 def test_restarts_have_limits(launch, words, source, attempts, note):
     run = launch(*words.split(), "--", launch.write("t.py", source), ranks=2, code=None)
     assert run.report["attempts"] == attempts and note in run.report["notes"][0]
+
+
+def test_repeated_restarts_back_off(launch):
+    run = launch("restart.max=3", "restart.backoff=0.5", "--", "false", code=1)
+    ended, started = run.events("attempt_ended"), run.events("attempt_started")
+    assert "restart 3 of 3, in 1 s" in run.err
+    assert started[3]["time"] - ended[2]["time"] >= 1
 
 
 def test_restarts_leak_nothing(launch):

@@ -98,7 +98,14 @@ def test_a_job_survives_the_loss_of_any_one_node_at_a_time(seeds):
         with job(seed, nodes, count, restarts, work=1e6) as world:
             for _ in range(dice.randint(1, 4)):
                 coordinator = next(node for node in world.alive if node.coordinates)
-                lose_and_replace(world, dice.choice([coordinator, dice.choice(world.alive)]))
+                victim, told = (
+                    dice.choice([coordinator, dice.choice(world.alive)]),
+                    len(world.events),
+                )
+                how = lose_and_replace(world, victim)
+                causes = [event["cause"] for event in world.events[told:] if event.get("cause")]
+                if how in ("kill", "power", "TERM"):
+                    assert [cause["hosts"] for cause in causes] == [[f"h{victim.host}"]]
                 assert len({node.ranks for node in world.alive}) == 1
                 assert len(world.alive) == count and world.alive[0].ranks
             for node in world.alive:
@@ -123,6 +130,7 @@ def lose_and_replace(world, node):
             lambda: world.start(node.host, node_rank=node.hello.node_rank),
         )
     world.run(until=world.now + pause + LONG_ENOUGH_TO_RECOVER + 6)
+    return how
 
 
 @each_batch

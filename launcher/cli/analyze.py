@@ -47,11 +47,15 @@ def main(arguments: list[str]) -> int:
         facts = {"cause": records.dump(cause), "ranks": sorted(found), "notes": problems + doubts}
         print(json.dumps({"format": FORMAT, **facts}))
         return 0
-    thin = any(doubt.startswith("too thin") for doubt in doubts)
-    verdict = cause.kind if cause else "no verdict" if thin else "no rank is behind or at odds"
+    if cause:
+        verdict = cause.kind
+    else:
+        verdict = "no verdict" if dumps.is_too_thin(found) else "no rank is behind or at odds"
     print(f"launch: dumps of {named(found)}: {verdict}")
     lines = render.explain(cause, render.here()) if cause else []
-    notes = problems[:8] + [f"and {len(problems) - 8} more files"] * (len(problems) > 8) + doubts
+    if len(problems) > 8:
+        problems[8:] = [f"and {len(problems) - 8} more files"]
+    notes = problems + doubts
     print(
         "\n".join([*lines, *(f"  note     {note}" for note in notes)])
         .encode(errors="replace")

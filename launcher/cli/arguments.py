@@ -57,8 +57,7 @@ def parse(arguments: list[str], switches: tuple[str, ...]) -> Invocation:
         else:
             break
     if rest and not after_dashes and not flags.names_program(rest[0]):
-        hint = suggest(rest[0], SUBCOMMANDS)
-        hint = hint if hint.startswith("Did") else f"To run a program, write `launch -- {rest[0]}`."
+        hint = suggest(rest[0], SUBCOMMANDS, f"To run a program, write `launch -- {rest[0]}`.")
         raise LaunchError(f"{rest[0]} is not a subcommand, a KEY=VALUE or a file. {hint}")
     found.command = rest
     ours = found.words or found.file or after_dashes
@@ -71,7 +70,8 @@ def with_ways_out(shortage: Shortage, arguments: list[str]) -> LaunchError:
     """The exact commands that work without the hardware."""
     command = parse(arguments, ("--multirun", "--json")).command
     end = len(arguments) - len(command)
-    end -= arguments[end - 1 : end] == ["--"]
+    if arguments[end - 1 : end] == ["--"]:
+        end -= 1
     head = [word for word in arguments[:end] if word != "--json"]
     plan = ["launch", "plan", *head, f"accelerator.count={shortage.needed}", *arguments[end:]]
     kept = [w for w in head if not w.startswith(("accelerator=", "accelerator.", "+accelerator."))]

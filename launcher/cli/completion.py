@@ -22,7 +22,9 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--word", help="print what this word can become")
     options = parser.parse_args(arguments)
     if options.word is None:
-        print("autoload -U +X bashcompinit && bashcompinit\n" * (options.shell == "zsh") + _BASH)
+        if options.shell == "zsh":
+            print("autoload -U +X bashcompinit && bashcompinit")
+        print(_BASH)
         return 0
 
     from launcher.registry import installed

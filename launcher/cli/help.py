@@ -47,7 +47,7 @@ def text() -> str:
     lines = [_USAGE, "subcommands:", *(f"  {name:<12}{doc}" for name, doc in SUBCOMMANDS.items())]
     lines += ["", "groups:"]
     for group in GROUPS:
-        auto = ["auto"] * (group in ("accelerator", "framework"))
+        auto = ["auto"] if group in ("accelerator", "framework") else []
         lines.append(f"  {group}={'|'.join([*auto, *registry.providers[group]])}")
     names = ", ".join(sorted(recipes(registry)))
     lines += ["", "recipes:", textwrap.indent(textwrap.fill(names, 96), "  "), "", "keys:"]

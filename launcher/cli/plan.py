@@ -5,7 +5,7 @@ import shlex
 
 from launcher.cli import arguments as command_line
 from launcher.config.overrides import Override
-from launcher.model.plan import Plan
+from launcher.model.plan import Plan, RankPlan
 from launcher.planning.explain import Explainer
 from launcher.planning.survey import Shortage
 from launcher.registry import installed
@@ -55,11 +55,19 @@ def _words(overrides: list[Override]) -> str:
     return shlex.join(map(str, overrides))
 
 
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def _devices(rank: RankPlan) -> str:
+    devices = ",".join(map(str, rank.devices)) or "-"
+    return f"{devices} (CPUs {compress(rank.cpus)})" if rank.cpus else devices
+
+
 def _print(plan: Plan, redact: Redactor) -> None:
     from launcher.cli.tables import show
 
-    nodes = f"{len(plan.hosts)} node{'s' * (len(plan.hosts) != 1)}"
-    print(f"{plan.world_size} rank{'s' * (plan.world_size != 1)} on {nodes}")
+    print(f"{_count(plan.world_size, 'rank')} on {_count(len(plan.hosts), 'node')}")
     print(
         f"backend {plan.backend}, accelerator {plan.accelerator}, "
         f"framework {'+'.join(plan.frameworks)}, store {plan.store}"
@@ -81,8 +89,7 @@ def _print(plan: Plan, redact: Redactor) -> None:
             rank.rank,
             rank.node,
             rank.local_rank,
-            (",".join(map(str, rank.devices)) or "-")
-            + f" (CPUs {compress(rank.cpus)})" * bool(rank.cpus),
+            _devices(rank),
             shlex.join(redact(rank.command)),
             " ".join(assignments({k: v for k, v in rank.env.items() if k not in common})),
         )

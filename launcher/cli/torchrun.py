@@ -76,10 +76,8 @@ class Flags:
             start = spelt.removeprefix("--").replace("_", "-")
             matches = [start] if start in FLAGS else [f for f in FLAGS if f.startswith(start)]
             if len(matches) != 1:
-                hint = suggest(spelt, [*ours, *(f"--{flag}" for flag in matches or FLAGS)])
-                hint = (
-                    hint if hint.startswith("Did") else "A program's own flags go after its name."
-                )
+                known = [*ours, *(f"--{flag}" for flag in matches or FLAGS)]
+                hint = suggest(spelt, known, "A program's own flags go after its name.")
                 raise LaunchError(f"there is no flag {spelt}. {hint}")
             name, value = matches[0], text if equals else None
         if name in _SWITCHES and value is not None:

@@ -32,7 +32,7 @@ def configure(
 ) -> Job:
     if isinstance(overrides, str):
         raise LaunchError(f"overrides is a list of KEY=VALUE strings. Write [{overrides!r}].")
-    words = [f"+recipe={recipe}"] * bool(recipe) + list(overrides)
+    words = [f"+recipe={recipe}", *overrides] if recipe else list(overrides)
     first = [Override(key, value) for key, value in implied.items()]
     config = compose(installed(), expand(words, False)[0], None, command, first)
     return prepare(config, installed(), modules)

@@ -189,5 +189,4 @@ class Follower:
         for tail in self.tails:
             if tail.is_copy:
                 self.feed.discard(tail.log)
-            self.feed.finished_with(tail.log)
-        self.tails = []
+        self.tails = [tail for tail in self.tails if not self.feed.finished_with(tail.log)]

@@ -29,7 +29,9 @@ from launcher.worker.debug import swallow
 _TRIES_TO_START = 3
 _LONGEST_PAUSE = 10
 _FOR_THE_OTHER_NODES = 5
-"""To send what came before an attempt's end, or to end once the job has."""
+"""To send what came before an attempt's end."""
+_FOR_THE_UNREACHABLE = 25
+"""Once the job has ended."""
 
 
 @dataclass(eq=False)
@@ -41,7 +43,6 @@ class _Node:
     is_caught_up: bool = False
     failures: int = 0
     retry_at: float = 0
-    trouble: str = ""
     events: set[str] = field(default_factory=set)
     over: stream.Over | None = None
 
@@ -135,7 +136,7 @@ class Mirrored(Submission):
                 self._forward(action, fields)
         left = [node for node in self.nodes if node.over is None]
         is_over = scheduled.state == "ended" or (
-            self.job_ended_at is not None and now - self.job_ended_at > _FOR_THE_OTHER_NODES
+            self.job_ended_at is not None and now - self.job_ended_at > _FOR_THE_UNREACHABLE
         )
         if not left or (is_over and all(node.failures for node in left)):
             self._finish(scheduled)
@@ -274,13 +275,17 @@ class Mirrored(Submission):
 
     def _finish(self, scheduled: Status) -> None:
         self._write_events(0, is_final=True)
+        for node in (node for node in self.nodes if node.over is None):
+            where = node.route.run_dir
+            self.said.append(f"the last of {node.route.name}'s logs could not be had from {where}")
         endings = [node.over for node in self.nodes if node.over]
         endings.sort(key=lambda each: (each.is_its_own, not (each.report and each.report.ranks)))
         if report := next((each.report for each in endings if each.report), None):
             self.run.write_report(report)
-        problem = next((each.problem for each in endings if each.problem), "")
-        self.status = Status("ended", problem, "start_failed") if problem else scheduled
-        self.status = Status("ended", self.status.reason, self.status.kind)
+        if problem := next((each.problem for each in endings if each.problem), None):
+            self.status = Status("ended", problem, "start_failed")
+        else:
+            self.status = Status("ended", scheduled.reason, scheduled.kind)
         presence.leave(self.run, self.name)
 
 

@@ -46,11 +46,8 @@ class Validator:
     def unknown(self, key: str) -> LaunchError:
         known = [*self.registry.config_keys(), *GROUPS, "recipe"]
         moved = [name for name in known if name.endswith(f".{key.rpartition('.')[2]}")]
-        hint = suggest(key, known)
-        if len(moved) == 1:
-            hint = f"Did you mean {moved[0]}?"
-        elif hint.startswith("Choose"):
-            hint = f"`launch --help` lists them; a script's own flag goes in job.args.{key}."
+        otherwise = f"`launch --help` lists them; a script's own flag goes in job.args.{key}."
+        hint = f"Did you mean {moved[0]}?" if len(moved) == 1 else suggest(key, known, otherwise)
         return self.error(key, f"there is no key {key}. {hint}")
 
     def build(self, tree: dict[str, Any]) -> Config:

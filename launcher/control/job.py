@@ -23,7 +23,16 @@ from launcher.control.gathering import Gathering
 from launcher.control.journal import Journal
 from launcher.control.majority import Majority
 from launcher.control.members import Member, Members, Role
-from launcher.control.phases import Closing, Concluding, Deposed, Electing, Phase, Running, Starting
+from launcher.control.phases import (
+    Closing,
+    Concluding,
+    Deposed,
+    Electing,
+    Phase,
+    Running,
+    Starting,
+    TakingOver,
+)
 from launcher.control.rules import Rules
 from launcher.diagnosis import render
 from launcher.model import messages as m
@@ -263,6 +272,8 @@ class JobState:
             match phase:
                 case Electing():
                     self._elect(is_timed)
+                case TakingOver() if is_timed:
+                    self._take_over(phase)
                 case Gathering():
                     self._gather(phase, is_timed)
                 case Starting():
@@ -279,15 +290,22 @@ class JobState:
             is_timed = True
 
     def _elect(self, is_timed: bool) -> None:
-        predecessors = self.majority.voters
         if not self.majority.elect(self.now, is_timed):
             return
         self.journal.open(self.ledger.run_id or self.rules.run_id)
         self.effects.append(Advertise())
-        self.phase = self._gathering(is_first=not predecessors)
-        own = self.members.own
-        if not predecessors:
-            return self.journal.tell("node_joined", host=own.host, node_rank=own.hello.node_rank)
+        if self.majority.voters:
+            self.phase = TakingOver(self.majority.absences.keys() - {self.majority.predecessor})
+        else:
+            own, self.phase = self.members.own, self._gathering(is_first=True)
+            self.journal.tell("node_joined", host=own.host, node_rank=own.hello.node_rank)
+
+    def _take_over(self, phase: TakingOver) -> None:
+        all_are_here = phase.awaited.isdisjoint(self.majority.absences)
+        if not (all_are_here or self.request or self.majority.is_settled(self.now)):
+            return
+        own, predecessors = self.members.own, self.majority.voters
+        self.phase = self._gathering(is_first=False)
         text = f"{own.host} now coordinates the job"
         self.journal.tell("coordinator", host=own.host, message=text)
         if self.ledger.report:

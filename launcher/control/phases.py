@@ -13,6 +13,13 @@ class Electing:
 
 
 @dataclass
+class TakingOver:
+    """It is elected, and waits for the other voters, so as to blame none that is only late."""
+
+    awaited: set[str]
+
+
+@dataclass
 class Starting:
     """The nodes are accepting the ledger that gives the attempt its number."""
 
@@ -46,4 +53,4 @@ class Deposed:
     why: str | None
 
 
-Phase = Electing | Gathering | Starting | Running | Concluding | Closing | Deposed
+Phase = Electing | TakingOver | Gathering | Starting | Running | Concluding | Closing | Deposed

@@ -9,6 +9,7 @@ from launcher.worker.ranges import named
 
 
 def agree(ranks: Sequence[int], predicate: str) -> str:
+    """A sentence about some ranks, from a predicate in the singular."""
     if len(ranks) > 1:
         predicate = predicate.replace("is ", "are ", 1).replace("holds", "hold")
     return f"{named(ranks)} {predicate}"
@@ -41,7 +42,9 @@ def _grouped(texts: Iterable[tuple[int, str]]) -> list[Group]:
 def calls(by_rank: Mapping[int, Operation]) -> str:
     groups = _grouped((rank, operation(call)) for rank, call in by_rank.items())
     parts = [f"{named(group.ranks)} called {group.text}" for group in groups[:3]]
-    return "; ".join(parts + ["and so on"] * (len(groups) > 3))
+    if len(groups) > 3:
+        parts.append("and so on")
+    return "; ".join(parts)
 
 
 def waiting(waits: Mapping[int, Wait], hurt: Sequence[int]) -> tuple[Group, ...]:
@@ -58,22 +61,23 @@ def _stack(frames: Sequence[Frame]) -> str:
     lines = []
     for frame in frames:
         lines.append(f'  File "{frame.file}", line {frame.line}, in {frame.function}')
-        lines += [f"    {frame.source}"] * bool(frame.source)
+        if frame.source:
+            lines.append(f"    {frame.source}")
     return "\n".join(lines)
 
 
-def stacks(ranks: Sequence[RankEvidence], culprits: set[int]) -> tuple[Group, ...]:
-    def story(rank: RankEvidence) -> str:
-        if rank.error and rank.error.traceback and rank.error.blame == "own":
-            return rank.error.traceback.rstrip()
-        if rank.error:  # a victim's message names its own peer, which would keep each one apart
-            return (
-                f"{_stack(rank.error.frames)}\n{rank.error.type} (caused by another rank)".lstrip(
-                    "\n"
-                )
-            )
-        stack = _stack(rank.exit_stack or rank.stack)
-        return stack or (rank.stderr.rstrip() if rank.rank in culprits else "")
+def _stack_or_error(rank: RankEvidence, is_culprit: bool) -> str:
+    error = rank.error
+    if error and error.traceback and error.blame == "own":
+        return error.traceback.rstrip()
+    if error:  # a victim's message names its own peer, which would keep each one apart
+        return f"{_stack(error.frames)}\n{error.type} (caused by another rank)".lstrip("\n")
+    if stack := _stack(rank.exit_stack or rank.stack):
+        return stack
+    return rank.stderr.rstrip() if is_culprit else ""
 
-    groups = _grouped((rank.rank, story(rank)) for rank in ranks)
+
+def stacks(ranks: Sequence[RankEvidence], culprits: set[int]) -> tuple[Group, ...]:
+    """Each distinct traceback or stack with its ranks, the culprits' first."""
+    groups = _grouped((rank.rank, _stack_or_error(rank, rank.rank in culprits)) for rank in ranks)
     return tuple(sorted(groups, key=lambda group: culprits.isdisjoint(group.ranks)))

@@ -32,9 +32,14 @@ def read(
                     operations=found.operations or known.operations,
                     stack=known.stack or found.stack,
                 )
-                problems += [f"{path.name}: {found.stderr}"] * bool(found.stderr)
+                if found.stderr:
+                    problems.append(f"{path.name}: {found.stderr}")
                 break
     return ranks, problems
+
+
+def is_too_thin(found: dict[int, RankEvidence]) -> bool:
+    return sum(bool(rank.operations) for rank in found.values()) < 2
 
 
 def judge(found: dict[int, RankEvidence]) -> tuple[Cause | None, list[str]]:
@@ -45,7 +50,7 @@ def judge(found: dict[int, RankEvidence]) -> tuple[Cause | None, list[str]]:
     doubts = []
     if absent := expected - {rank.rank for rank in ranks if rank.operations}:
         doubts.append(f"no collectives are on record for {ranges.named(absent)}")
-    if sum(bool(rank.operations) for rank in ranks) < 2:
+    if is_too_thin(found):
         return None, [*doubts, "too thin to judge: fewer than two ranks recorded a collective"]
     cause = diagnose(ranks)
     if cause and cause.kind == "hang":

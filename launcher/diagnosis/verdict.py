@@ -53,6 +53,7 @@ def circumstance(
 
 
 def _when(rank: RankEvidence) -> tuple[float, int]:
+    """Sorts ranks by when they failed."""
     return (rank.error.time if rank.error else rank.ended_at or 0), rank.rank
 
 
@@ -61,7 +62,9 @@ def _left(rank: RankEvidence) -> float | None:
     error = rank.error or rank.last_failure
     if error and error.blame != "own":
         return rank.left_at if rank.left_at is not None and rank.left_at < error.time else None
-    return rank.left_at if rank.left_at is not None or rank.exit_code != 0 else rank.ended_at or 0
+    if rank.left_at is None and rank.exit_code == 0:
+        return rank.ended_at or 0
+    return rank.left_at
 
 
 def _as_raised(rank: RankEvidence) -> RankEvidence:
@@ -73,6 +76,7 @@ def _place(frames: Sequence[Frame]) -> Frame | None:
 
 
 def _signature(rank: RankEvidence) -> object:
+    """Equal for ranks that failed in the same way."""
     if rank.error:
         return rank.error.type, _place(rank.error.frames)
     return rank.start_error or (rank.exit_code, rank.out_of_memory)
@@ -88,6 +92,7 @@ class _Case:
         self.blames = {error.blame for error in errors if error}
 
     def decide(self) -> Cause | None:
+        """The explanations are tried from the most specific to the least."""
         failed = sorted(filter(has_failed, self.ranks), key=_when)
         if own := [rank for rank in failed if not waits.is_victim(rank) or rank.out_of_memory]:
             unwinding = [rank for rank in self.ranks if rank.own_trouble and not has_failed(rank)]
@@ -95,9 +100,10 @@ class _Case:
         if not failed and not self.waits:
             return None
         awaited = [self.known(number) for number in sorted(waits.roots(self.waits))]
-        gone = (
-            [r for r in awaited if _left(r) is not None] if awaited else self.left_before_errors()
-        )
+        if awaited:
+            gone = [rank for rank in awaited if _left(rank) is not None]
+        else:
+            gone = self.left_before_errors()
         if cause := self.cleaning_up(gone):
             return cause
         if mismatch := waits.find_mismatch(self.ranks):
@@ -169,12 +175,11 @@ class _Case:
 
     def deadlock(self, cycle: set[int]) -> Cause:
         departed = {number for number in cycle if waits.broke_routine(self.known(number))}
-        telling = departed and departed != cycle
-        blamed = departed if telling else waits.least_crowded(self.waits, cycle)
+        if departed and departed != cycle:
+            blamed, how = departed, "after leaving the order of earlier steps"
+        else:
+            blamed, how = waits.least_crowded(self.waits, cycle), "which the others never call"
         calls = describe.calls({number: self.waits[number].operation for number in blamed})
-        how = (
-            "after leaving the order of earlier steps" if telling else "which the others never call"
-        )
         summary = f"ranks wait for each other: {calls}, {how}"
         return self.cause("mismatch", map(self.known, sorted(blamed)), summary)
 

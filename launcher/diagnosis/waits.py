@@ -74,18 +74,8 @@ def find_waits(ranks: Sequence[RankEvidence]) -> dict[int, Wait]:
     # A rank that died or holds the GIL gives no recording, but its Python calls may place it.
     unrecorded = frozenset(rank.rank for rank in ranks if rank.calls and not rank.operations)
     waits = {}
-    for rank in ranks:
-        if rank.stopped or (rank.error and rank.error.blame == "own"):
-            continue
-        victim = is_victim(rank)
-        if rank.exit_code is not None and not victim:
-            continue
-        call = next((c for c in reversed(rank.calls) if c.state == "pending"), None)
-        if victim and not call and rank.calls and rank.calls[-1].state == "failed":
-            call = rank.calls[-1]
-        # gloo marks a collective that failed as complete, so for a victim the last one counts.
-        pending = [each for each in rank.operations if each.state != "done"]
-        operation = next(reversed(pending or (rank.operations if victim else ())), None)
+    for rank in filter(_could_be_waiting, ranks):
+        call, operation = _unfinished_call(rank), _unfinished_operation(rank)
         if direct := next((each for each in (call, operation) if each and not each.seq), None):
             others = members(direct.members) if direct.peer is None else frozenset([direct.peer])
             waits[rank.rank] = Wait(direct, others - {rank.rank})
@@ -97,6 +87,29 @@ def find_waits(ranks: Sequence[RankEvidence]) -> dict[int, Wait]:
                 missing -= unrecorded - called.missing(call)
             waits[rank.rank] = Wait(operation, missing)
     return waits
+
+
+def _could_be_waiting(rank: RankEvidence) -> bool:
+    if rank.stopped or (rank.error and rank.error.blame == "own"):
+        return False
+    return rank.exit_code is None or is_victim(rank)
+
+
+def _unfinished_call(rank: RankEvidence) -> Operation | None:
+    """The call from Python that it is in, or in which another rank made it fail."""
+    if pending := [call for call in rank.calls if call.state == "pending"]:
+        return pending[-1]
+    if is_victim(rank) and rank.calls and rank.calls[-1].state == "failed":
+        return rank.calls[-1]
+    return None
+
+
+def _unfinished_operation(rank: RankEvidence) -> Operation | None:
+    """The same, by the framework's recorder."""
+    if unfinished := [each for each in rank.operations if each.state != "done"]:
+        return unfinished[-1]
+    # gloo marks a collective that failed as complete, so for a victim the last one counts.
+    return rank.operations[-1] if rank.operations and is_victim(rank) else None
 
 
 def at_rest(ranks: Sequence[RankEvidence]) -> bool:
@@ -116,11 +129,11 @@ def in_deadlock(waits: dict[int, Wait]) -> set[int]:
     all those that wait and are waited for."""
     awaited = set().union(*{wait.missing for wait in waits.values()})
     stuck = {rank for rank in awaited & waits.keys() if waits[rank].missing}
-    camps: dict[frozenset[int], set[int]] = defaultdict(set)
+    by_awaited: dict[frozenset[int], set[int]] = defaultdict(set)
     for rank in stuck:
-        camps[waits[rank].missing].add(rank)
+        by_awaited[waits[rank].missing].add(rank)
     mutual = set()
-    for missing, ranks in camps.items():
+    for missing, ranks in by_awaited.items():
         for theirs in {waits[other].missing for other in missing & stuck}:
             mutual |= ranks & theirs
     return mutual or stuck
@@ -171,11 +184,11 @@ def _first_mismatch(ranks: Sequence[RankEvidence], source: _Source) -> Mismatch 
             if operation.seq and operation.name and operation.group not in SETUP_GROUPS:
                 table[operation.seq, _key(operation)][rank.rank] = operation
     for place in sorted(table):
-        camps: dict[tuple[str, str], list[int]] = defaultdict(list)
+        by_call: dict[tuple[str, str], list[int]] = defaultdict(list)
         for number, operation in table[place].items():
-            camps[operation.name, operation.size].append(number)
-        if len(camps) > 1:
-            largest, second = sorted(camps.values(), key=len, reverse=True)[:2]
+            by_call[operation.name, operation.size].append(number)
+        if len(by_call) > 1:
+            largest, second = sorted(by_call.values(), key=len, reverse=True)[:2]
             innocent = set(largest) if len(largest) > len(second) else set()
             absent = len(members(place[1][1]) - table[place].keys())
             settled = not absent or len(largest) > len(second) + absent

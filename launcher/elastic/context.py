@@ -168,7 +168,7 @@ def start_processes(
     teed = to_map(Std.NONE if temporary else logs_specs.tee, count)
     hidden = to_map(Std.NONE if temporary else logs_specs.redirects, count)
     wanted = logs_specs.local_ranks_filter or range(count)
-    shown = {r: (3 & ~int(hidden[r]) | int(teed[r])) * (r in wanted) for r in range(count)}
+    shown = {r: (3 & ~int(hidden[r]) | int(teed[r])) if r in wanted else 0 for r in range(count)}
     kind = "function" if callable(entrypoint) else "program"
     packed = calling.pack({kind: entrypoint, "args": dict(args), "envs": envs})
     folder = f"{envs[0].get('TORCHELASTIC_RUN_ID', 'test_run_id')}_{secrets.token_hex(4)}"

@@ -40,6 +40,9 @@ class PackedLayout:
 
     def __post_init__(self) -> None:
         _check_numbers(self.model_of, self.models)
+        counts = [len(self.models[model]) for model in self.model_of]
+        if counts != [*map(len, self.device_ids)] or len(counts) != len(self.layout.nodes):
+            raise ValueError("the nodes and their devices do not match")
 
     @classmethod
     def of(cls, layout: Layout) -> "PackedLayout":

@@ -114,8 +114,7 @@ def _check_file(name: str, cwd: str) -> None:
     path = Path(cwd, name)
     if "\0" not in name and not os.path.exists(path):
         beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
-        hint = suggest(path.name, beside)
-        hint = hint if hint.startswith("Did") else f"Paths start from {cwd} (job.cwd)."
+        hint = suggest(path.name, beside, f"Paths start from {cwd} (job.cwd).")
         raise LaunchError(f"there is no file {name}. {hint}")
 
 

@@ -54,8 +54,9 @@ class Feed:
         """After `read` has found nothing before the log's end: where there is something again."""
         return 0
 
-    def finished_with(self, log: str) -> None:
-        """The console has shown all of it."""
+    def finished_with(self, log: str) -> bool:
+        """The console has shown it, and its attempt has ended. False if more may yet turn up."""
+        return False
 
     def close(self) -> None:
         pass
@@ -196,10 +197,11 @@ class AgentFeed(Feed):
         with self.lock:
             return spool.start(self.logs[log].spool) if log in self.logs else 0
 
-    def finished_with(self, log: str) -> None:
+    def finished_with(self, log: str) -> bool:
         with self.lock:
             if log in self.logs and self.logs[log].released is not None:
                 self._forget(log)
+        return True
 
     def close(self) -> None:
         with self.lock:

@@ -65,7 +65,7 @@ class TCPStore(Store):
             time.sleep(0.05)
 
     @contextlib.contextmanager
-    def _ask(self, query: int, *arguments: Any) -> Iterator[None]:
+    def _ask(self, query: Query, *arguments: Any) -> Iterator[None]:
         with self._lock:
             try:
                 self._sock.settimeout(max(self.timeout, _REPLY_TIMEOUT))

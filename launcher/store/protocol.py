@@ -10,19 +10,58 @@ MAX_KEY = 8 * 1024
 MAX_VALUE = 64 * 1024 * 1024
 MAX_KEYS = 128 * 1024
 MAX_QUERY = 256 * 1024 * 1024
-READY, NOT_READY = STOP_WAITING, WAIT_CANCELED = b"\0", b"\1"
+READY, NOT_READY = b"\0", b"\1"  # the answers to CHECK
+STOP_WAITING, WAIT_CANCELED = b"\0", b"\1"  # those to WAIT and CANCEL_WAIT
 INT64 = struct.Struct("=q")
 _UINT32, _UINT64 = struct.Struct("=I"), struct.Struct("=Q")
 
-Query = enum.IntEnum(
-    "Query",
-    "VALIDATE SET COMPARE_SET GET ADD CHECK WAIT GETNUMKEYS DELETE_KEY APPEND MULTI_GET MULTI_SET "
-    "CANCEL_WAIT PING QUEUE_PUSH QUEUE_POP QUEUE_LEN LIST_KEYS BARRIER",
-    start=0,
-)
-# What follows each query's first byte: u is 32 bits, i is 64, k a key, v a value,
-# K a counted list of keys and P a counted list of key-value pairs.
-_FIELDS = tuple("u,kv,kvv,k,ki,K,K,,k,kv,K,P,,u,kv,k,k,,ki".split(","))  # noqa: SIM905
+
+class Query(enum.IntEnum):
+    """A query's first byte."""
+
+    VALIDATE = 0
+    SET = 1
+    COMPARE_SET = 2
+    GET = 3
+    ADD = 4
+    CHECK = 5
+    WAIT = 6
+    GETNUMKEYS = 7
+    DELETE_KEY = 8
+    APPEND = 9
+    MULTI_GET = 10
+    MULTI_SET = 11
+    CANCEL_WAIT = 12
+    PING = 13
+    QUEUE_PUSH = 14
+    QUEUE_POP = 15
+    QUEUE_LEN = 16
+    LIST_KEYS = 17
+    BARRIER = 18
+
+
+# What follows that byte. Keys, values and lists of them each start with their length.
+_FIELDS = {
+    Query.VALIDATE: ("uint32",),
+    Query.SET: ("key", "value"),
+    Query.COMPARE_SET: ("key", "value", "value"),
+    Query.GET: ("key",),
+    Query.ADD: ("key", "int64"),
+    Query.CHECK: ("keys",),
+    Query.WAIT: ("keys",),
+    Query.GETNUMKEYS: (),
+    Query.DELETE_KEY: ("key",),
+    Query.APPEND: ("key", "value"),
+    Query.MULTI_GET: ("keys",),
+    Query.MULTI_SET: ("pairs",),
+    Query.CANCEL_WAIT: (),
+    Query.PING: ("uint32",),
+    Query.QUEUE_PUSH: ("key", "value"),
+    Query.QUEUE_POP: ("key",),
+    Query.QUEUE_LEN: ("key",),
+    Query.LIST_KEYS: (),
+    Query.BARRIER: ("key", "int64"),
+}
 
 
 class ProtocolError(Exception):
@@ -33,14 +72,21 @@ def sized(data: bytes) -> bytes:
     return _UINT64.pack(len(data)) + data
 
 
-def encode(query: int, *arguments: Any) -> bytes:
+def encode(query: Query, *arguments: Any) -> bytes:
     parts = [bytes([query])]
     for field, argument in zip(_FIELDS[query], arguments, strict=True):
-        if field in "KP":
-            flat = argument if field == "K" else [part for pair in argument for part in pair]
-            parts += [_UINT64.pack(len(argument)), *map(sized, flat)]
-        else:
-            parts.append({"u": _UINT32.pack, "i": INT64.pack}.get(field, sized)(argument))
+        match field:
+            case "uint32":
+                parts.append(_UINT32.pack(argument))
+            case "int64":
+                parts.append(INT64.pack(argument))
+            case "key" | "value":
+                parts.append(sized(argument))
+            case "keys":
+                parts += [_UINT64.pack(len(argument)), *map(sized, argument)]
+            case "pairs":
+                parts.append(_UINT64.pack(len(argument)))
+                parts += [sized(key) + sized(value) for key, value in argument]
     return b"".join(parts)
 
 
@@ -70,10 +116,10 @@ class Parser:
         try:
             while start < size:
                 query = data[start]
-                if query >= _QUERIES or (query and not self.validated):
+                if query >= _QUERIES or (query != _VALIDATE and not self.validated):
                     raise ProtocolError(f"query {query} is unknown, or came before VALIDATE")
                 arguments, start = _READERS[query](data, start + 1)
-                if query:
+                if query != _VALIDATE:
                     yield query, arguments
                 elif arguments[0] == MAGIC:
                     self.validated = True
@@ -138,14 +184,16 @@ def _list_of(read: Callable[..., tuple[Any, int]], *more: int) -> Callable[[byte
     return read_list
 
 
-_BY_FIELDS: dict[str, Callable[[bytes, int], _Read]] = {
-    "": lambda data, at: ((), at),
-    "u": lambda data, at: (_UINT32.unpack_from(data, at), at + 4),
-    "k": _key,
-    "kv": _key_value,
-    "kvv": _key_values,
-    "ki": _key_number,
-    "K": _list_of(_bytes, MAX_KEY),
-    "P": _list_of(_key_value),
+# A function for each shape, and no loop over fields, because the server spends its time here.
+_BY_FIELDS: dict[tuple[str, ...], Callable[[bytes, int], _Read]] = {
+    (): lambda data, at: ((), at),
+    ("uint32",): lambda data, at: (_UINT32.unpack_from(data, at), at + 4),
+    ("key",): _key,
+    ("key", "value"): _key_value,
+    ("key", "value", "value"): _key_values,
+    ("key", "int64"): _key_number,
+    ("keys",): _list_of(_bytes, MAX_KEY),
+    ("pairs",): _list_of(_key_value),
 }
-_READERS, _QUERIES = [_BY_FIELDS[fields] for fields in _FIELDS], len(_FIELDS)
+_READERS = [_BY_FIELDS[_FIELDS[query]] for query in Query]
+_QUERIES, _VALIDATE = len(Query), int(Query.VALIDATE)

@@ -136,7 +136,7 @@ class _Pool:
         self.listener.bind(f"{folder}/s")
         self.listener.listen(self.size)
         settings = settings | {"framework": framework, "folder": folder}
-        main = _MAIN.format(imports=f"import {framework}\n" * bool(framework), settings=settings)
+        main = _MAIN.format(imports=f"import {framework}\n" if framework else "", settings=settings)
         self.running = embedded.Running(job, {"main.py": main.encode()}, show=False)
         self.links: list[tuple[socket.socket, IO[bytes]]] = []
         self.usable = True

@@ -34,10 +34,10 @@ class CallLog:
         """Returns where in `memory` its state is. `seq` counts the group's collectives from 1,
         and is 0 for point-to-point."""
         number = next(self.numbers)
-        text = f"r{number}\t{name}\t{group}\t{seq}\t{size}\t{peer}\t{site[-400:]}\t{members}"
-        record = text.encode("utf-8", "replace")
-        if len(record) >= SLOT_SIZE:
-            record = record[: max(0, record.rfind(b",", 0, SLOT_SIZE - 1))]
+        fields = f"r{number}\t{name}\t{group}\t{seq}\t{size}\t{peer}\t{site[-400:]}\t"
+        record = (fields + members).encode("utf-8", "replace")
+        if len(record) >= SLOT_SIZE:  # members that are unknown mislead less than half of them
+            record = fields.encode("utf-8", "replace")[: SLOT_SIZE - 1]
         at = number % SLOTS * SLOT_SIZE
         self.memory[at : at + len(record) + 1] = record + b"\0"
         return at

@@ -175,9 +175,9 @@ def launch_surroundings(environ: Mapping[str, str], given: frozenset[str]) -> di
             "srun --ntasks-per-node=1, and launch topology.processes_per_node."
         )
     job, step = int(environ["SLURM_JOB_ID"]), int(environ["SLURM_STEP_ID"])
-    name = f"slurm-{job}.{step}" + f"-r{environ.get('SLURM_RESTART_COUNT')}" * (
-        "SLURM_RESTART_COUNT" in environ
-    )
+    name = f"slurm-{job}.{step}"
+    if "SLURM_RESTART_COUNT" in environ:
+        name += f"-r{environ['SLURM_RESTART_COUNT']}"
     host = first_host(environ["SLURM_STEP_NODELIST"])
     found |= {
         "topology.nodes": nodes,

@@ -12,6 +12,7 @@ import json
 import os
 import sys
 import time
+from typing import NamedTuple
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,11 +33,23 @@ _COLLECTIVES = (
 )  # fmt: skip
 _DIRECT = ("send", "recv", "isend", "irecv", "send_object_list", "recv_object_list")
 _SETUP = {"init_process_group": "init", "new_group": "new_group"}
+_FROM_VARIABLES = {"world_size": "WORLD_SIZE", "global_rank": "RANK", "local_rank": "LOCAL_RANK"}
 _MAKE_GROUPS = (*_SETUP, "split_group")
 _OTHERS = (
     "batch_isend_irecv", "destroy_process_group", "new_subgroups", "new_subgroups_by_enumeration",
     "split_group",
 )  # fmt: skip
+
+
+class _Position(NamedTuple):
+    """Where a call stands among its group's. These are the arguments of `Observer.begin`."""
+
+    name: str
+    group: str
+    members: str
+    seq: int
+    size: str
+    peer: int
 
 
 class Collectives:
@@ -89,8 +102,8 @@ class Collectives:
         """torch 2.14 leaves a group's sockets open if it is freed while Python exits."""
         return self.since > 0 and not self.alive
 
-    def describe(self, name: str, given: dict[str, Any]) -> tuple[Any, ...] | None:
-        """The arguments of `Observer.begin`, or None if this call waits for nobody."""
+    def describe(self, name: str, given: dict[str, Any]) -> _Position | None:
+        """None if this call waits for nobody."""
         size, peer = "", -1
         if name == "init_process_group":
             self.groups, self.since, self.world = {}, time.time_ns(), None
@@ -122,11 +135,11 @@ class Collectives:
                 peer = ranks[given[f"group_{side}"]]
             elif given.get(side) is not None:
                 peer = int(given[side])
-            return name, group, members, 0, size, peer
+            return _Position(name, group, members, 0, size, peer)
         if name in _SAME_SIZE and not (tensor := given[_SAME_SIZE[name]]).is_sparse:
             size = f"{tensor.numel()} x {_dtype_name(tensor.dtype)}"
         seq = self.counts[group, members] = self.counts.get((group, members), 0) + 1
-        return name, group, members, seq, size, peer
+        return _Position(name, group, members, seq, size, peer)
 
     def wrap(self, function: Callable[..., Any], name: str, parameters: list[str]) -> Any:
         torch, is_setup = self.torch, name in _SETUP
@@ -179,10 +192,8 @@ class Collectives:
         line: dict[str, Any] = {"format": 1, "time": time.time(), "host": os.uname().nodename}
         line |= dict.fromkeys(("pg_name", "backend", "group_size", "group_rank"))
         line |= {"func_name": name, "error": str(error), "error_type": type(error).__name__}
-        for key, variable in (("world_size",) * 2, ("global_rank", "rank"), ("local_rank",) * 2):
-            line[key] = (
-                int(os.environ[variable.upper()]) if variable.upper() in os.environ else None
-            )
+        for key, variable in _FROM_VARIABLES.items():
+            line[key] = int(os.environ[variable]) if variable in os.environ else None
         with self.observer.swallow(Exception):  # there may be no process group, yet or any more
             line |= {"world_size": c10d.get_world_size(), "global_rank": c10d.get_rank()}
             line |= {"pg_name": self.group(group)[0], "backend": str(c10d.get_backend(group))}
@@ -198,13 +209,13 @@ class Collectives:
 class _Call:
     """One wrapped call. No method of it raises."""
 
-    __slots__ = ("described", "group", "name", "outermost", "owner", "slot")
+    __slots__ = ("group", "name", "outermost", "owner", "position", "slot")
 
     def __init__(
         self, owner: Collectives, name: str, given: dict[str, Any], caller: Any, work: Any = None
     ) -> None:
         self.owner, self.name, self.group = owner, name, given.get("group")
-        self.described: tuple[Any, ...] | None = None
+        self.position: _Position | None = None
         self.slot: int | None = None
         thread = _thread.get_ident()
         self.outermost = thread not in owner.inside
@@ -213,12 +224,12 @@ class _Call:
             owner.inside.add(thread)
         try:
             if work is not None:
-                self.name, self.group, self.described = owner.works.get(work, (name, None, None))
+                self.name, self.group, self.position = owner.works.get(work, (name, None, None))
             elif self.outermost:
-                self.described = owner.describe(name, given)
-            if self.described:
+                self.position = owner.describe(name, given)
+            if self.position:
                 site = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-                self.slot = owner.observer.begin(*self.described, site)  # type: ignore[call-arg]
+                self.slot = owner.observer.begin(*self.position, site)
         except Exception as error:  # bad arguments, which torch is about to explain
             owner.observer.debug(f"{name} is not recorded, because of {error!r}")
 
@@ -238,14 +249,15 @@ class _Call:
             with self.owner.observer.swallow(Exception):
                 self.owner.meeting.after_init()
                 self.owner.say_if_unrecorded()
-        elif result is not None and self.described and isinstance(result, self.owner.c10d.Work):
-            self.owner.works[result] = self.name, self.group, self.described
+        elif result is not None and self.position and isinstance(result, self.owner.c10d.Work):
+            self.owner.works[result] = self.name, self.group, self.position
 
     def failed(self, error: BaseException) -> None:
         with self.owner.observer.swallow(Exception):
             self._leave(error)
-            if self.described and self.described[3] and isinstance(error, (TypeError, ValueError)):
-                self.owner.counts[self.described[1:3]] -= 1  # it never reached the other ranks
+            at = self.position
+            if at and at.seq and isinstance(error, (TypeError, ValueError)):
+                self.owner.counts[at.group, at.members] -= 1  # it never reached the other ranks
             logged = error.__dict__.get("_launch_logged")
             if self.outermost and isinstance(error, Exception) and not logged:
                 error.__dict__["_launch_logged"] = True
