@@ -19,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+from control import agents, coordinator
 from measure import (
     BIN,
     LAUNCH,
@@ -354,6 +355,8 @@ def main() -> None:
         leaks,
         store,
         scale,
+        coordinator,
+        agents,
         analyze,
     )
     known = {benchmark.__name__: benchmark for benchmark in everything}
