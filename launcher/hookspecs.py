@@ -208,9 +208,9 @@ class Backend(Provider):
     """Where agents run. A backend runs `job.agent_command` once on each node, or gives a `Route`
     to each.
 
-    For each job `launch` calls `stage`, then `render` and `schedule` for all of them together. By
-    default those two call `describe` and `submit`, which is all that a backend needs if it takes
-    one job at a time.
+    `launch` calls `stage_code` for each job, then `render_request` and `submit_request` for all of
+    them together. By default those two call `describe` and `submit`, which is all that a backend
+    needs if it takes one job at a time.
     """
 
     group = "backend"
@@ -221,16 +221,16 @@ class Backend(Provider):
     """The nodes see the run directory. If not, the backend is `remote`, its submissions have
     `routes`, and the client mirrors what the nodes write."""
 
-    def stage(self, job: Job) -> Job:
+    def stage_code(self, job: Job) -> Job:
         """Put the job's code where the nodes can run it. Returns the job as they should see it,
         with another `job.cwd` for instance. Its `run_dir` exists, and must stay the same."""
         return job
 
-    def render(self, jobs: Sequence[Job]) -> Request:
+    def render_request(self, jobs: Sequence[Job]) -> Request:
         """The exact request for these jobs. It must change nothing: `launch plan` calls it too."""
         return Request(tuple(jobs), "\n".join(filter(None, map(self.describe, jobs))) or None)
 
-    def schedule(self, request: Request) -> Iterable[Submission]:
+    def submit_request(self, request: Request) -> Iterable[Submission]:
         """Make that request, and give a submission for each of its jobs, in order."""
         earlier: list[Submission] = []
         for job in request.jobs:

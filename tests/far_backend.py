@@ -43,16 +43,16 @@ class Far(Submission):
 class FarBackend(Backend):
     name, remote, shared_disk = "far", True, False
 
-    def stage(self, job):
+    def stage_code(self, job):
         staged = os.path.abspath(f"staged/{job.run_id}")
         shutil.copytree(job.config.job.cwd, staged, ignore=shutil.ignore_patterns("[!t]*"))
         program = dataclasses.replace(job.config.job, cwd=staged)
         return dataclasses.replace(job, config=dataclasses.replace(job.config, job=program))
 
-    def render(self, jobs):
+    def render_request(self, jobs):
         return Request(tuple(jobs), f"{len(jobs)} far jobs")
 
-    def schedule(self, request):
+    def submit_request(self, request):
         with open("requests", "a") as file:
             print(request.text, file=file)
         for job in request.jobs:

@@ -81,8 +81,21 @@ def test_what_is_deleted_is_named_and_the_console_has_every_line(launch, removal
     run.until(notice)
     Path("go").touch()
     shown = numbers(run.wait(0).out)
+    (run.dir,) = launch.folder.glob("run0*")
+    assert f"logs are in {run.dir.name}\n" in run.err
     assert shown == list(range(1, len(shown) + 1)) and run.log().endswith("last\n")
-    assert "succeeded" in launch.cli("status", "run0").out
+    assert "succeeded" in launch.cli("status", run.dir).out
+
+
+def test_a_limit_on_the_size_of_files_is_named_and_the_job_goes_on(launch):
+    script = "yes | head -c 2000000; touch finished"
+    run = launch(
+        "logs.console=none", "--", "sh", "-c", script, before=["prlimit", "--fsize=1000000"]
+    )
+    assert (
+        os.path.exists("finished")
+        and "could not be written: File too large" in run.report["notes"][-1]
+    )
 
 
 def test_filtering_a_long_log_loses_no_node(node):

@@ -192,7 +192,14 @@ def test_every_failed_call_is_logged_even_behind_a_shell_script(launch):
     ],
 )
 def test_the_line_is_found_however_python_ends(launch, command, source, kind, line):
-    run = launch("--", sys.executable, *command, launch.write("t.py", source), code=None)
+    run = launch(
+        "timeouts.shutdown=2",
+        "--",
+        sys.executable,
+        *command,
+        launch.write("t.py", source),
+        code=None,
+    )
     assert (run.cause["kind"], run.cause["location"]["line"]) == (kind, line)
 
 

@@ -123,17 +123,18 @@ class Disk:
         real_path = os.readlink(self.run.path)
         if real_path == self.real_path:
             return
+        what = "moved"
         if real_path == f"{self.real_path} (deleted)":
-            self._make_again()
-            self.notice(f"the run directory {self.path} was deleted. The job goes on in a new one.")
-        else:
-            self.notice(f"the run directory {self.path} was moved. The job goes on in {real_path}.")
-            self.real_path = real_path
-            self.loop.call_soon_threadsafe(self.on_moved, real_path)
+            # Not in the same place, which the user may have cleared for another run.
+            what, real_path = "deleted", f"{self.real_path}-rest-{self.info.get('token', '')[:4]}"
+            self._make_again(real_path)
+        self.notice(f"the run directory {self.path} was {what}. The job goes on in {real_path}.")
+        self.real_path = real_path
+        self.loop.call_soon_threadsafe(self.on_moved, real_path)
 
-    def _make_again(self) -> None:
-        os.makedirs(RunDir(self.real_path).requests, exist_ok=True)
-        fd = os.open(self.real_path, os.O_RDONLY | os.O_DIRECTORY)
+    def _make_again(self, path: str) -> None:
+        os.makedirs(RunDir(path).requests, exist_ok=True)
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         os.dup2(fd, self.fd, inheritable=False)
         os.close(fd)
         write_json(self.run.path / "run.json", self.info, keep=True)

@@ -33,7 +33,8 @@ class OnThisMachine(Submission):
     feed: AgentFeed
 
     def messages(self) -> list[str]:
-        return []  # they are among the feed's events
+        said, self.feed.said = self.feed.said, []
+        return said
 
     def report(self) -> Report | None:
         return self.feed.report

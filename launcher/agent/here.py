@@ -86,9 +86,9 @@ def stand_guard(where: str) -> int:
     while True:
         guard.pause(0.2 if has_caller else 1)
         ended = guard.poll(soon=False).state == "ended"
-        while guard.feed.said and relay is None:
+        for message in guard.messages() if relay is None else ():
             with swallow(OSError):
-                print(f"launch: {guard.feed.said.pop(0)}", file=sys.stderr)
+                print(f"launch: {message}", file=sys.stderr)
         if ended:
             report = guard.report()
             return report.exit_code if report else 1

@@ -14,17 +14,25 @@ class LogFile:
     def __init__(self, path: Path, disk: Disk) -> None:
         self.path, self.disk, self.target = path, disk, disk.inside(path)
         self.spool = memory_file("launch-log")
-        self.size = 0
+        self.size = self.refused = 0
         self.is_queued = self.is_closed = False
         # The disk's thread has these.
-        self.saved = self.freed = self.on_disk = self.lost = 0
+        self.saved = self.freed = self.on_disk = self.given_up = 0
         self._save_soon()
 
     def write(self, data: bytes) -> None:
         view = memoryview(data)
-        while view:
-            view = view[os.write(self.spool, view) :]
-        self._grew(len(data))
+        try:
+            while view:
+                view = view[os.write(self.spool, view) :]
+        except OSError as error:  # `ulimit -f` holds for a spool too
+            self.refused += len(view)
+            self.disk.failed(error)
+        self._grew(len(data) - len(view))
+
+    @property
+    def lost(self) -> int:
+        return self.refused + self.given_up
 
     def take_from(self, pipe: int, most: int) -> int:
         """The bytes are in the pipe or in the spool at every moment, even if we are killed."""
@@ -100,7 +108,7 @@ class LogFile:
 
     def _give_up(self) -> None:
         count = self.size - self.saved
-        self.lost += count
+        self.given_up += count
         self._advance(count)
 
     def _advance(self, count: int) -> None:

@@ -4,6 +4,7 @@ The mirror stands in for the agents there: it writes what they would, and takes 
 everything else in the client works as it does with a shared disk. One process mirrors at a time.
 """
 
+import atexit
 import contextlib
 import json
 import os
@@ -111,6 +112,7 @@ class Mirrored(Submission):
             return False
         self.written = {_identity(event) for event in self.run.read_events()[0]}
         self.is_mirroring = True
+        atexit.register(self._let_go)
         return True
 
     def _is_current(self) -> bool:
@@ -286,7 +288,11 @@ class Mirrored(Submission):
             self.status = Status("ended", problem, "start_failed")
         else:
             self.status = Status("ended", scheduled.reason, scheduled.kind)
-        presence.leave(self.run, self.name)
+        self._let_go()
+
+    def _let_go(self) -> None:
+        with swallow(OSError):
+            presence.leave(self.run, self.name)
 
 
 def _identity(event: dict[str, Any]) -> str:

@@ -46,10 +46,10 @@ def start(
         for job in jobs:
             job = dataclasses.replace(job, terminal=() if backend.remote else terminal)
             waiting.append(create.create(job, backend.remote, files))
-            waiting[-1] = backend.stage(waiting[-1])
+            waiting[-1] = backend.stage_code(waiting[-1])
             if backend.remote:
                 create.store_for_nodes(waiting[-1])
-        for submission in backend.schedule(backend.render(list(waiting))):
+        for submission in backend.submit_request(backend.render_request(list(waiting))):
             job = waiting.pop(0)
             directory = RunDir(job.run_dir)
             if backend.remote:
@@ -80,8 +80,9 @@ class StartedRun(Run):
     def __init__(self, job: Job, submission: Submission) -> None:
         super().__init__(RunDir(job.run_dir), submission)
         self.job = job
-        is_here = isinstance(submission, OnThisMachine)
-        self.feed = submission.feed if is_here else Feed(self.directory)  # type: ignore[attr-defined]
+        self.feed = Feed(self.directory)
+        if isinstance(submission, OnThisMachine):
+            self.feed = submission.feed
         self.follower: Follower | None = None
         self.printer: threading.Thread | None = None
         self.status = Status("running")
@@ -137,7 +138,8 @@ class StartedRun(Run):
         status = submission.poll(soon=self.reported_at is not None)
         self.directory = self.feed.run  # which may have been moved
         for message in submission.messages():
-            self._say(message)
+            if not isinstance(submission, OnThisMachine):  # whose feed has them, in their place
+                self._say(message)
         if status != self.status and status.state == "pending" and not self.reported_at:
             self._say(f"{submission.label} is pending: {status.reason or 'no reason yet'}")
         self.status = status

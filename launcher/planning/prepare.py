@@ -78,7 +78,7 @@ def preview(job: Job, registry: Registry, to_run: bool = False) -> Plan:
     layout = Layout(job.run_id, 0, nodes if count > 1 else (node,), host, port)
     notes.append("The run's id, free ports and other nodes' names are filled in when it starts.")
     plan = build_plan(job, layout, registry, os.environ)
-    return dataclasses.replace(plan, request=backend.render([job]).text, notes=tuple(notes))
+    return dataclasses.replace(plan, request=backend.render_request([job]).text, notes=tuple(notes))
 
 
 def check_runnable(job: Job, registry: Registry) -> None:
