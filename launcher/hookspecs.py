@@ -216,10 +216,7 @@ class Backend(Provider):
     group = "backend"
     remote: bool = False
     """Agents run on other machines. Devices are not looked for here, and the job outlives this
-    terminal."""
-    shared_disk: bool = True
-    """The nodes see the run directory. If not, the backend is `remote`, its submissions have
-    `routes`, and the client mirrors what the nodes write."""
+    terminal. They see the run directory, unless the backend's submissions have `routes`."""
 
     def stage_code(self, job: Job) -> Job:
         """Put the job's code where the nodes can run it. Returns the job as they should see it,

@@ -41,7 +41,7 @@ class Far(Submission):
 
 
 class FarBackend(Backend):
-    name, remote, shared_disk = "far", True, False
+    name, remote = "far", True
 
     def stage_code(self, job):
         staged = os.path.abspath(f"staged/{job.run_id}")

@@ -157,6 +157,7 @@ def test_what_may_be_imported_where():
             {"hydra", "omegaconf", "rich", "torch", "jax"},
         ),
         ("import launcher.elastic, launcher.api, launcher.store", {"torch", "jax"}),
+        ("import launcher.cli.run", {"launcher.control", "launcher.net"}),
         ("import launcher.testing.plugin", {"hydra", "psutil", "launcher.config", "cloudpickle"}),
     ],
 )

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from launcher.client.mirror import Mirrored
 from launcher.diagnosis.verdict import circumstance
 from launcher.errors import LaunchError
 from launcher.model import records
@@ -22,8 +21,17 @@ _FOR_A_DUMP = 60
 
 
 class Run:
-    def __init__(self, directory: RunDir, submission: Submission | None) -> None:
+    def __init__(self, directory: RunDir, submission: Submission | None, is_new: bool) -> None:
         self.directory, self.submission = directory, submission
+        self.is_mirrored = False
+        if submission and not directory.final_report() and submission.routes():
+            from launcher.client.mirror import Mirrored  # it loads asyncio, which takes a while
+
+            self.submission = mirrored = Mirrored(submission, directory, is_new)
+            self.is_mirrored = True
+            # A new job's nodes have nothing to do until they have been reached.
+            if submission.detached or not is_new:
+                mirrored.catch_up()
 
     @classmethod
     def find(cls, name: str | None) -> "Run":
@@ -31,12 +39,8 @@ class Run:
         directory = RunDir.find(name)
         info, submission = directory.info(), None
         if "handle" in info and info["backend"] in installed().providers["backend"]:
-            backend = installed().backend(info["backend"])
-            submission = backend.attach(info["handle"])
-            if submission and not backend.shared_disk and not directory.final_report():
-                submission = Mirrored(submission, directory, is_new=False)
-                submission.catch_up()
-        return cls(directory, submission)
+            submission = installed().backend(info["backend"]).attach(info["handle"])
+        return cls(directory, submission, is_new=False)
 
     def events(self) -> list[dict[str, Any]]:
         return self.directory.read_events()[0]
@@ -47,7 +51,7 @@ class Run:
         # Before the report is read: the other order would race with the job's end.
         is_at_work = presence.is_anyone_at_work(directory)
         report = directory.final_report()
-        if not report and submission and (not is_at_work or isinstance(submission, Mirrored)):
+        if not report and submission and (not is_at_work or self.is_mirrored):
             status = submission.poll(soon=False)
             if status.state != "ended":
                 return status.state, f"{submission.label} {status.reason}".strip()

@@ -11,7 +11,6 @@ from launcher.agent.guard import OnThisMachine
 from launcher.client import create
 from launcher.client.console import Console
 from launcher.client.follow import Follower
-from launcher.client.mirror import Mirrored
 from launcher.client.run import Run
 from launcher.diagnosis.verdict import circumstance
 from launcher.errors import NO_MORE_PROCESSES, LaunchError
@@ -55,8 +54,6 @@ def start(
             if backend.remote:
                 info = directory.info() | {"handle": dict(submission.handle)}
                 write_json(directory.path / "run.json", info)
-            if not backend.shared_disk:
-                submission = Mirrored(submission, directory, is_new=True)
             yield StartedRun(job, submission)
     finally:
         for job in waiting:
@@ -78,7 +75,7 @@ class StartedRun(Run):
     submission: Submission
 
     def __init__(self, job: Job, submission: Submission) -> None:
-        super().__init__(RunDir(job.run_dir), submission)
+        super().__init__(RunDir(job.run_dir), submission, is_new=True)
         self.job = job
         self.feed = Feed(self.directory)
         if isinstance(submission, OnThisMachine):
@@ -90,8 +87,6 @@ class StartedRun(Run):
         self.stopped_by: int | None = None
         self.reported_at: float | None = None
         self.over = threading.Event()
-        if isinstance(submission, Mirrored) and submission.detached:
-            submission.catch_up()  # the nodes have no job until they have been reached
 
     # Its console, which has a thread of its own because it may block.
 

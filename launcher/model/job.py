@@ -122,7 +122,8 @@ class Submission:
         return None
 
     def routes(self) -> Sequence[Route]:
-        """One for each node, if the backend has no `shared_disk`."""
+        """One for each node, if the nodes do not see the run directory. The client then mirrors
+        what they write."""
         return ()
 
 
