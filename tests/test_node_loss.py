@@ -62,6 +62,14 @@ def test_a_node_that_has_left_can_return_to_its_directory(node):
     assert finish(first, again)["attempts"] == 3
 
 
+def test_a_cancel_that_ended_a_lone_node_does_not_follow_it_into_the_job(node, launch):
+    lone = node("1:2", "store.serve=false").until("waiting for the node that hosts")
+    launch.cli("cancel", lone.dir)
+    first = node("1:2", "timeouts.settle=0").until("size 1")
+    again = node("1:2", run_dir=lone.wait(143).dir.name).until("size 2")
+    assert not list(again.dir.glob("requests/*")) and finish(first, again)["state"] == "succeeded"
+
+
 def test_term_to_every_node_cancels_the_job(node):
     runs = [run.until("size") for run in in_order(node, 3, 3, RESTARTS)]
     for run in runs:

@@ -51,6 +51,7 @@ def create(job: Job, remote: bool, files: Mapping[str, bytes]) -> Job:
         if run.left_early.exists():
             (run.path / "report.json").unlink(missing_ok=True)
             run.left_early.unlink(missing_ok=True)
+            run.take_requests()  # they were for the node that has left
         state = code.state(config.job, with_changes=remote)
         info = {
             "id": config.run.id or fresh,

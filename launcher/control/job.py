@@ -121,7 +121,9 @@ class JobState:
         if self.attempt:
             member.role = Role.SPARE
         own = self.members.own
-        ledger = self.ledger if self.ledger.version != hello.version else None
+        # After a takeover every voter comes at once, and all get the ledger with the next proposal.
+        is_returning = isinstance(self.phase, TakingOver) and member.id in self.majority.voters
+        ledger = None if is_returning or self.ledger.version == hello.version else self.ledger
         is_spare = len(self.members) > self.rules.max_nodes
         self.effects.send(connection, m.Welcome(own.id, own.host, ledger, is_spare))
         self.majority.joined(member)

@@ -301,11 +301,9 @@ class NodeState:
         return Address(asker.local, address.port) if is_loopback(address.host) else address
 
     def _answered(self, connection: Connection, probe: Probe, answer: m.Message) -> None:
-        if isinstance(answer, m.Standing | m.Referral) and probe.expected not in (
-            None,
-            answer.node,
-        ):
-            self._found_dead(str(probe.expected))
+        if isinstance(answer, m.Standing | m.Referral):
+            if probe.expected and probe.expected != answer.node:  # another has its address now
+                self._found_dead(probe.expected)
         if isinstance(answer, m.Standing) and self._should_join(answer):
             if self.job:
                 self._resign(None, self.connections[connection].remote)

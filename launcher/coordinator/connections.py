@@ -32,7 +32,10 @@ class Connections:
         self.tasks.create_task(self._accept(sock, opening))
 
     async def _accept(self, sock: socket.socket, opening: bytes) -> None:
-        channel = await Channel.over(sock, opening)
+        try:
+            channel = await Channel.over(sock, opening)
+        except OSError:  # it has been reset already
+            return sock.close()
         try:
             await asyncio.wait_for(
                 handshake.examine(channel, self.endpoint.secret), _TO_PROVE_ITSELF
@@ -61,10 +64,12 @@ class Connections:
             except OSError:
                 nobody_there = False
             else:
-                del self.dialling[number]
+                # Before Python 3.12, a cancellation can be lost inside `wait_for`.
+                if self.dialling.pop(number, None) is None:
+                    return channel.abort()
                 return await self.serve(number, channel)
-        del self.dialling[number]
-        self.step(Closed(number, nobody_there))
+        if self.dialling.pop(number, None):
+            self.step(Closed(number, nobody_there))
 
     async def serve(self, number: Connection, channel: Channel) -> None:
         self.open[number] = channel

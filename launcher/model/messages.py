@@ -78,7 +78,7 @@ class Welcome:
     node: str
     host: str
     ledger: Ledger | None = None
-    """Unless the newcomer has this version already."""
+    """Unless the node has this version already, or is about to be sent a newer one."""
     spare: bool = False
 
 
