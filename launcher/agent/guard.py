@@ -144,11 +144,11 @@ class Guard(OnThisMachine):
                 data += chunk
         if is_terminal:
             if copy := self.feed.logs.get(str(terminal_copy(Path(name)))):
-                _append(copy.spool, data)
+                spool.append(copy.spool, data)
             lines = transcript.Transcript()
             lines.feed(data)
             data = transcript.plain(lines.finish())
-        _append(log.spool, data)
+        spool.append(log.spool, data)
 
     def _account_for(self, code: int) -> None:
         run, host = self.feed.run, socket.gethostname()
@@ -167,11 +167,6 @@ class Guard(OnThisMachine):
         self.feed.conclude(report)
         with swallow(OSError):
             presence.leave(run, self.node, report, self.job.config.topology.max_nodes == 1)
-
-
-def _append(file: int, data: bytes) -> None:
-    with open(file, "ab", closefd=False) as writer:
-        writer.write(data)
 
 
 def _save(source: int, path: Path) -> None:

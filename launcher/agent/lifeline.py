@@ -9,6 +9,7 @@ from typing import Any
 
 from launcher.model import records
 from launcher.model.report import Report
+from launcher.runs import spool
 from launcher.worker.debug import swallow
 from launcher.worker.kernel import memory_file
 
@@ -50,17 +51,16 @@ class Lifeline:
         with swallow(OSError):
             socket.send_fds(self.news, [json.dumps(news).encode()], fds)
 
-    def share_log(self, name: str, spool: int, source: int | None) -> None:
-        """`name` is its path in the run directory. `source` is the rank's pipe or terminal."""
-        self._send({"kind": "log", "name": name}, [spool] if source is None else [spool, source])
+    def share_log(self, name: str, log: int, source: int | None) -> None:
+        """`name` is its path in the run directory, `log` its spool, and `source` what fills it."""
+        self._send({"kind": "log", "name": name}, [log] if source is None else [log, source])
 
     def release_logs(self) -> None:
         """The logs that have been shared are complete."""
         self._send({"kind": "release"})
 
     def show(self, event: dict[str, Any]) -> None:
-        with open(self.events, "ab", closefd=False) as file:
-            file.write(json.dumps(event).encode() + b"\n")
+        spool.append(self.events, json.dumps(event).encode() + b"\n")
 
     def say(self, message: str) -> None:
         """On this node's console alone."""

@@ -24,7 +24,7 @@ class Run:
     def __init__(self, directory: RunDir, submission: Submission | None, is_new: bool) -> None:
         self.directory, self.submission = directory, submission
         self.is_mirrored = False
-        if submission and not directory.final_report() and submission.routes():
+        if submission and submission.routes() and not directory.final_report():
             from launcher.client.mirror import Mirrored  # it loads asyncio, which takes a while
 
             self.submission = mirrored = Mirrored(submission, directory, is_new)

@@ -371,7 +371,7 @@ class JobState:
         own, nodes = self.members.own, self.members.nodes(chosen)
         store_host = self.store_host or self.members.addresses([own])[0]
         number = self.ledger.attempts - 1
-        layout = Layout(self.journal.run_id, number, nodes, store_host, own.hello.port, own.id)
+        layout = Layout(self.journal.run_id, number, nodes, store_host, own.hello.port)
         if self.started_at is None:
             self.started_at = self.clock
         for member in self.members:

@@ -51,8 +51,6 @@ class Layout:
     nodes: tuple[Node, ...]
     store_host: str
     store_port: int
-    host_id: str = ""
-    """The node that hosts the store and the coordinator."""
 
     def ranks_by_node(self) -> Iterator[tuple[Node, range]]:
         first = 0

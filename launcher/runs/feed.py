@@ -79,8 +79,7 @@ class SharedLog:
     spool: int
     source: int | None
     """The rank's pipe or terminal, until the log is complete."""
-    released: int | None = None
-    """The number of the release that completed it."""
+    is_complete: bool = False
 
 
 class AgentFeed(Feed):
@@ -101,7 +100,6 @@ class AgentFeed(Feed):
         self.lock = threading.RLock()
         self.event_file: int | None = None
         self.logs: dict[str, SharedLog] = {}
-        self.releases = 0
         self.offset = 0
         self.said: list[str] = []
         self.report: Report | None = None
@@ -129,9 +127,8 @@ class AgentFeed(Feed):
         """Give the report in place of an agent that has died."""
         self.report = report
         if self.event_file is not None:
-            with open(self.event_file, "ab", closefd=False) as file:
-                line = json.dumps({"event": "ended", "report": records.dump(report)})
-                file.write(f"\n{line}\n".encode())
+            line = json.dumps({"event": "ended", "report": records.dump(report)})
+            spool.append(self.event_file, f"\n{line}\n".encode())
 
     def _take(self, data: bytes, fds: list[int]) -> None:
         for fd in fds:
@@ -151,14 +148,13 @@ class AgentFeed(Feed):
 
     def _release(self) -> None:
         """A console that is a whole attempt behind has to make do with the files."""
-        self.releases += 1
         for name, log in list(self.logs.items()):
-            if log.released is not None:
+            if log.is_complete:
                 self._forget(name)
                 continue
             if log.source is not None:
                 os.close(log.source)
-            log.source, log.released = None, self.releases
+            log.source, log.is_complete = None, True
 
     def _forget(self, name: str) -> None:
         log = self.logs.pop(name)
@@ -199,7 +195,7 @@ class AgentFeed(Feed):
 
     def finished_with(self, log: str) -> bool:
         with self.lock:
-            if log in self.logs and self.logs[log].released is not None:
+            if log in self.logs and self.logs[log].is_complete:
                 self._forget(log)
         return True
 

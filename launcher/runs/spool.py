@@ -15,6 +15,11 @@ def size(spool: int) -> int:
     return os.fstat(spool).st_size
 
 
+def append(spool: int, data: bytes) -> None:
+    with open(spool, "ab", closefd=False) as file:
+        file.write(data)
+
+
 def start(spool: int) -> int:
     """The offset of the first byte that it still has."""
     # On a descriptor of its own, because seeking would move the position at which the agent writes.
