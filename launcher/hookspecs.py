@@ -17,7 +17,7 @@ import pluggy
 from launcher.command import ask_ranks_python
 from launcher.errors import LaunchError
 from launcher.model import schema
-from launcher.model.evidence import Frame, Operation, RankEvidence
+from launcher.model.evidence import Abort, Dump, Frame, Operation, RankEvidence
 from launcher.model.job import Interruption, Job, Placement, Request, Route, Status, Submission
 from launcher.model.plan import Device, Inventory, Node, Slot
 from launcher.model.schema import Config, option
@@ -28,10 +28,11 @@ if TYPE_CHECKING:
     from launcher.worker.observer import Observer as Observer
 
 __all__ = [
-    "Accelerator", "Backend", "Config", "Device", "Duration", "Finding", "Frame", "Framework",
-    "Interruption", "Inventory", "Job", "LaunchError", "Limit", "Node", "Operation", "Placement",
-    "Positive", "Preload", "Provider", "RankEvidence", "Request", "Route", "SignalName", "Slot",
-    "Status", "StoreType", "Submission", "Words", "hookimpl", "join_endpoint", "option",
+    "Abort", "Accelerator", "Backend", "Config", "Device", "Dump", "Duration", "Finding", "Frame",
+    "Framework", "Interruption", "Inventory", "Job", "LaunchError", "Limit", "Node", "Operation",
+    "Placement", "Positive", "Preload", "Provider", "RankEvidence", "Request", "Route",
+    "SignalName", "Slot", "Status", "StoreType", "Submission", "Words", "hookimpl",
+    "join_endpoint", "option",
 ]  # fmt: skip
 
 hookimpl = pluggy.HookimplMarker("launch")
@@ -131,6 +132,10 @@ class Provider:
 
     def read_dump(self, path: Path) -> RankEvidence | None:
         """What a dump file says, or None if it is not yours. ValueError if it is unreadable."""
+        return None
+
+    def read_abort(self, stderr: str) -> Abort | None:
+        """Why a rank was aborted, if the end of its stderr shows that a watchdog did it."""
         return None
 
     def examine(self, config: Config) -> Iterable[Finding]:

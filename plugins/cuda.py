@@ -123,8 +123,10 @@ class Cuda(Accelerator):
         if handling := self.settings(config).nccl_errors:
             env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = str(_ERROR_HANDLING[handling])
         pipe = f"{slot.dump_dir}/nccl_" if recorder.pipe else None
+        # A watchdog that does not dump on a timeout looks at its pipe only every eight minutes.
+        dumping = recorder.enabled and (recorder.dump_on_timeout or recorder.pipe)
         watchdog = {
-            "TORCH_NCCL_DUMP_ON_TIMEOUT": int(recorder.enabled and recorder.dump_on_timeout),
+            "TORCH_NCCL_DUMP_ON_TIMEOUT": int(dumping),
             "TORCH_NCCL_DEBUG_INFO_PIPE_FILE": pipe,
             "TORCH_NCCL_ENABLE_TIMING": 1 if recorder.timing else None,
             "TORCH_NCCL_ENABLE_MONITORING": 1 if recorder.heartbeat or pipe else None,

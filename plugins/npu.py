@@ -26,17 +26,26 @@ from launcher.hookspecs import (
 DEV = Path("/dev")
 VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 _HCCL_PORTS = 32  # HCCL takes a run of ports that starts at HCCL_IF_BASE_PORT
+_ERROR_HANDLING = ("TORCH_HCCL_ASYNC_ERROR_HANDLING", "HCCL_ASYNC_ERROR_HANDLING")
+_TIME_TO_DUMP = 60  # a watchdog that dumps sleeps for its heartbeat timeout before it aborts
 
 
 @dataclass(frozen=True)
 class Options:
     connect_timeout: Limit = option(None, "NPU: `HCCL_CONNECT_TIMEOUT`, from 120 s to 2 h.")
-    exec_timeout: Limit = option(None, "NPU: `HCCL_EXEC_TIMEOUT`; by default `timeouts.barrier`.")
+    exec_timeout: Limit = option(
+        None, "NPU: `HCCL_EXEC_TIMEOUT`; by default 90% of `timeouts.barrier`."
+    )
     event_timeout: Limit = option(None, "NPU: `HCCL_EVENT_TIMEOUT`; must exceed `exec_timeout`.")
 
 
 def _seconds(value: float | None) -> int | None:
     return None if value is None else math.ceil(value)
+
+
+def _exec_timeout(settings: Options, barrier: float | None) -> float | None:
+    """HCCL has to give up before torch's watchdog does, or it writes no log of its own."""
+    return settings.exec_timeout or (barrier and max(1, math.floor(0.9 * barrier)))
 
 
 def _logical_ids() -> list[str]:
@@ -60,8 +69,8 @@ class Npu(Accelerator):
     summary = "Ascend NPUs, with HCCL's timeouts, ports and flight recorder."
     unit = "NPU"
     options = Options
-    timeout_errors = r"Watchdog caught collective operation timeout|EI0002|EI0006|ERR02002"
-    peer_errors = r"HCCL communicator was aborted|HCCL_E_REMOTE"
+    timeout_errors = r"Watchdog caught collective operation timeout|EI0002|EI0006|ERR02011"
+    peer_errors = r"(?i)suspect remote error"
 
     def discover(self, config: Config, environ: Mapping[str, str]) -> Inventory:
         if not (present := _logical_ids()):
@@ -84,7 +93,7 @@ class Npu(Accelerator):
 
     def check(self, config: Config) -> None:
         settings = self.settings(config)
-        running = settings.exec_timeout or config.timeouts.barrier
+        running = _exec_timeout(settings, config.timeouts.barrier)
         if settings.event_timeout and running and settings.event_timeout <= running:
             raise LaunchError("accelerator.event_timeout must exceed exec_timeout. Raise it.")
         if settings.connect_timeout and not 120 <= settings.connect_timeout <= 7200:
@@ -99,20 +108,22 @@ class Npu(Accelerator):
         config, recorder = slot.config, slot.config.flight_recorder
         settings, dumping = self.settings(config), recorder.enabled and recorder.dump_on_timeout
         watched = recorder.enabled and (dumping or recorder.pipe or recorder.heartbeat)
+        heartbeat = recorder.heartbeat or (_TIME_TO_DUMP if dumping else None)
         variables = {
             "HCCL_IF_BASE_PORT": slot.node.ports[self.name][0],
             "HCCL_CONNECT_TIMEOUT": _seconds(settings.connect_timeout),
-            "HCCL_EXEC_TIMEOUT": _seconds(settings.exec_timeout or config.timeouts.barrier),
+            "HCCL_EXEC_TIMEOUT": _seconds(_exec_timeout(settings, config.timeouts.barrier)),
             "HCCL_EVENT_TIMEOUT": _seconds(settings.event_timeout),
-            "TORCH_HCCL_ASYNC_ERROR_HANDLING": 1,
             "TORCH_HCCL_TRACE_BUFFER_SIZE": recorder.size if recorder.enabled else 0,
             "TORCH_HCCL_DUMP_ON_TIMEOUT": int(dumping),
             "TORCH_HCCL_DEBUG_INFO_TEMP_FILE": f"{slot.dump_dir}/rank_",
             "TORCH_HCCL_DEBUG_INFO_PIPE_FILE": f"{slot.dump_dir}/hccl_" if recorder.pipe else None,
             "TORCH_HCCL_ENABLE_MONITORING": int(bool(watched)),  # its thread writes the dumps
-            "TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC": _seconds(recorder.heartbeat),
+            "TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC": _seconds(heartbeat),
             "TORCH_HCCL_ENABLE_TIMING": 1 if recorder.timing else None,
         }
+        if not any(name in slot.inherited for name in _ERROR_HANDLING):
+            variables |= dict.fromkeys(_ERROR_HANDLING, 1)  # releases differ in which they read
         env = slot.defaults(variables)
         if config.accelerator.visibility == "own":
             env[VISIBLE] = ",".join(sorted((device.id for device in slot.devices), key=int))

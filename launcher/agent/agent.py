@@ -28,7 +28,7 @@ from launcher.control.rules import Rules
 from launcher.coordinator import driver
 from launcher.coordinator.tasks import TaskGroup, background_tasks
 from launcher.diagnosis import render
-from launcher.diagnosis.verdict import circumstance
+from launcher.diagnosis.quiet import circumstance
 from launcher.errors import NO_MORE_PROCESSES, LaunchError
 from launcher.model import messages as m
 from launcher.model import records
@@ -40,8 +40,6 @@ from launcher.registry import installed
 from launcher.runs import presence
 from launcher.runs.directory import RunDir
 from launcher.runs.redact import Redactor
-
-_PATIENCE_WITH_RANKS = 1.5
 
 
 def serve(orders: int, news: int) -> int:
@@ -227,9 +225,7 @@ class Agent:
     async def _collect(self, order: m.Collect) -> None:
         found = []
         if self.attempt:
-            found = await self.attempt.evidence(
-                True, _PATIENCE_WITH_RANKS, self.driver.clock_offset
-            )
+            found = await self.attempt.evidence(order, self.driver.clock_offset)
         self.tell(
             m.Evidence(order.attempt, order.question, PackedEvidence.of(found, order.in_full))
         )
@@ -240,8 +236,10 @@ class Agent:
             name = order.request.signal if order.request else "TERM"
             if order.grace < self.config.timeouts.shutdown:
                 attempt.stopper.allow_only(order.grace)
+            if order.request:
+                await attempt.note_where_ranks_are()
             await attempt.stop(signal.Signals[f"SIG{name}"])
-            found = await attempt.evidence(False, 0, self.driver.clock_offset)
+            found = await attempt.endings(self.driver.clock_offset)
             notes = await attempt.close()
             self.attempt = None
             if url := attempt.plan.ranks[0].env.get("LAUNCH_STORE"):

@@ -5,13 +5,17 @@ import linecache
 import os
 import re
 import signal
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.diagnosis import dumps, pytext
 from launcher.hookspecs import Provider
-from launcher.model.evidence import Error, Frame, RankEvidence
+from launcher.model.evidence import Abort, Error, Frame, RankEvidence, Thread
 from launcher.model.report import signal_name
+
+_ABORTED = (-signal.SIGABRT, 128 + signal.SIGABRT)
+_CLOCK_SLACK = 3
 
 
 class Annotator:
@@ -34,42 +38,67 @@ class Annotator:
 
     def frames(self, frames: Sequence[Frame]) -> tuple[Frame, ...]:
         def source(frame: Frame) -> str:
+            if frame.library:
+                return ""
             return linecache.getline(os.path.join(self.cwd, frame.file), frame.line).strip()[:200]
 
         return tuple(dataclasses.replace(frame, source=source(frame)) for frame in frames)
 
-    def error(self, error: Error, offset: float) -> Error:
+    def error(self, error: Error, rank: int, offset: float) -> Error:
         blame, _ = self.blame("\n".join([f"{error.type}: {error.message}", *error.causes]))
+        if (raisers := pytext.relayed_from(error)) and rank not in raisers:
+            blame = "peer"
         error = pytext.with_origin(error)
         frames = self.frames(error.frames)
         return dataclasses.replace(error, blame=blame, frames=frames, time=error.time + offset)
+
+    def thread(self, thread: Thread, rank: int, offset: float) -> Thread:
+        error = thread.error and self.error(thread.error, rank, offset)
+        return dataclasses.replace(thread, stack=self.frames(thread.stack), error=error)
+
+    def abort(self, code: int | None, stderr: str) -> Abort | None:
+        readings = (provider.read_abort(stderr) for provider in self.providers)
+        return next(filter(None, readings), None) if code in _ABORTED else None
+
+    def last_words(self, rank: RankEvidence, abort: Abort | None, offset: float) -> Error | None:
+        """A watchdog or a coordination service ends a rank from C++, and only stderr says why."""
+        code = rank.exit_code
+        if not code or not (code in _ABORTED or (code > 0 and not rank.exit_stack)):
+            return None
+        blame, line = (abort.blame, abort.message) if abort else self.blame(rank.stderr)
+        if blame == "own":
+            return None
+        name = signal_name(-code) if code < 0 else f"exit code {code}"
+        when = (rank.ended_at or 0) + offset
+        return Error(name, line.strip(), self.frames(rank.stack), time=when, blame=blame)
+
+    def dumped(self, rank: RankEvidence) -> RankEvidence | None:
+        """What a dead rank's dumps say, leaving out any from before it last made progress."""
+        own = re.compile(rf"(?<!\d){rank.rank}(\D*)$")
+        files = [path for path in self.dump_dir.glob("*") if own.search(path.name)]
+        not_before = time.time() - rank.quiet - _CLOCK_SLACK
+        return dumps.read(files, self.providers, not_before)[0].get(rank.rank)
 
     def __call__(self, rank: RankEvidence, offset: float) -> RankEvidence:
         """`offset` turns this node's clock into the coordinator's."""
         if rank.error and rank.error.traceback.endswith(f"runpy._Error: {rank.error.message}\n"):
             no_such_module = rank.error.message
             rank = dataclasses.replace(rank, start_error=no_such_module, error=None, exit_stack=())
-        error, code = rank.error and self.error(rank.error, offset), rank.exit_code
+        number, abort = rank.rank, self.abort(rank.exit_code, rank.stderr)
+        error = self.error(rank.error, number, offset) if rank.error else None
+        error = error or self.last_words(rank, abort, offset)
         stack, operations = rank.stack, rank.operations
-        # A watchdog or a coordination service ends a rank from C++, and only stderr says why.
-        aborted = code in (-signal.SIGABRT, 128 + signal.SIGABRT)
-        if error is None and (aborted or (code == 1 and not rank.exit_stack)):
-            blame, line = self.blame(rank.stderr)
-            if blame != "own" and code:
-                name = signal_name(-code) if code < 0 else f"exit code {code}"
-                when = (rank.ended_at or 0) + offset
-                error = Error(name, line.strip(), self.frames(stack), time=when, blame=blame)
-        if code and not operations:
-            own = re.compile(rf"(?<!\d){rank.rank}(\D*)$")
-            files = [path for path in self.dump_dir.glob("*") if own.search(path.name)]
-            if dumped := dumps.read(files, self.providers)[0].get(rank.rank):
-                stack, operations = stack or dumped.stack, dumped.operations
+        if rank.exit_code and not operations and (dumped := self.dumped(rank)):
+            stack, operations = stack or dumped.stack, dumped.operations
         return dataclasses.replace(
             rank,
             host=self.host,
             error=error,
-            handling=tuple(self.error(each, offset) for each in rank.handling),
-            last_failure=rank.last_failure and self.error(rank.last_failure, offset),
+            handling=tuple(self.error(each, number, offset) for each in rank.handling),
+            last_failure=rank.last_failure and self.error(rank.last_failure, number, offset),
+            abort=abort,
+            threads=tuple(self.thread(each, number, offset) for each in rank.threads),
+            spawned=tuple(self(each, offset) for each in rank.spawned),
             stack=self.frames(stack),
             exit_stack=self.frames(rank.exit_stack),
             operations=operations,

@@ -15,10 +15,12 @@ from launcher.agent import tree
 from launcher.agent.annotate import Annotator
 from launcher.agent.children import Children
 from launcher.agent.disk import Disk
+from launcher.agent.findings import Findings
 from launcher.agent.lifeline import Lifeline
 from launcher.agent.links import Link, LinkListener
 from launcher.agent.pump import Pump
 from launcher.agent.rank import Rank
+from launcher.agent.spy import Spy
 from launcher.agent.stopping import Stopper
 from launcher.agent.terminal import TerminalPump
 from launcher.agent.unobserved import Unobserved
@@ -31,8 +33,12 @@ from launcher.model.plan import Plan, RankPlan
 from launcher.planning import cautions, warm
 from launcher.runs import routing
 from launcher.runs.directory import STREAMS, RunDir
+from launcher.worker.link import ASK_DUMP, ASK_DUMP_FOR_THE_USER
 
 _PRIVATE = ("LAUNCH_SECRET", "LAUNCH_OBSERVED")
+_PATIENCE_WITH_RANKS = 1.5
+_PATIENCE_BEFORE_A_SIGNAL = 0.3
+_MOST_NATIVE_STACKS = 4  # each takes py-spy about a second
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +59,9 @@ class Attempt:
         self.children, self.template, self.listener = agent.children, agent.template, agent.listener
         self.lifeline, self.disk, self.tell = agent.lifeline, agent.disk, agent.tell
         self.number = plan.attempt
-        self.ranks = [Rank(each, self._pumps(each)) for each in plan.ranks]
+        self.ranks = [Rank(each, plan.world_size, self._pumps(each)) for each in plan.ranks]
         self.by_folder = {str(rank.folder): rank for rank in self.ranks}
+        self.findings = Findings(self.disk, self.number)
         self.oom_kills = tree.oom_kills()
         grace = self.config.timeouts.shutdown
         self.stopper = Stopper(self.ranks, self.children, self._processes, grace, self.tell)
@@ -148,16 +155,22 @@ class Attempt:
 
     def _hello(self, link: Link, folder: str) -> None:
         if rank := self.by_folder.get(str(Path(folder))):
-            rank.attach(link)
-            link.on_message = lambda message: self._heard(rank, message)
+            rank.speakers.add(link)
+            link.on_message = lambda message: self._heard(rank, link, message)
         else:
             link.close()
 
-    def _heard(self, rank: Rank, message: dict[str, Any]) -> None:
+    def _heard(self, rank: Rank, link: Link, message: dict[str, Any]) -> None:
+        rank.speakers.hear(link, message)
+        for name, text in message.pop("dumps", {}).items():
+            if link is rank.link:
+                self.findings.keep_dump(name, text)
         if message["type"] == "debugger":
             rank.debugging = message["state"] in ("waiting", "active")
             self.tell(m.Debugger(self.number, rank.plan.rank, message["state"]))
-        elif message["type"] == "snapshot" and not message.get("asked") and rank.has_raised:
+        elif (message["type"] == "snapshot" and not message.get("asked") and rank.has_raised) or (
+            message["type"] == "mismatched" and link is rank.link
+        ):
             self.tell(m.RankFailed(self.number))
         elif message["type"] == "notice":
             self._caution(message["message"])
@@ -171,6 +184,8 @@ class Attempt:
         rank.ended(code)
         if code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not self.stopping:
             rank.out_of_memory = tree.oom_kills() > self.oom_kills
+        if code and (abort := self.annotate.abort(code, rank.pumps[1].last_words())):
+            self.findings.log_abort(rank.plan, self.plan.world_size, abort)
         self.stopper.changed.set()
         if code or rank.has_raised:
             self.tell(m.RankFailed(self.number))
@@ -192,21 +207,43 @@ class Attempt:
         # Ranks that wait for the template's imports count as silent, as they would if cold.
         running = [rank for rank in self.ranks if rank.exit_code is None]
         silent = self.silent + seconds if printed == self.printed and not paused else 0
-        self.silent, self.printed = min([silent, *(rank.quiet for rank in running)]), printed
+        self.silent, self.printed = min([silent, *(rank.still for rank in running)]), printed
         if running and self.silent and self.config.timeouts.silence:
             if all(any(map(tree.is_stopped, rank.targets())) for rank in running):
                 self.silent = 0  # suspended, not frozen
         waited = max((rank.waited for rank in running), default=0)
-        return m.Reading(self.number, paused, waited, self.silent if limits.silence else 0)
+        silent = self.silent if limits.silence else 0
+        is_idle = limits.stall is not None and self.silent >= limits.stall
+        finished = sum(rank.has_finished for rank in self.ranks)
+        return m.Reading(self.number, paused, waited, silent, is_idle, finished)
 
     def _has_started(self) -> bool:
         return self.starting is not None and self.starting.done()
 
-    async def evidence(self, dump: bool, patience: float, offset: float) -> list[RankEvidence]:
-        importing = () if self._has_started() or not patience else await self.template.stack()
-        found = await asyncio.gather(*(rank.evidence(dump, patience) for rank in self.ranks))
-        found = [each if each.pid else dataclasses.replace(each, stack=importing) for each in found]
-        return [self.annotate(each, offset) for each in found]
+    async def evidence(self, order: m.Collect, offset: float) -> list[RankEvidence]:
+        importing = () if self._has_started() else await self.template.stack()
+        dump = ASK_DUMP_FOR_THE_USER if order.on_request else ASK_DUMP
+        wanted = [rank for rank in self.ranks if rank.plan.rank in order.inspect]
+        spy = Spy(self.children)
+
+        async def about(rank: Rank) -> RankEvidence:
+            found = await rank.evidence(dump, _PATIENCE_WITH_RANKS)
+            if rank in wanted and (targets := rank.targets()):
+                native = wanted.index(rank) < _MOST_NATIVE_STACKS
+                found = await spy.inspect(found, targets[-1], native)
+            return found if found.pid else dataclasses.replace(found, stack=importing)
+
+        return [
+            self.annotate(each, offset) for each in await asyncio.gather(*map(about, self.ranks))
+        ]
+
+    async def note_where_ranks_are(self) -> None:
+        await asyncio.gather(
+            *(rank.note_where_it_is(_PATIENCE_BEFORE_A_SIGNAL) for rank in self.ranks)
+        )
+
+    async def endings(self, offset: float) -> list[RankEvidence]:
+        return [self.annotate(await rank.evidence(None, 0), offset) for rank in self.ranks]
 
     # Signals.
 

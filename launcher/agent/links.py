@@ -14,9 +14,10 @@ from typing import Any
 import psutil
 
 from launcher.agent import tree
+from launcher.agent.progress import Progress
 from launcher.worker import calls
 from launcher.worker.debug import swallow
-from launcher.worker.link import ASK_DUMP, ASK_PULSE, ASK_SNAPSHOT, STACK_SIGNAL
+from launcher.worker.link import ASK_PULSE, ASK_SNAPSHOT, STACK_SIGNAL
 
 
 class Link:
@@ -30,8 +31,10 @@ class Link:
         self.fds: list[int] = []
         self.stacks_fd: int | None = None
         """The rank's own number for `fds[1]`; None once the program has taken the stack signal."""
-        self.buffer = b""
+        self.buffer = bytearray()
         self.open = True
+        self.closed_at: float | None = None
+        self.progress = Progress()
         self.pulse: dict[str, Any] = {}
         self.snapshot: dict[str, Any] = {}
         self.unanswered = 0
@@ -48,7 +51,10 @@ class Link:
             except OSError:
                 data, fds = b"", []
             self.fds += fds
-            *lines, self.buffer = (self.buffer + data).split(b"\n")
+            self.buffer += data
+            lines: list[bytearray] = []
+            if b"\n" in data:
+                *lines, self.buffer = self.buffer.split(b"\n")
             for line in lines:
                 with swallow(ValueError, KeyError, psutil.Error):
                     self._handle(json.loads(line))
@@ -74,20 +80,24 @@ class Link:
         with swallow(OSError):
             self.sock.send(request)
 
-    def ask_pulse(self) -> None:
+    def tick(self, seconds: float) -> Progress:
+        answers = self.unanswered == 0
+        is_stopped = not answers and self.process is not None and tree.is_stopped(self.process)
+        self.progress.tick(seconds, self.pulse, self.memory(), answers, is_stopped)
         self.unanswered += 1
-        if self.unanswered == 1:
+        if answers:
             self._ask(ASK_PULSE)
+        return self.progress
 
     def memory(self) -> bytes:
-        return os.pread(self.fds[0], calls.SLOTS * calls.SLOT_SIZE, 0) if self.fds else b""
+        return os.pread(self.fds[0], calls.SIZE, 0) if self.fds else b""
 
-    async def refresh(self, dump: bool, patience: float) -> str | None:
+    async def refresh(self, dump: bytes | None, patience: float) -> str | None:
         """Get a new snapshot. If the observer cannot answer, returns faulthandler's dump."""
         if not self.open or not self.process or tree.is_stopped(self.process):
             return None
         self.answered.clear()
-        self._ask(ASK_DUMP if dump else ASK_SNAPSHOT)
+        self._ask(dump or ASK_SNAPSHOT)
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self.answered.wait(), patience)
             return None
@@ -102,7 +112,7 @@ class Link:
 
     def _hang_up(self) -> None:
         if self.open:
-            self.open = False
+            self.open, self.closed_at = False, time.monotonic()
             self.loop.remove_reader(self.sock)
             self.sock.close()
             self.answered.set()

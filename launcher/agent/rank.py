@@ -1,9 +1,9 @@
 """One rank's processes, its clocks, and the evidence about it."""
 
+import asyncio
 import dataclasses
 import socket
 import time
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,20 @@ import psutil
 from launcher.agent import tree
 from launcher.agent.links import Link
 from launcher.agent.pump import Pump
+from launcher.agent.speakers import Speakers
 from launcher.diagnosis import pytext
 from launcher.model import records
-from launcher.model.evidence import Error, Operation, RankEvidence
+from launcher.model.evidence import Error, Frame, Operation, RankEvidence
 from launcher.model.plan import RankPlan
 from launcher.worker import calls
 from launcher.worker.debug import swallow
 
+_LASTING = ("joined", "left_at", "error", "exit_stack", "is_blind", "has_finished")
+"""The parts of a snapshot that do not go out of date."""
+
 
 class Rank:
-    def __init__(self, plan: RankPlan, pumps: list[Pump]) -> None:
+    def __init__(self, plan: RankPlan, world_size: int, pumps: list[Pump]) -> None:
         """`pumps` are for its stdout and its stderr."""
         self.plan = plan
         self.folder = Path(plan.env["LAUNCH_RANK_DIR"])
@@ -32,12 +36,17 @@ class Rank:
         self.ended_at: float | None = None
         self.start_error: str | None = None
         self.out_of_memory = False
-        self.link: Link | None = None
+        self.speakers = Speakers(plan.rank, world_size)
         self.debugging = False
-        self.quiet = self.waited = 0.0
-        self._progress: object = None
-        self._in_call = False
+        self.still = self.quiet = self.waited = 0.0
+        """As in `Progress`, for all of its processes together."""
+        self.interrupted_at: tuple[Frame, ...] | None = None
+        """Where it was when the job was told to stop."""
         self._tie: list[socket.socket] = []
+
+    @property
+    def link(self) -> Link | None:
+        return self.speakers.main
 
     @property
     def output(self) -> tuple[int, int]:
@@ -51,7 +60,12 @@ class Rank:
     def has_raised(self) -> bool:
         """Its own process had an uncaught exception, whatever its exit code. One that a wrapper
         script started does not count: the wrapper may carry on."""
-        return bool(self.link and self.link.pid == self.pid and self.link.snapshot.get("error"))
+        own = self.speakers.of_process(self.pid)
+        return bool(own and own.snapshot.get("error"))
+
+    @property
+    def has_finished(self) -> bool:
+        return self.exit_code == 0 or bool(self.link and self.link.pulse.get("finished"))
 
     def started(self, pid: int) -> None:
         self.pid = pid
@@ -63,13 +77,8 @@ class Rank:
 
     def ended(self, code: int) -> None:
         self.exit_code, self.ended_at, self.debugging = code, time.monotonic(), False
-        if self.link:
-            self.link.read()
-
-    def attach(self, link: Link) -> None:
-        if self.link:
-            self.link.close()
-        self.link = link
+        for link in self.speakers.all():
+            link.read()
 
     def targets(self) -> list[psutil.Process]:
         """The processes that are the rank itself, as opposed to its workers."""
@@ -79,51 +88,37 @@ class Rank:
         return found
 
     def tick(self, seconds: float) -> None:
-        link = self.link
-        if not link or not link.open:
-            self.quiet, self.waited = self.quiet + seconds, 0
-            return
-        memory = link.memory()
-        progress = link.pulse.get("progress"), zlib.crc32(memory)
-        if progress != self._progress:
-            self._progress, self.quiet, self.waited = progress, 0, 0
-            self._in_call = calls.RUNNING in memory[:: calls.SLOT_SIZE]
-        else:
-            silent = link.unanswered > 0
-            waiting = self._in_call or (link.pulse.get("pending") and not silent)
-            stopped = silent and link.process is not None and tree.is_stopped(link.process)
-            self.quiet += seconds
-            self.waited = self.waited + seconds if waiting and not stopped else 0
-        link.ask_pulse()
+        clocks = [link.tick(seconds) for link in self.speakers.all() if link.open]
+        self.still = min((each.still for each in clocks), default=self.still + seconds)
+        self.quiet = min((each.quiet for each in clocks), default=self.quiet + seconds)
+        self.waited = min(self.quiet, max((each.waited for each in clocks), default=0))
 
-    async def evidence(self, dump: bool, patience: float) -> RankEvidence:
+    async def note_where_it_is(self, patience: float) -> None:
+        if self.running and self.link:
+            self.interrupted_at = (await _told_by(self.link, self.plan.rank, None, patience)).stack
+
+    async def evidence(self, dump: bytes | None, patience: float) -> RankEvidence:
         """With `patience` 0, from what is already known. Errors are not yet classified."""
-        link, dumped = self.link, None
-        if link and patience:
-            dumped = await link.refresh(dump, patience)
-        snapshot: dict[str, Any] = link.snapshot if link else {}
+        link, number = self.link, self.plan.rank
+        seen, *spawned = await asyncio.gather(
+            _told_by(link, number, dump, patience),
+            *(_spawned(each, n, patience) for n, each in self.speakers.spawned.items()),
+        )
         went_on = self.exit_code == 0 or (self.running and link and not link.open)
         if went_on and not self.has_raised:
-            snapshot = snapshot | {"error": None}  # a Python that the wrapper has got over
+            seen = dataclasses.replace(seen, error=None)  # a Python that the wrapper has got over
+        if (own := self.speakers.of_process(self.pid)) and link and not link.open and own != link:
+            parent = await _told_by(own, number, None, patience)
+            seen = dataclasses.replace(seen, error=seen.error or parent.error, stack=parent.stack)
         stopped = any(map(tree.is_stopped, self.targets()))
-        mute = stopped or dumped is not None or (link and not link.open and snapshot.get("asked"))
-        if mute and not snapshot.get("final"):
-            lasting = ("joined", "left_at", "error", "exit_stack")  # the rest is out of date
-            snapshot = {key: snapshot[key] for key in lasting if key in snapshot}
-        try:
-            seen = records.load(RankEvidence, snapshot | {"rank": self.plan.rank})
-        except TypeError:
-            seen = RankEvidence(self.plan.rank)
         said = self.pumps[1].last_words() if self.exit_code or stopped else ""
         error, stack = seen.error, seen.stack
-        if dumped:
-            stack = pytext.dumped_stack(dumped, crashed=False)
+        if self.interrupted_at is not None:
+            stack = self.interrupted_at
         elif self.exit_code:
             stack = pytext.dumped_stack(said, crashed=True) or stack
             if not link and self.exit_code > 0:
                 error = pytext.last_traceback(said)
-        made = [records.load(Operation, call) for call in calls.read(link.memory())] if link else []
-        last_in_group = {(call.group, call.members, bool(call.seq)): call for call in made}.values()
         return dataclasses.replace(
             seen,
             pid=self.pid,
@@ -133,21 +128,73 @@ class Rank:
             start_error=self.start_error,
             error=_timed(error, self.ended_at),
             stack=stack,
-            calls=(*(call for call in made[:-16] if call in last_in_group), *made[-16:]),
             stopped=stopped,
-            responsive=dumped is None,
+            was_interrupted=self.interrupted_at is not None,
             quiet=self.quiet,
             waited=self.waited,
             stderr=said,
+            spawned=tuple(spawned),
+            joined_again=self._joined_again(),
         )
+
+    def _joined_again(self) -> Operation | None:
+        made = [call for link in self.speakers.doubles for call in _calls(link.memory())]
+        joins = [call for call in made if call.group == "init"]
+        return min(joins, key=lambda call: call.state != "pending", default=None)
 
     def close(self) -> None:
         for pump in self.pumps:
             pump.close()
         for end in self._tie:
             end.close()
-        if self.link:
-            self.link.close()
+        for link in self.speakers.all():
+            link.close()
+
+
+async def _told_by(
+    link: Link | None, rank: int, dump: bytes | None, patience: float
+) -> RankEvidence:
+    """What one process says of itself, or has left in its log of calls."""
+    if link is None:
+        return RankEvidence(rank)
+    dumped = await link.refresh(dump, patience) if patience else None
+    snapshot: dict[str, Any] = link.snapshot
+    is_stopped = link.open and link.process is not None and tree.is_stopped(link.process)
+    mute = is_stopped or dumped is not None or (not link.open and snapshot.get("asked"))
+    if mute and not snapshot.get("final"):
+        snapshot = {key: snapshot[key] for key in _LASTING if key in snapshot}
+    try:
+        seen = records.load(RankEvidence, snapshot | {"rank": rank})
+    except TypeError:
+        seen = RankEvidence(rank)
+    memory = link.memory()
+    forwards, backwards = calls.read_passes(memory)
+    return dataclasses.replace(
+        seen,
+        stack=pytext.dumped_stack(dumped, crashed=False) if dumped else seen.stack,
+        calls=_calls(memory),
+        stopped=is_stopped,
+        responsive=dumped is None,
+        was_waiting=link.progress.was_waiting,
+        unmoved=link.progress.unmoved,
+        forwards=forwards,
+        backwards=backwards,
+    )
+
+
+async def _spawned(link: Link, rank: int, patience: float) -> RankEvidence:
+    """Only its parent learns its exit code, so this has one that says no more than how it ended."""
+    seen = await _told_by(link, rank, None, patience)
+    code = None if link.open else int(seen.error is not None)
+    return dataclasses.replace(seen, pid=link.pid, exit_code=code, ended_at=link.closed_at)
+
+
+def _calls(memory: bytes) -> tuple[Operation, ...]:
+    """The latest few, those that have not returned, and the last of each group."""
+    made = [records.load(Operation, call) for call in calls.read(memory)]
+    last_in_group = {(call.group, call.members, bool(call.seq)): call for call in made}.values()
+    older = [call for call in made[:-16] if call in last_in_group or call.state == "pending"]
+    return (*older, *made[-16:])
 
 
 def _timed(error: Error | None, ended_at: float | None) -> Error | None:

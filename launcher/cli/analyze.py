@@ -3,18 +3,22 @@
 import gc
 import json
 import resource
+import time
 from pathlib import Path
 
 import psutil
 
 from launcher.cli.parsers import Parser
-from launcher.diagnosis import dumps, render
+from launcher.diagnosis import dumps, quiet, render
 from launcher.errors import LaunchError
 from launcher.model import records
+from launcher.model.evidence import Dump
 from launcher.registry import installed
 from launcher.runs.directory import FORMAT, RunDir
 from launcher.worker.debug import swallow
 from launcher.worker.ranges import named
+
+_AT_ONE_TIME = 10
 
 
 def main(arguments: list[str]) -> int:
@@ -43,8 +47,17 @@ def main(arguments: list[str]) -> int:
             f"{folder} has no dump that can be read{seen}. Their names end in the rank."
         )
     cause, doubts = dumps.judge(found)
+    stamps = [rank.dump for rank in found.values() if rank.dump]
+    went_on = _job_went_on(folder)
+    is_routine = bool(stamps) and all(each.on_request for each in stamps)
+    if cause and cause.kind == "hang" and (is_routine or went_on):
+        cause = quiet.only_slow(cause)
+    if went_on:
+        doubts.append("the job went on after these dumps were taken")
+    taken, age = _age(stamps)
     if options.json:
         facts = {"cause": records.dump(cause), "ranks": sorted(found), "notes": problems + doubts}
+        facts["time"] = taken
         print(json.dumps({"format": FORMAT, **facts}))
         return 0
     if cause:
@@ -52,7 +65,8 @@ def main(arguments: list[str]) -> int:
     else:
         verdict = "no verdict" if dumps.is_too_thin(found) else "no rank is behind or at odds"
     print(f"launch: dumps of {named(found)}: {verdict}")
-    lines = render.explain(cause, render.here()) if cause else []
+    lines = [f"  taken    {age}"] if age else []
+    lines += render.explain(cause, render.here()) if cause else []
     if len(problems) > 8:
         problems[8:] = [f"and {len(problems) - 8} more files"]
     notes = problems + doubts
@@ -62,3 +76,35 @@ def main(arguments: list[str]) -> int:
         .decode()
     )
     return 0
+
+
+def _age(stamps: list[Dump]) -> tuple[float | None, str]:
+    """When the dumps are from, as a time and in words."""
+    if taken := [each.taken for each in stamps if each.taken]:
+        spread = max(taken) - min(taken)
+        apart = f"; the oldest is {render.duration(spread)} older" if spread > _AT_ONE_TIME else ""
+        return max(taken), _ago(max(taken)) + apart
+    if calls := [each.last_call for each in stamps if each.last_call]:
+        return max(calls), f"after the last call on record, which was {_ago(max(calls))}"
+    return None, ""
+
+
+def _ago(moment: float) -> str:
+    return f"{render.duration(time.time() - moment)} ago, at {render.date(moment)}"
+
+
+def _job_went_on(folder: Path) -> bool:
+    """Whether these are a run's own dumps, and what they show did not last."""
+    attempt = folder.resolve().parent
+    run = RunDir(attempt.parent)
+    number = next((each for each in run.attempts() if run.attempt(each) == attempt), None)
+    went_on, current = False, None
+    for event in run.read_events()[0] if number is not None else ():
+        if event["event"] == "attempt_started":
+            current = event["attempt"]
+        elif current == number and event["event"] in ("stall", "dumped", "stall_ended"):
+            went_on = event["event"] == "stall_ended"
+        elif current == number and event["event"] == "attempt_ended":
+            kind = (event["cause"] or {}).get("kind")
+            went_on = kind is None or (went_on and kind == "cancelled")
+    return went_on

@@ -1,5 +1,7 @@
 """`launch dump`"""
 
+import time
+
 from launcher.cli.parsers import Parser
 from launcher.client.run import Run
 from launcher.diagnosis import render
@@ -17,5 +19,6 @@ def main(arguments: list[str]) -> int:
         )
     attempt, cause = answer
     print("\n".join(render.explain(cause, render.here(), full=True)))
-    print(f"The job goes on. Dumps are in {render.short(run.directory.attempt(attempt) / 'dumps')}")
+    folder = render.short(run.directory.attempt(attempt) / "dumps")
+    print(f"The job goes on. Dumps from {render.date(time.time())} are in {folder}")
     return 0

@@ -2,10 +2,13 @@
 
 import json
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
-from launcher.diagnosis import waits
+from rich.text import Text
+
+from launcher.diagnosis import positions, render
 from launcher.model import records
 from launcher.model.evidence import Operation, RankEvidence
 from launcher.model.report import Report
@@ -25,34 +28,63 @@ def _tail(path: Path, size: int) -> str:
     return ""
 
 
+def _coloured(text: str) -> list[tuple[str, str]]:
+    """Runs of text, each with the CSS that its terminal codes ask for."""
+    if "\x1b" not in text:
+        return [(text, "")] if text else []
+    styled, runs, at = Text.from_ansi(text.replace("\r\n", "\n")), [], 0
+    for span in styled.spans:
+        css = "" if isinstance(span.style, str) else span.style.get_html_style()
+        runs += [(styled.plain[at : span.start], ""), (styled.plain[span.start : span.end], css)]
+        at = span.end
+    return [run for run in (*runs, (styled.plain[at:], "")) if run[0]]
+
+
+def _about(run: RunDir, attempt: int) -> dict[str, str]:
+    """The command, the date and the duration, as far as the run directory has them."""
+    about = {}
+    if ranks := (read_json(run.attempt(attempt) / "plan.json") or {}).get("ranks"):
+        about["command"] = shlex.join(ranks[0]["command"])
+    events = run.read_events()[0]
+    started = next((each["time"] for each in events if each["event"] == "attempt_started"), None)
+    if moment := started or run.info().get("created"):
+        about["started"] = render.date(moment)
+    if started:
+        about["duration"] = render.duration(events[-1]["time"] - started)
+    return about
+
+
 def _pictures(ranks: list[RankEvidence]) -> list[dict[str, Any]]:
     """For each process group, its last collectives across and its ranks down. Ranks with the same
     row share it, which is what keeps a thousand ranks readable."""
-    groups: dict[tuple[str, str], dict[int, dict[int, Operation]]] = {}
+    groups: dict[positions.GroupKey, dict[int, dict[int, Operation]]] = {}
     for rank in ranks:
-        for each in rank.operations or rank.calls:
+        for each in positions.recorded(rank) or rank.calls:
             if each.seq:
-                seen = groups.setdefault((each.group, each.members), {})
+                seen = groups.setdefault(positions.key(each), {})
                 seen.setdefault(rank.rank, {})[each.seq] = each
     pictures = []
-    for (group, members), by_rank in groups.items():
-        last = max(max(made) for made in by_rank.values())
+    for (group, members, _), by_rank in groups.items():
+        every = [each for made in by_rank.values() for each in made.values()]
+        last = max(each.seq for each in every)
+        # A host may have queued far more than fits, behind the one that matters.
+        last = min([last, *(each.seq + _COLUMNS // 2 for each in every if each.state != "done")])
         columns = range(max(1, last - _COLUMNS + 1), last + 1)
         rows: dict[tuple[tuple[str, str], ...], list[int]] = {}
-        for number in sorted(waits.members(members) or by_rank):
+        for number in sorted(positions.members(members) or by_rank):
             made = by_rank.get(number, {})
             blank = "unknown" if not made else "absent"
             cells = tuple(
                 (made[seq].state, f"{made[seq].name} {made[seq].size}".strip())
                 if seq in made
-                else ("unknown" if made and seq < min(made) else blank, "")
+                else ("unknown" if made and seq < max(made) else blank, "")
                 for seq in columns
             )
             rows.setdefault(cells, []).append(number)
         drawn = [{"label": named(who), "ranks": who, "cells": cells} for cells, who in rows.items()]
-        pictures.append(
-            {"title": f"Group {group} (ranks {members})", "columns": [*columns], "rows": drawn}
-        )
+        title = f"Group {group}" if group else "Compiled programs"
+        title += f" (ranks {members})" if members else ""
+        pictures.append({"title": title, "columns": [*columns], "rows": drawn})
     return sorted(pictures, key=lambda picture: -len(picture["rows"]))
 
 
@@ -61,21 +93,23 @@ def build(run: RunDir, report: Report) -> str:
     stored = read_json(run.attempt(attempt) / "evidence.json") or {"ranks": []}
     culprits = set(report.cause.ranks[:16] if report.cause else ())
     usual = max(256, min(8192, 2_000_000 // (len(report.ranks) or 1)))
-    logs = {
-        rank.rank: {
-            name: _tail(
-                run.log(attempt, rank.rank, stream), 16384 if rank.rank in culprits else usual
-            )
-            for stream, name in STREAMS.items()
-        }
-        for rank in report.ranks
-    }
+    redact = Redactor()
+
+    def log(rank: int, stream: int) -> list[tuple[str, str]]:
+        size = 16384 if rank in culprits else usual
+        return _coloured(redact.text(_tail(run.log(attempt, rank, stream), size)))
+
     data = records.dump(report) | {
+        "about": _about(run, attempt),
         "pictures": _pictures([records.load(RankEvidence, rank) for rank in stored["ranks"]]),
-        "logs": Redactor()(logs),
+        "logs": {
+            rank.rank: {name: log(rank.rank, stream) for stream, name in STREAMS.items()}
+            for rank in report.ranks
+        },
     }
-    for group in (*data["cause"]["waiting"], *data["cause"]["stacks"]) if report.cause else ():
-        group["label"] = named(group["ranks"])
+    for part in ("waiting", "places", "stacks") if report.cause else ():
+        for group in data["cause"][part]:
+            group["label"] = named(group["ranks"])
     # With every < escaped, no text can end the script element that holds it.
     payload = json.dumps(data).replace("<", "\\u003c")
     return Path(__file__).with_name("page.html").read_text().replace("/*DATA*/", payload, 1)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from launcher.diagnosis.verdict import circumstance
+from launcher.diagnosis.quiet import circumstance
 from launcher.errors import LaunchError
 from launcher.model import records
 from launcher.model.evidence import Cause

@@ -12,7 +12,7 @@ from launcher.client import create
 from launcher.client.console import Console
 from launcher.client.follow import Follower
 from launcher.client.run import Run
-from launcher.diagnosis.verdict import circumstance
+from launcher.diagnosis.quiet import circumstance
 from launcher.errors import NO_MORE_PROCESSES, LaunchError
 from launcher.model.job import Job, Status, Submission
 from launcher.model.report import Report

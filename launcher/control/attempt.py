@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from launcher.control import causes
@@ -11,7 +12,8 @@ from launcher.control.effects import Effects, KeepEvidence
 from launcher.control.journal import Journal
 from launcher.control.members import Member
 from launcher.control.rules import Rules
-from launcher.diagnosis import render, verdict, waits
+from launcher.control.stalls import Stalls
+from launcher.diagnosis import quiet, verdict, waits
 from launcher.model import records
 from launcher.model.evidence import OUR_BUG, Cause, RankEvidence
 from launcher.model.messages import (
@@ -32,7 +34,7 @@ from launcher.model.plan import Layout
 _FOR_THE_SAME_ERROR = 0.5  # which other ranks may be about to raise
 _FOR_THE_CULPRIT = 5  # when only victims have been seen
 _IN_FULL_UP_TO = 256  # ranks. Of more, only the suspects' history is fetched.
-_MOST_SUSPECT_NODES = 16
+_MOST_SUSPECTS = 16
 _ENDED_BY_US = (0, -signal.SIGTERM, -signal.SIGKILL)
 
 
@@ -79,7 +81,7 @@ class _Question:
     number: int
     topic: _Topic
     awaited: set[str]
-    in_full: bool
+    is_follow_up: bool
     answers: dict[str, list[RankEvidence]] = field(default_factory=dict)
 
 
@@ -91,12 +93,13 @@ class Attempt:
         self.journal = journal
         self.effects: Effects = journal.effects
         self.number, self.began = layout.attempt, clock
-        self.is_small = sum(node.processes for node in layout.nodes) <= _IN_FULL_UP_TO
+        world_size = sum(node.processes for node in layout.nodes)
+        self.is_small = world_size <= _IN_FULL_UP_TO
         self.present = {member.id: member for member in members}
         self.working = set(self.present)
         """The nodes whose ranks have not all succeeded."""
         self.losses: dict[str, Loss] = {}
-        self.readings: dict[str, Reading] = {}
+        self.stalls = Stalls(rules, journal, world_size)
         self.paused: set[str] = set()
         self.has_failed = False
         self.failed_at: float | None = None
@@ -106,9 +109,6 @@ class Attempt:
         self.questions = 0
         self.evidence: list[RankEvidence] = []
         self.ask_again_at = 0.0
-        self.stall: Cause | None = None
-        self.look_for_stall_at = 0.0
-        self.may_be_stuck = False
         self.outcome: Outcome | None = None
         self.stopping: set[str] = set()
         self.endings: dict[int, RankEvidence] = {}
@@ -125,14 +125,13 @@ class Attempt:
             return
         match message:
             case Reading():
-                self.readings[member.id] = message
+                self.stalls.hear(member.id, message)
                 self.set_paused(member.id, message.paused)
-                self.may_be_stuck |= self.stall is not None or self._is_worrying(message)
             case RankFailed():
                 self.has_failed = True
             case RanksSucceeded():
                 self.working.discard(member.id)
-                self.may_be_stuck = True
+                self.stalls.has_news = True
             case CannotPlan():
                 self._end(CouldNotStart(causes.unfit(member.host, message.message)))
             case Evidence() if self.question and self.question.number == message.question:
@@ -156,7 +155,7 @@ class Attempt:
     def forget(self, node: str) -> None:
         """Expect nothing more of a node."""
         self.present.pop(node, None)
-        self.readings.pop(node, None)
+        self.stalls.readings.pop(node, None)
         self.paused.discard(node)
         self.stopping.discard(node)
         if self.question:
@@ -195,11 +194,14 @@ class Attempt:
             self._end(Succeeded())
         elif self.dumps_wanted:
             self._ask(_Topic.DUMP)
-        elif self.may_be_stuck and clock >= self.look_for_stall_at:
-            self.may_be_stuck = False
-            self._check_readings()
-        elif self.may_be_stuck and self.limits.silence and self._all_silent():
+        elif self.stalls.has_news and self.stalls.are_silent(self.working):
             self._ask(_Topic.SILENCE)
+        elif self.stalls.is_due(self.working, clock):
+            self._ask(_Topic.STALL)
+
+    def on_tick(self, clock: float) -> None:
+        if not self.outcome:
+            self.stalls.on_tick(self.working, clock)
 
     def _end(self, outcome: Outcome) -> None:
         if self.outcome is None:
@@ -212,44 +214,63 @@ class Attempt:
         return causes.lost(self.layout, self.losses.keys(), (), next(iter(self.losses.values())))
 
     def _ask(self, topic: _Topic) -> None:
-        self._ask_of(list(self.present), topic, self.is_small, {})
+        self._put(_Question(self.questions + 1, topic, set(self.present), False), self.is_small, ())
 
-    def _ask_of(
-        self, nodes: list[str], topic: _Topic, in_full: bool, known: dict[str, list[RankEvidence]]
-    ) -> None:
-        self.questions += 1
-        self.question = _Question(self.questions, topic, set(nodes), in_full, known)
-        connections = (self.present[node].connection for node in nodes)
-        self.effects.send_all(connections, Collect(self.number, self.questions, in_full))
+    def _put(self, question: _Question, in_full: bool, inspect: tuple[int, ...]) -> None:
+        self.question, self.questions = question, question.number
+        is_stalled = self.stalls.longest_wait() >= self.stalls.limit
+        on_request = question.topic is _Topic.DUMP and not is_stalled
+        connections = (
+            each.connection for each in self.present.values() if each.id in question.awaited
+        )
+        order = Collect(self.number, question.number, in_full, inspect, on_request)
+        self.effects.send_all(connections, order)
+
+    def _suspects(self, topic: _Topic, cause: Cause | None, clock: float) -> Sequence[int]:
+        """The ranks that are worth a second, closer look."""
+        if topic is _Topic.FAILURE:
+            kinds = ("hang",) if self.is_small else ("hang", "mismatch")
+            return cause.ranks if cause and cause.kind in kinds else ()
+        stall = self.stalls.find(cause, self.evidence, self.working, clock)
+        if topic is _Topic.STALL:
+            is_told = stall and (self.stalls.is_news(stall) or self.stalls.is_a_hang(stall))
+            return stall.cause.ranks if stall and is_told else ()
+        running = [rank.rank for rank in self.evidence if rank.exit_code is None and rank.pid]
+        return [
+            *(stall.cause.ranks if stall else ()),
+            *(running if topic is _Topic.DUMP or not stall else ()),
+        ]
 
     def _answered(self, question: _Question, awake: float, clock: float) -> None:
         self.question = None
         self.evidence = [rank for ranks in question.answers.values() for rank in ranks]
         cause = verdict.diagnose(self.evidence)
-        if cause and cause.kind in ("hang", "mismatch") and not question.in_full:
-            blamed = set(cause.ranks)
-            suspects = [
-                node
-                for node, ranks in question.answers.items()
-                if any(rank.rank in blamed for rank in ranks)
+        if not question.is_follow_up:
+            suspects = tuple(dict.fromkeys(self._suspects(question.topic, cause, clock)))[
+                :_MOST_SUSPECTS
             ]
-            if suspects:
-                suspects = suspects[:_MOST_SUSPECT_NODES]
-                return self._ask_of(suspects, question.topic, True, question.answers)
+            answers = question.answers
+            if nodes := {
+                node for node in answers if any(r.rank in suspects for r in answers[node])
+            }:
+                follow_up = _Question(self.questions + 1, question.topic, nodes, True, answers)
+                return self._put(follow_up, True, suspects)
         if self.request:
             self._end(Interrupted(self.request))
         elif question.topic is _Topic.FAILURE:
             self._weigh_failure(cause, awake)
         elif question.topic is _Topic.DUMP:
-            self._tell_dump(cause)
+            self._tell_dump(cause, clock)
         elif self.has_failed or self.losses or not self.working:
             return  # which has happened meanwhile, and comes first
         elif question.topic is _Topic.STALL:
-            self._weigh_stall(cause, clock)
-        elif self._all_silent():
+            stall = self.stalls.find(cause, self.evidence, self.working, clock)
+            if hang := self.stalls.weigh(stall, clock):
+                self._end(Failed(hang))
+        elif self.stalls.are_silent(self.working):
             limit = f"timeouts.silence ({self.limits.silence:g} s)"
             summary = f"no output and no collective for {limit}"
-            self._end(Failed(cause or verdict.frozen(self.evidence, summary)))
+            self._end(Failed(cause or quiet.frozen(self.evidence, summary)))
 
     # Failures.
 
@@ -286,8 +307,15 @@ class Attempt:
             case CouldNotStart(cause):
                 return cause
             case Interrupted(first):
-                return causes.requested(first, self.evidence if first.kind == "timeout" else ())
+                return causes.requested(first, self._when_interrupted(first))
         return None
+
+    def _when_interrupted(self, request: StopRequest) -> list[RankEvidence]:
+        """Where the ranks were. If there was no time to ask, their nodes have looked."""
+        if request.kind == "timeout":
+            return self.evidence
+        stopped = (rank for rank in self.endings.values() if rank.was_interrupted)
+        return [RankEvidence(rank.rank, rank.host, stack=rank.stack) for rank in stopped]
 
     def _with_latecomers(self, cause: Cause) -> Cause:
         """Add the ranks that raised the same error while the attempt was being stopped."""
@@ -315,62 +343,17 @@ class Attempt:
             for rank in ranks
         ]
 
-    # Stalls and silence.
-
-    @property
-    def _stall_limit(self) -> float:
-        return min(filter(None, (self.limits.stall, self.limits.hang)), default=float("inf"))
-
-    def _is_worrying(self, reading: Reading) -> bool:
-        is_silent = reading.silent >= (self.limits.silence or float("inf"))
-        return is_silent or reading.waited >= self._stall_limit
-
-    def _all_silent(self) -> bool:
-        limit = self.limits.silence
-        return limit is not None and all(
-            node in self.readings and self.readings[node].silent >= limit for node in self.working
-        )
-
-    def _longest_wait(self) -> float:
-        return max((each.waited for each in self.readings.values()), default=0)
-
-    def _check_readings(self) -> None:
-        if self.limits.silence and self._all_silent():
-            self._ask(_Topic.SILENCE)
-        elif self._longest_wait() >= self._stall_limit:
-            self._ask(_Topic.STALL)
-
-    def notice_progress(self) -> None:
-        if self.stall and not self.outcome and self._longest_wait() < self._stall_limit:
-            self.stall, self.look_for_stall_at = None, 0
-            self.journal.tell(
-                "stall_ended", message="the stall is over; the job is making progress"
-            )
-
-    def _weigh_stall(self, cause: Cause | None, clock: float) -> None:
-        stall, hang = self.limits.stall, self.limits.hang
-        stuck = 0.0
-        if cause:
-            # Waiting for ranks that are themselves getting on with something is not a stall.
-            blamed = set(cause.ranks)
-            quiet = [rank.quiet for rank in self.evidence if rank.rank in blamed]
-            stuck = min([max(rank.waited for rank in self.evidence), *quiet])
-        if cause and hang and stuck >= hang:
-            summary = f"{cause.summary} (for {stuck:.0f} s)"
-            return self._end(Failed(dataclasses.replace(cause, summary=summary)))
-        if cause and stall and stuck >= stall:
-            if not self.stall or (cause.kind, cause.ranks) != (self.stall.kind, self.stall.ranks):
-                self.stall = cause
-                end = f"ends at {hang:g} s" if hang else "goes on (timeouts.hang is off)"
-                lines = render.explain(cause, self.rules.cwd, stacks=6)
-                text = "\n".join([f"stalled for {stuck:.0f} s; the job {end}", *lines])
-                self.journal.tell("stall", cause=records.dump(cause), message=text)
-        ahead = [limit - stuck for limit in (stall, hang) if limit and limit > stuck]
-        self.look_for_stall_at = clock + min(ahead, default=max(self._stall_limit, 60))
-
-    def _tell_dump(self, cause: Cause | None) -> None:
+    def _tell_dump(self, cause: Cause | None, clock: float) -> None:
         self.effects.append(KeepEvidence(self.number, self.evidence))
-        if not (cause and self._longest_wait()):
-            cause = verdict.frozen(self.evidence, "no rank is waiting for another")
+        stall = self.stalls.find(cause, self.evidence, self.working, clock)
+        if stall and (
+            stall.seconds >= self.stalls.limit
+            or (cause and cause.kind == "mismatch" and stall.seconds)
+        ):
+            cause = stall.cause
+        elif stall and cause and cause.kind == "hang":
+            cause = quiet.only_slow(cause, stall.seconds)
+        else:
+            cause = quiet.running_well(self.evidence)
         request = self.dumps_wanted.pop(0)
         self.journal.tell("dumped", id=request, attempt=self.number, cause=records.dump(cause))

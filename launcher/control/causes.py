@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from launcher.diagnosis.verdict import circumstance
+from launcher.diagnosis.quiet import circumstance
 from launcher.model.evidence import OUR_BUG, Cause, RankEvidence
 from launcher.model.ledger import Peer
 from launcher.model.messages import StopRequest

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from launcher.control.journal import Journal
 from launcher.control.members import Members
 from launcher.control.rules import WAIT_TO_BE_FOUND, Rules
-from launcher.diagnosis.verdict import circumstance
+from launcher.diagnosis.quiet import circumstance
 from launcher.model.evidence import Cause
 
 _BETWEEN_ROLL_CALLS, _BETWEEN_EQUAL_ONES = 0.9, 60

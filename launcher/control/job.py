@@ -256,7 +256,7 @@ class JobState:
         ran_for = 0.0 if self.started_at is None else self.clock - self.started_at
         self.effects.send_all(due, m.Tick(self.clock, self.now.real, self.is_elected, ran_for))
         if self.attempt:
-            self.attempt.notice_progress()
+            self.attempt.on_tick(self.clock)
         if (limit := self.config.timeouts.job) and ran_for >= limit:
             summary = f"the job ran for timeouts.job ({limit:g} s)"
             self._stop_job(m.StopRequest("timeout", summary, 124))

@@ -33,7 +33,7 @@ from launcher.control.phases import Deposed
 from launcher.control.rules import Rules
 from launcher.control.search import Probe, Search, outranks
 from launcher.control.stranded import Stranded
-from launcher.diagnosis.verdict import circumstance
+from launcher.diagnosis.quiet import circumstance
 from launcher.model import messages as m
 from launcher.model.evidence import Cause
 from launcher.model.ledger import Address, Ledger, Peer

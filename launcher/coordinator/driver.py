@@ -20,7 +20,7 @@ from launcher.control.rules import Rules
 from launcher.coordinator.connections import Connections
 from launcher.coordinator.listeners import Listeners
 from launcher.coordinator.tasks import TaskGroup, background_tasks
-from launcher.diagnosis.verdict import circumstance
+from launcher.diagnosis.quiet import circumstance
 from launcher.errors import LaunchError
 from launcher.model import messages as m
 from launcher.model.evidence import Cause

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Iterable
 
 from launcher.model.evidence import Error, Frame
 
@@ -10,12 +11,21 @@ _LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python\d[\d.t]*/")
 _OURS = re.compile(r"/(launcher/worker(/\w+)?|plugins/(torch|jax))/\w+\.py$")
 
 
-def frames(text: str) -> tuple[Frame, ...]:
+def is_library(file: str) -> bool:
+    return bool(_LIBRARY.search(file))
+
+
+def described(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
+    """From the file, line and function of each frame. Our own are left out."""
     return tuple(
-        Frame(file, int(line), function, user=not _LIBRARY.search(file))
-        for file, line, function in _FRAME.findall(text)
+        Frame(file, line, function, user=not is_library(file))
+        for file, line, function in places
         if not _OURS.search(file)
     )
+
+
+def frames(text: str) -> tuple[Frame, ...]:
+    return described((file, int(line), function) for file, line, function in _FRAME.findall(text))
 
 
 def dumped_stack(text: str, crashed: bool) -> tuple[Frame, ...]:
@@ -42,12 +52,28 @@ def last_traceback(text: str) -> Error | None:
     return Error(last[1].rpartition(".")[2], last[2] or "", frames(body), body)
 
 
+def _first_cause(text: str) -> Error | None:
+    """The innermost error in a traceback that was passed on as text."""
+    text = text.rstrip('"\n').partition("\n\nThe above exception was the direct cause")[0]
+    return last_traceback(text)
+
+
 def with_origin(error: Error) -> Error:
     """A DataLoader or a pool raises its worker's error again, with the traceback as text."""
-    for text in (error.message, *error.causes[:1]):
-        inner = last_traceback(text.rstrip('"\n'))
-        if inner and any(frame.user for frame in inner.frames):
+    for text in (error.message, *error.causes):
+        inner = _first_cause(text)
+        if not inner or not any(frame.user for frame in inner.frames):
+            continue
+        whole = error.frames + inner.frames
+        if inner.type == error.type:
             return dataclasses.replace(
-                error, message=f"{inner.message} (in a worker)", frames=error.frames + inner.frames
+                error, message=f"{inner.message} (in a worker)", frames=whole
             )
+        return dataclasses.replace(error, origin=f"{inner.type}: {inner.message}", frames=whole)
     return error
+
+
+def relayed_from(error: Error) -> set[int]:
+    """The ranks whose errors this one passes on, as a distributed checkpoint does on every rank."""
+    heading = r"Traceback \(most recent call last\): \(RANK (\d{1,9})\)"
+    return set(map(int, re.findall(heading, error.message)))

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import textwrap
+import time
 
 from launcher.model.evidence import Cause
 from launcher.model.report import Report
@@ -25,6 +26,22 @@ def short(path: str | os.PathLike[str]) -> str:
     return os.fspath(path).removeprefix(here() + os.sep) if here() else os.fspath(path)
 
 
+def duration(seconds: float) -> str:
+    """In the largest unit, and the next one down."""
+    minutes, rest = divmod(max(0, round(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days} d {hours} h"
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def date(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
+
+
 def _field(name: str, text: str, wrap: bool = True) -> list[str]:
     text = text if len(text) < 500 else f"{text[:500]}..."
     parts = textwrap.wrap(text, _WIDTH - 11, break_long_words=False, break_on_hyphens=False)
@@ -42,6 +59,14 @@ def explain(cause: Cause, cwd: str, full: bool = False, stacks: int = 1) -> list
         lines += _field("where", f"{file}:{place.line}{function}", wrap=False)
         if cause.source:
             lines += _field("", f"  {cause.source}", wrap=False)
+    only_repeats = cause.location and [group.ranks for group in cause.places] == [cause.ranks]
+    everywhere = () if only_repeats and ", from " not in cause.places[0].text else cause.places
+    places = everywhere if full else everywhere[:3]
+    for index, group in enumerate(places):
+        text = group.text.replace(cwd + os.sep, "") if cwd else group.text
+        lines += _field("" if index else "at", f"{named(group.ranks)}: {text}")
+    if rest := [rank for group in everywhere[len(places) :] for rank in group.ranks]:
+        lines += _field("", f"and ranks {compress(rest)}")
     if cause.hosts:
         more = f" and {len(cause.hosts) - 4} more" if len(cause.hosts) > 4 else ""
         lines += _field("host", ", ".join(cause.hosts[:4]) + more)
@@ -53,15 +78,19 @@ def explain(cause: Cause, cwd: str, full: bool = False, stacks: int = 1) -> list
         lines += _field("", f"and ranks {compress(rest)}")
     blamed = set(cause.ranks)
     own = [group for group in cause.stacks if stacks > 1 or not blamed.isdisjoint(group.ranks)]
+    if cause.kind == "timeout":
+        own = sorted(cause.stacks, key=lambda group: len(group.ranks))
     for group in cause.stacks if full else own[:stacks]:
         text = group.text.replace(f'File "{cwd}{os.sep}', 'File "') if cwd else group.text
         stack = text.split("\n")
-        if not full and len(stack) > 8:
-            stack = ["  ...", *stack[-7:]]
+        room = 7 + sum(line.startswith("  Native ") for line in stack[-4:])
+        if not full and len(stack) > room + 1:
+            stack = ["  ...", *stack[-room:]]
         lines += _field("stack", named(group.ranks))
         lines += [f"{'':<11}{line if full else line[:200]}" for line in stack]
     if cause.advice:
-        lines += _field("try", cause.advice)
+        lines += _field("try", cause.advice.replace(cwd + os.sep, "") if cwd else cause.advice)
+    lines += [line for note in cause.notes for line in _field("note", note)]
     return [_CONTROL.sub("?", line) for line in lines]
 
 

@@ -14,6 +14,8 @@ class Frame:
     user: bool = True
     """Whether it is the user's own code rather than a library's."""
     source: str = ""
+    library: str = ""
+    """For a frame of native code, the file name of its shared library."""
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,22 @@ class Operation:
     seq: int
     """Counts the group's collectives from 1. It is 0 for point-to-point."""
     state: str = "done"
-    """pending, done or failed."""
+    """pending, done or failed; or issued, if nothing tells whether it has finished."""
     size: str = ""
     """Its data, like "4 x float32", where all members must pass the same."""
     peer: int | None = None
     site: str = ""
     """FILE:LINE of the call, if known."""
+    callers: tuple[str, ...] = ()
+    """The same for the nearest lines of the user's that led there."""
+    called_as: str = ""
+    """The Python function that issued it, if that has another name."""
+    queued: bool = False
+    """It runs on a device, in order, while the call that issued it returns at once."""
+    started: bool = False
+    """The device is known to have begun it."""
+    computes: bool = False
+    """It is a whole program with collectives in it, which may take any time by itself."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,46 @@ class Error:
     time: float = 0
     blame: str = "own"
     """own; or what another rank did to this one: peer, timeout or mismatch."""
+    origin: str = ""
+    """Type and message of the error that this one passes on. `frames` end with that one's."""
+
+
+@dataclass(frozen=True)
+class Thread:
+    """Another thread of a rank, or the main thread of a process that the rank has started."""
+
+    name: str
+    stack: tuple[Frame, ...] = ()
+    pid: int | None = None
+    """Set for a process."""
+    is_daemon: bool = False
+    holds_gil: bool = False
+    error: Error | None = None
+    """What it died of."""
+
+
+@dataclass(frozen=True)
+class Abort:
+    """Why a collective library's watchdog ended a rank."""
+
+    message: str
+    blame: str = "own"
+    """As for an Error."""
+    is_hardware: bool = False
+    backend: str | None = None
+    group: str | None = None
+    call: str | None = None
+
+
+@dataclass(frozen=True)
+class Dump:
+    """About a dump file. Times are by the wall clock."""
+
+    last_call: float | None = None
+    taken: float | None = None
+    """Known only of those that `launch` took."""
+    on_request: bool = False
+    """It was taken for `launch dump`, from a job that had not stalled."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +132,30 @@ class RankEvidence:
     waited: float = 0
     stderr: str = ""
     """The last few lines."""
+    threads: tuple[Thread, ...] = ()
+    abort: Abort | None = None
+    dump: Dump | None = None
+    """Set if this comes from a file."""
+    was_waiting: bool = False
+    """When it last answered, it had been waiting in a collective."""
+    is_blind: bool = False
+    """It may wait in collectives that are not recorded."""
+    unmoved: float = 0
+    """If so, for how many seconds its main thread has been seen in one place."""
+    has_finished: bool = False
+    """Its program is over, and it waits for the other ranks before it exits."""
+    was_interrupted: bool = False
+    """`stack` is from just before it was told to stop."""
+    forwards: int = 0
+    """How many forward passes have prepared for gradients to be averaged across ranks."""
+    backwards: int = 0
+    """How many of those were followed by a backward pass."""
+    spawned: tuple["RankEvidence", ...] = ()
+    """Processes that it started, which are ranks of a group of their own and numbered as such."""
+    joined_again: Operation | None = None
+    """The call with which a process that it started has joined the job in its name."""
+    unseen: str = ""
+    """Why its native frames and its child processes could not be read."""
 
     @property
     def own_trouble(self) -> Error | None:
@@ -119,3 +195,7 @@ class Cause:
     """False if only victims have been seen so far, or the evidence is thin."""
     error: str = ""
     """The exception's type and first line, or why the program could not be started."""
+    places: tuple[Group, ...] = ()
+    """Which line each rank was at, where one `location` does not tell the story."""
+    notes: tuple[str, ...] = ()
+    """What could not be seen."""

@@ -141,6 +141,10 @@ class Collect:
     attempt: int
     question: int
     in_full: bool = True
+    inspect: tuple[int, ...] = ()
+    """Ranks to look at from outside as well, for their native frames and child processes."""
+    on_request: bool = False
+    """It is `launch dump` that asks, and the job has not stalled."""
 
 
 @dataclass(frozen=True)
@@ -210,6 +214,10 @@ class Reading:
     """The longest that a rank has waited for others."""
     silent: float = 0
     """For how long no rank has printed or made a collective call."""
+    is_idle: bool = False
+    """Whether that has been so for timeouts.stall."""
+    finished: int = 0
+    """How many ranks have come to the end of their program."""
 
 
 @dataclass(frozen=True)

@@ -133,6 +133,8 @@ def _in_brief(rank: RankEvidence) -> RankEvidence:
         handling=tuple(_only_its_blame(error) for error in rank.handling),
         last_failure=rank.last_failure and _only_its_blame(rank.last_failure),
         stderr="" if rank.error else rank.stderr,
+        threads=(),
+        spawned=tuple(map(_in_brief, rank.spawned)),
     )
 
 
@@ -141,7 +143,7 @@ def _latest(operations: tuple[Operation, ...]) -> tuple[Operation, ...]:
     last: dict[object, int] = {}
     unfinished: dict[object, int] = {}
     for index, each in enumerate(operations):
-        group = each.group, each.members, bool(each.seq)
+        group = each.group, each.members, each.queued, bool(each.seq), each.peer
         last[group] = index
         if each.state != "done":
             unfinished.setdefault(group, index)

@@ -76,14 +76,21 @@ def _one_of(data: Any, choices: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
+def _field_loaders(kind: Any) -> dict[str, Callable[[Any], Any]]:
+    hints = typing.get_type_hints(kind)
+    return {field.name: _loader(hints[field.name]) for field in dataclasses.fields(kind)}
+
+
+@functools.cache
 def _loader(kind: Any) -> Callable[[Any], Any]:
     origin, args = typing.get_origin(kind), typing.get_args(kind)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = typing.get_type_hints(kind)
-        parts = {field.name: _loader(hints[field.name]) for field in dataclasses.fields(kind)}
-        return lambda data: kind(
-            **{key: parts[key](item) for key, item in _checked(data, dict).items() if key in parts}
-        )
+
+        def load_record(data: Any) -> Any:
+            parts, given = _field_loaders(kind), _checked(data, dict)
+            return kind(**{key: parts[key](item) for key, item in given.items() if key in parts})
+
+        return load_record
     if origin in (list, tuple):
         each = _loader(args[0])
         return lambda data: origin(map(each, _checked(data, list, tuple)))

@@ -77,6 +77,10 @@ class Ending:
                 self.seen = True
                 self.raised(handled)  # as Hydra does: print the error, then exit 1
 
+        if _is_multiprocessing_child():  # whose SystemExit is always caught, to end it with
+            uncaught()
+            self.report()
+            return None
         return _IfUncaught(uncaught)
 
 
@@ -91,6 +95,11 @@ class _IfUncaught:
         if not sys.is_finalizing() and sys._getframe().f_back is None:
             with swallow(Exception):
                 self.callback()
+
+
+def _is_multiprocessing_child() -> bool:
+    process = sys.modules.get("multiprocessing.process")
+    return process is not None and process.parent_process() is not None
 
 
 def _is_program(frame: FrameType) -> bool:

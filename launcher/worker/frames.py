@@ -66,14 +66,46 @@ def error(exception: BaseException) -> dict[str, Any]:
         causes.append(f"{type(cause).__name__}: {_message(cause)}")
         cause = cause.__cause__ or cause.__context__
     lines = traceback.format_exception(type(exception), exception, exception.__traceback__)
+    found = callers + _describe(places) + _syntax_error_place(exception)
+    origin = _origin(exception)
+    if origin is not exception:
+        found += _describe(list(traceback.walk_tb(origin.__traceback__)))
     return {
         "type": type(exception).__name__,
         "message": _message(exception),
         "causes": causes,
-        "frames": callers + _describe(places) + _syntax_error_place(exception),
+        "origin": "" if origin is exception else f"{type(origin).__name__}: {_message(origin)}",
+        "frames": found,
         "traceback": "".join(lines)[-20_000:],
         "time": time.monotonic(),
     }
+
+
+def _origin(exception: BaseException) -> BaseException:
+    """The innermost of the errors that this one was raised to pass on."""
+    for _ in range(16):  # a chain can be a loop
+        members = getattr(exception, "exceptions", None)  # of an ExceptionGroup
+        inner = members[0] if isinstance(members, tuple) and members else exception.__cause__
+        if inner is None and _replaces_its_context(exception):
+            inner = exception.__context__
+        is_error = isinstance(inner, Exception) and not isinstance(inner, StopIteration)
+        if inner is None or not is_error or inner.__traceback__ is None:
+            break
+        exception = inner
+    return exception
+
+
+def _replaces_its_context(exception: BaseException) -> bool:
+    """Whether it comes from a `raise` in the very `except` that caught its context."""
+    import opcode
+
+    context, trace = exception.__context__, exception.__traceback__
+    if exception.__suppress_context__ or not (context and context.__traceback__ and trace):
+        return False
+    while trace.tb_next:
+        trace = trace.tb_next
+    instruction = opcode.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]]
+    return instruction == "RAISE_VARARGS" and trace.tb_frame is context.__traceback__.tb_frame
 
 
 def chain(exception: BaseException | None) -> list[dict[str, Any]]:
@@ -88,7 +120,9 @@ def chain(exception: BaseException | None) -> list[dict[str, Any]]:
 
 def _message(exception: BaseException) -> str:
     try:
-        return str(exception)[:4000]
+        text = str(exception)
+        # An error that is passed on as text has its origin at the end.
+        return text if len(text) <= 8000 else f"{text[:4000]}\n...\n{text[-4000:]}"
     except Exception:
         return "<its message cannot be printed>"
 

@@ -12,6 +12,7 @@ import signal
 import sys
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PTRACER = 0x59616D61
 _SPLICE_F_NONBLOCK = 2
 _MSG_NOSIGNAL = 0x4000
 _READ_AND_WRITE, _MAP_SHARED = 3, 1
@@ -27,6 +28,11 @@ def die_with_parent() -> None:
 def adopt_orphans() -> None:
     """Descendants whose parent dies become our children, `setsid` or not."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def let_read_our_stacks(pid: int) -> None:
+    """Where Yama restricts ptrace to ancestors, allow it to that process and its children too."""
+    _prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
 
 
 def descriptors() -> dict[str, str]:

@@ -17,11 +17,11 @@ from collections.abc import Callable
 
 from .calls import CallLog
 from .debug import swallow
-from .kernel import memory_file, move_up, send_all
+from .kernel import let_read_our_stacks, memory_file, move_up, send_all
 
 # Real-time, so that it is none of the signals that scripts and schedulers use.
 STACK_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 11
-ASK_PULSE, ASK_SNAPSHOT, ASK_DUMP = b"p", b"s", b"d"
+ASK_PULSE, ASK_SNAPSHOT, ASK_DUMP, ASK_DUMP_FOR_THE_USER = b"p", b"s", b"d", b"u"
 
 
 class _Descriptor:
@@ -50,6 +50,7 @@ class Link:
         self._stacks: _Descriptor | None = None
         self._signal_is_ours = True
         self._address = self._folder = ""
+        self._agent = 0
 
     @property
     def connected(self) -> bool:
@@ -66,6 +67,9 @@ class Link:
         try:
             sock.settimeout(None)
             sock.connect(self._address)
+            credentials = sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+            self._agent = struct.unpack("3i", credentials)[0]
+            let_read_our_stacks(self._agent)
             stacks = self._print_stacks_on_signal()
             hello = {"type": "hello", "folder": self._folder, "stacks_fd": stacks}
             files = [calls] if stacks is None else [calls, stacks]
@@ -116,6 +120,9 @@ class Link:
     def disown(self) -> None:
         """In a forked child, which does not speak for the rank."""
         self.lock = _thread.RLock()
+        if self._agent:
+            let_read_our_stacks(self._agent)
         if self._socket is not None:
             self._socket.close()
-            self._socket, self.calls = None, CallLog()
+            self._socket = None
+            self.calls.forget()

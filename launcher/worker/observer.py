@@ -14,16 +14,19 @@ import time
 from collections.abc import Callable
 from types import ModuleType
 
-from . import calls, debugger, frames, ranges
+from . import calls, debugger, frames, ranges, threads
 from .debug import log, swallow
 from .ending import Ending
 from .imports import ImportWatcher
-from .link import ASK_DUMP, ASK_PULSE, Link
+from .link import ASK_DUMP_FOR_THE_USER, ASK_PULSE, ASK_SNAPSHOT, Link
 from .standin import StandIn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    Progress = Callable[[], tuple[object, bool | None]]
+    Operations = Callable[[bool], list[dict[str, Any]]]
 
 
 class Observer:
@@ -51,14 +54,26 @@ class Observer:
         """Modules whose globals keep connections open. Emptying them shortens a warm exit."""
         self.released: Callable[[], bool] = lambda: False
         """Whether that has freed all that owned the connections, even if some are still open."""
-        self.progress: Callable[[], tuple[object, bool]] = lambda: (None, False)
-        """A value that changes when collectives complete, and whether one is pending. Cheap."""
-        self.operations: Callable[[bool], list[dict[str, Any]]] = lambda dump: []
-        """The latest collectives as fields of `Operation`; also writes a dump file when asked."""
+        self.progress: Progress = lambda: (None, False)
+        """A value that changes when collectives complete, and whether one is pending, or None
+        if only `operations` can tell. It is called about once a second."""
+        self.operations: Operations = lambda dump: []
+        """The latest collectives as fields of `Operation`. It calls `keep_dump` if asked to."""
+        self.probes: list[tuple[Progress, Operations]] = []
+        """More pairs like those two, for plugins that can be loaded beside others."""
+        self.compilers: list[str] = []
+        """How the paths of a compiler's files end. A rank that runs one is not stalled."""
+        self.is_blind = False
+        """Whether the rank may be waiting in a collective that no probe can see."""
+        self.has_finished = False
+        """Whether the program is over, and only waits for other ranks before it exits."""
         self.joined = False
         self.failed = False
         """Whether the process is known to be exiting with an error."""
         self._link = Link(self._answer)
+        self._calls = self._link.calls
+        self._threads = threads.Threads()
+        self._dumps: dict[str, dict[str, Any]] = {}
         self._ending = Ending(self._raised, self._exited, self.report)
         self._imports = ImportWatcher(self._probe_failed)
         self._unsent_notices: list[str] = []
@@ -101,16 +116,27 @@ class Observer:
         site: str = "",
     ) -> int:
         """Record that a blocking call starts. Pass the result to `end`."""
-        return self._link.calls.begin(name, group, members, seq, size, peer, site)
+        return self._calls.begin(self._calls.encode(name, group, members, size, peer, [site]), seq)
 
     def end(self, call: int, error: BaseException | None = None) -> None:
         if error is None or isinstance(error, (TypeError, ValueError)):  # those never left the rank
-            self._last_failure, self._behind_failure = None, []
-            self._link.calls.memory[call] = calls.DONE if error is None else calls.REFUSED
+            self._calls.memory[call] = calls.DONE if error is None else calls.REFUSED
+            if self._last_failure:
+                self._last_failure, self._behind_failure = None, []
         else:
             self._behind_failure = frames.chain(error.__context__)
             self._last_failure = frames.error(error)
-            self._link.calls.memory[call] = calls.FAILED
+            self._calls.memory[call] = calls.FAILED
+
+    def keep_dump(self, name: str, contents: dict[str, Any]) -> None:
+        """From `operations`: have the agent write this as JSON, in the attempt's `dumps`."""
+        self._dumps[name] = contents
+
+    def _mismatched(self) -> None:
+        """`operations` now shows a mismatch that the job cannot survive."""
+        self._link.send("mismatched")
+
+    _is_library = staticmethod(frames.is_library)
 
     @staticmethod
     def members(ranks: list[int]) -> str:
@@ -120,9 +146,14 @@ class Observer:
     def call_site() -> dict[str, Any] | None:
         return next((f for f in reversed(frames.stack(sys._getframe())) if f["user"]), None)
 
-    def join(self) -> None:
-        """This process is the one that takes part in the job, whichever started it."""
+    def join(self, rank: int | None = None, size: int | None = None, apart: bool = False) -> None:
+        """This process takes part in a group of `size` ranks, whichever process started it. By
+        default that is the job. `apart` says that the group does not meet at the job's store."""
         self._left_at = None
+        self._connect()
+        self._link.send("joins", rank=rank, size=size, apart=apart)
+
+    def _connect(self) -> None:
         if self._link.connected:
             return
         with swallow(Exception):
@@ -136,6 +167,7 @@ class Observer:
     def leave(self) -> None:
         """It will make no more collective calls."""
         self._left_at = time.monotonic()
+        self._link.send("leaves")
 
     def report(self) -> None:
         """Tell the agent how things stand, ahead of something that may block or kill us."""
@@ -152,6 +184,7 @@ class Observer:
         atexit.register(self._at_exit)  # first registered, so last to run
         os.register_at_fork(after_in_child=self._in_child)
         self._ending.install()
+        self._threads.install()
         StandIn(_signal, "signal", self._link.before_handler_is_set)
 
     def load_plugins(self, paths: list[str]) -> None:
@@ -177,7 +210,7 @@ class Observer:
         replaced_itself = speaker == str(os.getpid())  # by `exec`
         if folder and (spoken_for != folder or replaced_itself):
             os.environ["LAUNCH_OBSERVED"] = f"{os.getpid()} {folder}"
-            self.join()
+            self._connect()
 
     def _probe_failed(self, module: str, error: Exception) -> None:
         self.notice(
@@ -187,7 +220,7 @@ class Observer:
 
     def _in_child(self) -> None:
         self._link.disown()
-        self._ending.main_thread = None
+        self._ending.main_thread, self._threads.dead = None, []
 
     # What the agent is told.
 
@@ -198,17 +231,41 @@ class Observer:
                 return
             self._ending.check()
             if request == ASK_PULSE:
-                progress, pending = self.progress()
-                self._link.send("pulse", progress=str(progress), pending=pending)
+                self._link.send("pulse", **self._pulse())
             else:
-                self._link.send("snapshot", asked=True, **self._snapshot(request == ASK_DUMP))
+                snapshot = self._snapshot(request != ASK_SNAPSHOT, request == ASK_DUMP_FOR_THE_USER)
+                self._link.send("snapshot", asked=True, **snapshot)
 
-    def _snapshot(self, dump: bool) -> dict[str, Any]:
-        operations = []
+    def _pulse(self) -> dict[str, Any]:
+        found = []
+        for progress, _ in (*self.probes, (self.progress, self.operations)):
+            with swallow(Exception):
+                found.append(progress())
+        pending = [each for _, each in found]
+        return {
+            "progress": str([value for value, _ in found]),
+            "pending": any(pending),
+            "may_wait": None in pending or self.is_blind,
+            "compiling": threads.any_runs(self.compilers),
+            "position": threads.position(self._ending.main_thread) if self.is_blind else None,
+            "finished": self.has_finished,
+        }
+
+    def _snapshot(self, dump: bool, on_request: bool = False) -> dict[str, Any]:
+        operations, others = [], []
+        for _, probe in (*self.probes, (self.progress, self.operations)):
+            with swallow(Exception):
+                operations += probe(dump)
         with swallow(Exception):
-            operations = self.operations(dump)
+            others = self._threads.describe(self._ending.main_thread)
+        dumps, self._dumps = self._dumps, {}
+        stamp = {"launch": {"time": time.time(), "on_request": on_request}}
         return {
             "stack": frames.stack(sys._current_frames().get(self._ending.main_thread or 0)),
+            "threads": others,
+            "dumps": {name: json.dumps(contents | stamp) for name, contents in dumps.items()},
+            "is_blind": self.is_blind,
+            "has_finished": self.has_finished,
             "operations": operations,
             "joined": self.joined,
             "left_at": self._left_at,

@@ -49,13 +49,6 @@ class Jax(Framework):
                 "have no effect. Leave store at tcp."
             )
 
-    def cautions(self, config: Config) -> Iterator[str]:
-        if config.timeouts.hang:
-            yield (
-                "JAX's collectives are not observed, so timeouts.hang does not cover them. "
-                "timeouts.silence ends a job that has gone quiet."
-            )
-
     def ports(self, config: Config, processes: int) -> int:
         return 1
 

@@ -18,7 +18,17 @@ if TYPE_CHECKING:
 
 
 def install(observer: Observer) -> None:
+    from .dispatches import Dispatches
+
+    dispatches = Dispatches(observer)
     observer.on_import("jax._src.distributed", lambda module: _wrap(observer, module))
+    observer.on_import("jax._src.interpreters.pxla", dispatches.watch)
+    observer.probes.append((dispatches.progress, dispatches.operations))
+    observer.compilers += [
+        "jax/_src/compiler.py",
+        "jax/_src/interpreters/mlir.py",
+        "jax/_src/interpreters/partial_eval.py",
+    ]
 
 
 def _wrap(observer: Observer, module: Any) -> None:
@@ -64,6 +74,7 @@ def _wrap(observer: Observer, module: Any) -> None:
         return result
 
     def before_exit() -> None:
+        observer.has_finished = not observer.failed
         observer.report()
         if not observer.failed and module.global_state.client is not None:
             gloo.finish_dispatched_work()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from launcher.hookspecs import (
+    Abort,
     Config,
     Finding,
     Framework,
@@ -17,7 +18,7 @@ from launcher.hookspecs import (
     option,
 )
 
-from . import versions
+from . import versions, watchdog
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,14 @@ class Torch(Framework):
     timeout_errors = (
         r"Timed out waiting \d+ms for (recv|send) operation|wait timeout after \d+ms|"
         r"failed to pass monitoredBarrier|Timed out after \d+ seconds waiting for clients|"
-        r"timed out in monitoredBarrier|Dist(Store|Network)Error: .*([Tt]imeout|timed out)"
+        r"timed out in monitoredBarrier|Dist(Store|Network)Error: .*([Tt]imeout|timed out)|"
+        + watchdog.TIMED_OUT
     )
     peer_errors = (
         r"Connection closed by peer \[|gloo/transport/.*(by peer|Broken pipe|Read error|"
         r"Socket closed|unexpectedly closed|pair closure)|Gloo connectFullMesh failed|"
-        r"DistNetworkError: .*(Failed to (recv|send)|reset by peer|Broken pipe|closed)"
+        r"DistNetworkError: .*(Failed to (recv|send)|reset by peer|Broken pipe|closed)|"
+        r"is setting up NCCL communicator.*got error"
     )
 
     def detect(self, modules: frozenset[str]) -> bool:
@@ -85,6 +88,8 @@ class Torch(Framework):
         for (new, old), value in zip(versions.RECORDER_VARIABLES.items(), wanted, strict=True):
             if old not in slot.inherited:
                 variables |= {new: value, old: value if is_old else None}
+        if recorder.pipe and recorder.enabled:  # torch 2.9 makes its pipe only by the old name
+            variables["TORCH_NCCL_TRACE_BUFFER_SIZE"] = recorder.size
         env = slot.defaults(variables)
         for port in first.ports.get(self.name, ()):
             env["LAUNCH_TORCH_STORE"] = f"{first.address}:{port}"
@@ -94,6 +99,9 @@ class Torch(Framework):
         from .dumps import read
 
         return read(path)
+
+    def read_abort(self, stderr: str) -> Abort | None:
+        return watchdog.read_abort(stderr)
 
     def examine(self, config: Config) -> Iterator[Finding]:
         version = self.installed_version(config)

@@ -6,17 +6,20 @@ by identity, as torch.compile does, sees only ours.
 
 from __future__ import annotations
 
-import _thread
 import functools
 import json
 import os
 import sys
-import time
-from typing import NamedTuple
+from _thread import get_ident
+from collections import deque
+from time import time, time_ns
+
+from .groups import Group, Groups
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import FrameType
     from typing import Any
 
     from launcher.hookspecs import Observer
@@ -25,178 +28,317 @@ if TYPE_CHECKING:
 
 _SAME_SIZE = {"all_reduce": "tensor", "broadcast": "tensor", "reduce": "tensor"}
 _SAME_SIZE |= {"all_gather_single": "input_tensor", "all_gather_into_tensor": "input_tensor"}
+_SAME_SIZE |= {
+    "all_gather": "tensor",
+    "reduce_scatter_tensor": "input",
+    "reduce_scatter_single": "input",
+}
+_DDP_START = "_verify_params_across_processes"  # where NCCL first connects, unseen by its recorder
 _COLLECTIVES = (
-    *_SAME_SIZE, "all_gather", "all_gather_coalesced", "all_gather_object", "all_reduce_coalesced",
-    "all_to_all", "all_to_all_single", "barrier", "broadcast_object_list", "gather",
-    "gather_object", "reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor", "scatter",
-    "scatter_object_list", "monitored_barrier",
+    *_SAME_SIZE, "all_gather_coalesced", "all_gather_object", "all_reduce_coalesced", "all_to_all",
+    "all_to_all_single", "barrier", "broadcast_object_list", "gather", "gather_object",
+    "reduce_scatter", "scatter", "scatter_object_list", "monitored_barrier", _DDP_START,
 )  # fmt: skip
 _DIRECT = ("send", "recv", "isend", "irecv", "send_object_list", "recv_object_list")
-_SETUP = {"init_process_group": "init", "new_group": "new_group"}
-_FROM_VARIABLES = {"world_size": "WORLD_SIZE", "global_rank": "RANK", "local_rank": "LOCAL_RANK"}
-_MAKE_GROUPS = (*_SETUP, "split_group")
-_OTHERS = (
+_SETUP = ("init_process_group", "new_group", "split_group")
+_OUTER = (
     "batch_isend_irecv", "destroy_process_group", "new_subgroups", "new_subgroups_by_enumeration",
-    "split_group",
 )  # fmt: skip
+"""The calls that these make are the ones that wait, and stand for themselves."""
+_FROM_VARIABLES = {"world_size": "WORLD_SIZE", "global_rank": "RANK", "local_rank": "LOCAL_RANK"}
+_FRAMES = 4
+_MOST_KINDS = 2048
 
 
-class _Position(NamedTuple):
-    """Where a call stands among its group's. These are the arguments of `Observer.begin`."""
+class Call:
+    """All that a call has in common with the next one from the same line."""
 
-    name: str
-    group: str
-    members: str
-    seq: int
-    size: str
-    peer: int
+    def __init__(
+        self, owner: Collectives, name: str, group: Group, caller: FrameType, size: str, peer: int
+    ) -> None:
+        self.name, self.group, self.size, self.peer = name, group, size, peer
+        frames = [caller]
+        while len(frames) < _FRAMES and frames[-1].f_back:
+            frames.append(frames[-1].f_back)
+        self.codes = [frame.f_code for frame in frames]  # so that their ids stay theirs
+        own = [each for each in frames if not owner.observer._is_library(each.f_code.co_filename)]
+        self.sites = [f"{each.f_code.co_filename}:{each.f_lineno}" for each in own or frames[:1]]
+        encode = owner.observer._calls.encode
+        self.encoded = encode(name, group.name, group.members, size, peer, self.sites)
+        self.count = None if name in _DIRECT else owner.counts.setdefault(group.name, [0])
+        """Holds the number of calls that Python has made in the group."""
 
 
 class Collectives:
     def __init__(self, observer: Observer, c10d: Any, meeting: Meeting) -> None:
-        import inspect
         import weakref
 
-        self.observer, self.c10d, self.torch = observer, c10d, sys.modules["torch"]
-        self.meeting = meeting
-        self.inside: set[int] = set()  # threads that are in a wrapped call
-        self.groups: dict[str, tuple[list[int], str]] = {}
-        self.counts: dict[tuple[str, str], int] = {}
+        self.observer, self.c10d, self.meeting = observer, c10d, meeting
+        self.torch = sys.modules["torch"]
+        self.groups = Groups(observer, c10d)
+        self.counts: dict[str, list[int]] = {}
+        self.kinds: dict[object, Call] = {}
+        self.running: dict[int, tuple[int, Call | None]] = {}
+        """By thread: since when it has been in which call."""
+        self.history: deque[tuple[int, int, Call]] = deque(maxlen=1024)
+        """When calls began and ended, by the clock that the flight recorder uses."""
         self.works: Any = weakref.WeakKeyDictionary()
-        self.alive: Any = weakref.WeakSet()
-        self.since = 0
-        self.world: tuple[str, list[int], str] | None = None  # asked for on nearly every call
-        for name in (*_COLLECTIVES, *_DIRECT, *_SETUP, *_OTHERS):
-            if function := getattr(c10d, name, None):
-                setattr(
-                    c10d,
-                    name,
-                    self.wrap(function, name, list(inspect.signature(function).parameters)),
-                )
+        self.wrappers: set[object] = set()
+        self.after_init: Callable[[], None] = lambda: None
+        self.wrap_all(c10d)
         self.wrap_wait(c10d.Work)
 
-    def group(self, group: Any) -> tuple[str, list[int], str]:
-        group = self.c10d._world.default_pg if group is None else group
-        name = group.group_name
-        if name not in self.groups:
-            ranks = self.c10d.get_process_group_ranks(group)
-            self.groups[name] = ranks, self.observer.members(ranks)
-        return name, *self.groups[name]
+    def wrap_all(self, *modules: Any) -> None:
+        """Wrap whichever of the functions in these modules are not ours yet."""
+        made: dict[object, object] = {}
+        for module in modules:
+            for name in (*_COLLECTIVES, *_DIRECT, *_SETUP, *_OUTER):
+                function = getattr(module, name, None)
+                if function and function not in self.wrappers:
+                    if function not in made:
+                        made[function] = functools.wraps(function)(self.wrapper(function, name))
+                        self.wrappers.add(made[function])
+                    setattr(module, name, made[function])
 
-    def groups_by_name(self) -> dict[str, tuple[list[int], str]]:
-        for group in list(self.c10d._world.pg_names):
-            with self.observer.swallow(Exception):
-                self.group(group)
-        return self.groups
+    def wrapper(self, function: Callable[..., Any], name: str) -> Any:
+        import inspect
 
-    def say_if_unrecorded(self) -> None:
-        has_recorder = hasattr(self.torch._C._distributed_c10d, "_dump_fr_trace_json")
-        backends = {each.rpartition(":")[2] for each in self.c10d.get_backend_config().split(",")}
-        if backends == {"gloo"} and not has_recorder:
-            self.observer.notice(
-                f"torch {self.torch.__version__} has no flight recorder for gloo, so "
-                "timeouts.hang and timeouts.stall cannot see ranks that wait inside DDP or FSDP"
-            )
+        parameters = ["group"] if name == _DDP_START else [*inspect.signature(function).parameters]
+        if name in _SETUP or name in _OUTER:
+            return self.wrap_setup(function, name, parameters)
+        return self.wrap_collective(function, name, parameters)
 
-    def all_groups_freed(self) -> bool:
-        """torch 2.14 leaves a group's sockets open if it is freed while Python exits."""
-        return self.since > 0 and not self.alive
+    # Collectives, sends and receives.
 
-    def describe(self, name: str, given: dict[str, Any]) -> _Position | None:
-        """None if this call waits for nobody."""
-        size, peer = "", -1
-        if name == "init_process_group":
-            self.groups, self.since, self.world = {}, time.time_ns(), None
-            self.counts = {key: count for key, count in self.counts.items() if key[0] == "init"}
-            self.observer.join()
-            self.meeting.before_init()
-            world = max(given.get("world_size", -1), 0) or int(os.environ["WORLD_SIZE"])
-            group, members = "init", f"0-{world - 1}"
-        elif name == "new_group":
-            ranks = given.get("ranks") or self.group(None)[1]
-            if self.c10d.get_rank() not in ranks:
-                return None
-            group, members = name, self.observer.members(ranks)
-        elif name in _OTHERS:
-            if name == "destroy_process_group" and given.get("group") is None:
-                self.groups_by_name()
-                self.observer.leave()
-                self.world = None
-            return None
-        else:
-            if (chosen := given.get("group")) is None:
-                group, ranks, members = self.world = self.world or self.group(None)
-            else:
-                group, ranks, members = self.group(chosen)
-            group = "monitored" if name == "monitored_barrier" else group
-        if name in _DIRECT:
-            side = "dst" if "send" in name else "src"
-            if given.get(f"group_{side}") is not None:
-                peer = ranks[given[f"group_{side}"]]
-            elif given.get(side) is not None:
-                peer = int(given[side])
-            return _Position(name, group, members, 0, size, peer)
-        if name in _SAME_SIZE and not (tensor := given[_SAME_SIZE[name]]).is_sparse:
-            size = f"{tensor.numel()} x {_dtype_name(tensor.dtype)}"
-        seq = self.counts[group, members] = self.counts.get((group, members), 0) + 1
-        return _Position(name, group, members, seq, size, peer)
+    def wrap_collective(
+        self, function: Callable[..., Any], name: str, parameters: list[str]
+    ) -> Any:
+        """A training step may make hundreds of these calls, so each does little but look up what
+        an earlier one from the same line has worked out."""
+        running, kinds, history = self.running, self.kinds, self.history
+        begin, end = self.observer._calls.begin, self.observer.end
+        torch, get_frame = self.torch, sys._getframe
+        group_at = parameters.index("group")
+        sized = _SAME_SIZE.get(name) if _SAME_SIZE.get(name) in parameters else None
+        sized_at = parameters.index(sized) if sized else 0
+        is_direct = name in _DIRECT
 
-    def wrap(self, function: Callable[..., Any], name: str, parameters: list[str]) -> Any:
-        torch, is_setup = self.torch, name in _SETUP
-
-        @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or (thread := get_ident()) in running:
                 return function(*args, **kwargs)
-            given = dict(zip(parameters, args), **kwargs)
-            if is_setup and given.get("timeout") is None:
-                if "timeout" not in parameters[: len(args)]:
-                    kwargs.update(_default_timeout())
-            call = _Call(self, name, given, sys._getframe(1))
+            group = args[group_at] if len(args) > group_at else kwargs.get("group")
+            try:
+                detail: Any = None
+                if sized:
+                    tensor = args[sized_at] if len(args) > sized_at else kwargs[sized]
+                    detail = None if tensor.is_sparse else (tensor.numel(), tensor.dtype)
+                elif is_direct:
+                    detail = self.peer(name, group, dict(zip(parameters, args), **kwargs))
+                caller = get_frame(1)
+                second = caller.f_back or caller
+                third = second.f_back or second
+                fourth = third.f_back or third
+                key = (
+                    name, id(group), detail, id(caller.f_code), caller.f_lasti, id(second.f_code),
+                    second.f_lasti, third.f_lasti, fourth.f_lasti,
+                )  # fmt: skip
+                call = kinds.get(key) or self.describe(key, name, group, caller, detail)
+                seq = 0
+                if count := call.count:
+                    seq = count[0] = count[0] + 1
+                slot = begin(call.encoded, seq)
+            except Exception as error:  # bad arguments, which torch is about to explain
+                self.observer.debug(f"{name} is not recorded, because of {error!r}")
+                call = None
+            began = time_ns()
+            running[thread] = began, call
             try:
                 result = function(*args, **kwargs)
             except BaseException as error:
-                call.failed(error)
-                error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
+                if call:
+                    end(slot, error)
+                    if count and isinstance(error, (TypeError, ValueError)):
+                        count[0] -= 1  # it never reached the other ranks
+                self.failed(name, group, error)
                 raise
-            call.returned(result)
+            finally:
+                del running[thread]
+                if call:
+                    history.append((began, time_ns(), call))
+            if call:
+                end(slot)
+                if result is not None and isinstance(result, self.c10d.Work):
+                    self.works[result] = call, seq, group
             return result
 
         return wrapper
 
+    def peer(self, name: str, group: Any, given: dict[str, Any]) -> int:
+        side = "dst" if "send" in name else "src"
+        if given.get(f"group_{side}") is not None:
+            return self.groups.get(group).ranks[int(given[f"group_{side}"])]
+        return -1 if given.get(side) is None else int(given[side])
+
+    def describe(self, key: object, name: str, chosen: Any, caller: FrameType, detail: Any) -> Call:
+        group, size, peer = self.groups.get(chosen), "", -1
+        with self.observer.swallow(Exception):
+            self.groups.claim_name(group)
+        if name in _DIRECT:
+            group.has_direct_calls, peer = True, detail
+        elif name == "all_gather" and self.groups.backends(chosen) != {"gloo"}:
+            pass  # other backends can gather tensors of different sizes
+        elif detail:
+            size = f"{detail[0]} x {str(detail[1]).removeprefix('torch.')}"
+        elif name == "monitored_barrier":
+            group = Group(f"monitored {group.name}", group.ranks, group.members)
+        elif name == _DDP_START:
+            name = "DistributedDataParallel"
+        if len(self.kinds) >= _MOST_KINDS:
+            self.kinds.clear()
+        call = self.kinds[key] = Call(self, name, group, caller, size, peer)
+        return call
+
     def wrap_wait(self, work_type: Any) -> None:
-        original, collectives = work_type.wait, self
+        original, owner = work_type.wait, self
 
         # pybind11 tells a subclass's call to its base by this name and first argument.
         def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if (
-                _thread.get_ident() in collectives.inside
-                or collectives.torch.compiler.is_compiling()
-            ):
+            if owner.torch.compiler.is_compiling() or get_ident() in owner.running:
                 return original(self, *args, **kwargs)
-            call = _Call(collectives, "wait", {}, sys._getframe(1), work=self)
+            call, seq, group = owner.works.get(self) or (None, 0, None)
+            slot = owner.observer._calls.begin(call.encoded, seq) if call else 0
             try:
                 result = original(self, *args, **kwargs)
             except BaseException as error:
-                call.failed(error)
-                error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
+                if call:
+                    owner.observer.end(slot, error)
+                owner.failed(call.name if call else "wait", group, error)
                 raise
-            call.returned(None)
+            if call:
+                owner.observer.end(slot)
             return result
 
         wait.__doc__ = original.__doc__
         work_type.wait = wait
 
+    # Making and ending groups, and batches.
+
+    def wrap_setup(self, function: Callable[..., Any], name: str, parameters: list[str]) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self.torch.compiler.is_compiling():
+                return function(*args, **kwargs)
+            given = dict(zip(parameters, args), **kwargs)
+            takes_timeout = name in _SETUP and "timeout" in parameters[len(args) :]
+            if takes_timeout and given.get("timeout") is None and name != "split_group":
+                kwargs.update(_default_timeout())
+            if (thread := get_ident()) in self.running:
+                return function(*args, **kwargs)
+            call, slot, began = None, None, time_ns()
+            with self.observer.swallow(Exception):
+                if call := self.before(name, given, sys._getframe(1)):
+                    assert call.count
+                    call.count[0] += 1
+                    slot = self.observer._calls.begin(call.encoded, call.count[0])
+            if name in _SETUP:
+                self.running[thread] = began, None
+            try:
+                result = function(*args, **kwargs)
+            except BaseException as error:
+                if call and call.count and slot is not None:
+                    self.observer.end(slot, error)
+                    if isinstance(error, (TypeError, ValueError)):
+                        call.count[0] -= 1
+                self.failed(name, given.get("group"), error)
+                raise
+            finally:
+                self.running.pop(thread, None)
+            if slot is not None:
+                self.observer.end(slot)
+            with self.observer.swallow(Exception):
+                if name == "batch_isend_irecv":
+                    self.after_batch(given["p2p_op_list"], began, sys._getframe(1))
+                else:
+                    self.after(name, call, result)
+            return result
+
+        return wrapper
+
+    def before(self, name: str, given: dict[str, Any], caller: FrameType) -> Call | None:
+        """None if this call does not wait for other ranks by itself."""
+        size = ""
+        if name == "init_process_group":
+            group = self.before_init(given)
+        elif name == "new_group":
+            world = self.groups.get(None)
+            members = self.observer.members(given.get("ranks") or world.ranks)
+            if given.get("use_local_synchronization"):
+                group = Group(f"new_group of {members}", [], members)
+            else:
+                # With a device bound, every rank takes part in splitting the communicator.
+                is_split = self.c10d._world.default_pg.bound_device_id is not None
+                group = Group(name, [], world.members if is_split else members)
+                size = f"ranks {members}"
+        elif name == "split_group":
+            parent = self.groups.get(given.get("parent_pg"))
+            group = Group(f"split_group of {parent.name}", [], parent.members)
+        else:
+            if name == "destroy_process_group" and given.get("group") is None:
+                self.groups.all()
+                self.observer.leave()
+            return None
+        return Call(self, name, group, caller, size, -1)
+
+    def before_init(self, given: dict[str, Any]) -> Group:
+        self.groups.start_again()
+        self.counts = {"init": self.counts.get("init", [0])}
+        self.history.clear()
+        rank, size, apart = self.meeting.before_init(given)
+        self.observer.join(rank, size, apart)
+        return Group("init", [], f"0-{size - 1}")
+
+    def after(self, name: str, call: Call | None, result: Any) -> None:
+        self.kinds.clear()  # they go by the ids of groups
+        self.groups.note_those_alive()
+        if name == "init_process_group":
+            self.observer.joined = True
+            self.meeting.after_init()
+            self.after_init()
+        elif call and call.count and call.group.name == "new_group":
+            made = {"name": name, "group": name, "members": call.group.members, "size": call.size}
+            made |= {"site": call.sites[0]}
+            self.groups.note_new(made | {"seq": call.count[0], "callers": call.sites[1:]}, result)
+
+    def after_batch(self, batch: list[Any], began: int, caller: FrameType) -> None:
+        """Some releases of torch_npu issue a batch as one collective, without `isend`."""
+        if not self.history or self.history[-1][0] < began:
+            group = self.groups.get(batch[0].group)
+            group.has_direct_calls = True
+            group.numbered_batches += 1
+            peer = batch[0].peer if len({each.peer for each in batch}) == 1 else -1
+            call = Call(self, "batch_isend_irecv", group, caller, "", peer)
+            self.history.append((began, time_ns(), call))
+
+    # The error log.
+
+    def failed(self, name: str, group: Any, error: BaseException) -> None:
+        """Log the error, and take our wrapper out of its traceback."""
+        error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
+        with self.observer.swallow(Exception):
+            if isinstance(error, Exception) and not error.__dict__.get("_launch_logged"):
+                error.__dict__["_launch_logged"] = True
+                self.log(name, group, error)
+
     def log(self, name: str, group: Any, error: BaseException) -> None:
         c10d, rank_dir = self.c10d, os.environ["LAUNCH_RANK_DIR"]
-        line: dict[str, Any] = {"format": 1, "time": time.time(), "host": os.uname().nodename}
+        line: dict[str, Any] = {"format": 1, "time": time(), "host": os.uname().nodename}
         line |= dict.fromkeys(("pg_name", "backend", "group_size", "group_rank"))
         line |= {"func_name": name, "error": str(error), "error_type": type(error).__name__}
         for key, variable in _FROM_VARIABLES.items():
             line[key] = int(os.environ[variable]) if variable in os.environ else None
         with self.observer.swallow(Exception):  # there may be no process group, yet or any more
             line |= {"world_size": c10d.get_world_size(), "global_rank": c10d.get_rank()}
-            line |= {"pg_name": self.group(group)[0], "backend": str(c10d.get_backend(group))}
+            line |= {"pg_name": self.groups.get(group).name}
+            line |= {"backend": str(c10d.get_backend(group))}
             line |= {"group_size": c10d.get_world_size(group), "group_rank": c10d.get_rank(group)}
             if "nccl" in line["backend"]:
                 line["nccl_version"] = ".".join(map(str, self.torch.cuda.nccl.version()))
@@ -204,69 +346,6 @@ class Collectives:
         line["call_site"] = site and {key: site[key] for key in ("file", "line", "function")}
         with open(os.path.join(rank_dir, "c10d.jsonl"), "ab", buffering=0) as file:
             file.write(json.dumps(line).encode() + b"\n")
-
-
-class _Call:
-    """One wrapped call. No method of it raises."""
-
-    __slots__ = ("group", "name", "outermost", "owner", "position", "slot")
-
-    def __init__(
-        self, owner: Collectives, name: str, given: dict[str, Any], caller: Any, work: Any = None
-    ) -> None:
-        self.owner, self.name, self.group = owner, name, given.get("group")
-        self.position: _Position | None = None
-        self.slot: int | None = None
-        thread = _thread.get_ident()
-        self.outermost = thread not in owner.inside
-        # The calls that these make are the ones that wait, and stand for themselves.
-        if name not in _OTHERS:
-            owner.inside.add(thread)
-        try:
-            if work is not None:
-                self.name, self.group, self.position = owner.works.get(work, (name, None, None))
-            elif self.outermost:
-                self.position = owner.describe(name, given)
-            if self.position:
-                site = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-                self.slot = owner.observer.begin(*self.position, site)
-        except Exception as error:  # bad arguments, which torch is about to explain
-            owner.observer.debug(f"{name} is not recorded, because of {error!r}")
-
-    def _leave(self, error: BaseException | None) -> None:
-        if self.outermost:
-            self.owner.inside.discard(_thread.get_ident())
-        if self.slot is not None:
-            self.owner.observer.end(self.slot, error)
-
-    def returned(self, result: Any) -> None:
-        self._leave(None)
-        if self.name in _MAKE_GROUPS:
-            with self.owner.observer.swallow(Exception):
-                self.owner.alive.update(self.owner.c10d._world.pg_names)
-        if self.name == "init_process_group":
-            self.owner.observer.joined = True
-            with self.owner.observer.swallow(Exception):
-                self.owner.meeting.after_init()
-                self.owner.say_if_unrecorded()
-        elif result is not None and self.position and isinstance(result, self.owner.c10d.Work):
-            self.owner.works[result] = self.name, self.group, self.position
-
-    def failed(self, error: BaseException) -> None:
-        with self.owner.observer.swallow(Exception):
-            self._leave(error)
-            at = self.position
-            if at and at.seq and isinstance(error, (TypeError, ValueError)):
-                self.owner.counts[at.group, at.members] -= 1  # it never reached the other ranks
-            logged = error.__dict__.get("_launch_logged")
-            if self.outermost and isinstance(error, Exception) and not logged:
-                error.__dict__["_launch_logged"] = True
-                self.owner.log(self.name, self.group, error)
-
-
-@functools.cache
-def _dtype_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _default_timeout() -> dict[str, Any]:

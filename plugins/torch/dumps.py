@@ -8,9 +8,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from launcher.hookspecs import Frame, Operation, RankEvidence
+from launcher.hookspecs import Dump, Frame, Operation, RankEvidence
 
-from . import recorder
+from . import active, recorder
 
 _NAME = re.compile(r"(?<!\d)(\d{1,6})(\.(json|pkl|pickle|bin|dump))?$")
 _MAX_RANK = 1 << 20
@@ -68,14 +68,40 @@ def read(path: Path) -> RankEvidence | None:
             raise ValueError(f"it is cut short after {len(trace['entries'])} entries")
         if "entries" not in trace and "pg_status" not in trace:
             raise ValueError("it is not a flight-recorder dump")
-        listed = recorder.ranks_of(trace)
-        groups = {group: (ranks, _as_text(tuple(ranks))) for group, ranks in listed.items()}
-        entries = trace.get("entries") or []
-        operations = tuple(Operation(**each) for each in recorder.operations(entries, groups))
-        # The last call is where the rank is only if that call has not returned.
-        inside = operations and operations[-1].state != "done"
-        frames = recorder.user_frames(entries[-1]) if inside else []
-        stack = tuple(Frame(str(file), int(line), str(func)) for file, line, func in frames[::-1])
+        return _evidence(int(name[1]), trace)
     except Exception as error:  # a damaged pickle can raise almost anything
         raise ValueError(str(error) or type(error).__name__) from None
-    return RankEvidence(int(name[1]), operations=operations, stack=stack)
+
+
+def _moment(seconds: float) -> float | None:
+    """None for a time that is no date of this century."""
+    return seconds if 1e9 < seconds < 4e9 else None
+
+
+def _evidence(rank: int, trace: dict[str, Any]) -> RankEvidence:
+    listed = recorder.ranks_of(trace)
+    groups = {group: (ranks, _as_text(tuple(ranks))) for group, ranks in listed.items()}
+    entries = trace.get("entries") or []
+    last_call = entries[-1].get("time_created_ns") if entries else None
+    found = []
+    if active.lacks_completed(entries) and not any(map(recorder.is_gloo, entries)):
+        status = active.status_by_group(trace)
+        entries = active.without_finished_batches(entries, status)
+        in_use = {recorder.group_of(entry) for entry in entries}
+        found += [
+            recorder.position(group, groups[group][1], each.completed)
+            for group, each in status.items()
+            if each.completed > 0 and group not in in_use and groups.get(group, ([], ""))[0]
+        ]
+    operations = tuple(Operation(**each) for each in found + recorder.operations(entries, groups))
+    # The last call is where the rank is only if that call has not returned.
+    is_inside = operations and operations[-1].state != "done" and not operations[-1].queued
+    frames = recorder.user_frames(entries[-1]) if is_inside else []
+    stack = tuple(Frame(str(file), int(line), str(func)) for file, line, func in frames[::-1])
+    stamp = trace.get("launch") or {}
+    dump = Dump(
+        last_call=_moment(int(last_call or 0) / 1e9),
+        taken=_moment(float(stamp.get("time", 0))),
+        on_request=bool(stamp.get("on_request")),
+    )
+    return RankEvidence(rank, operations=operations, stack=stack, dump=dump)

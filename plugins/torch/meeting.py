@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from . import versions
 
@@ -128,12 +128,28 @@ class Meeting:
 
         c10d.rendezvous = meet
 
-    def before_init(self) -> None:
+    def before_init(self, given: dict[str, Any]) -> tuple[int, int, bool]:
+        """Returns the rank and the size that `init_process_group` is about to use, and whether it
+        meets somewhere other than at the job's store."""
         self.counter = None
         if versions.has_old_recorder(sys.modules["torch"].__version__):
             for new, old in versions.RECORDER_VARIABLES.items():
                 if new in os.environ:
                     os.environ.setdefault(old, os.environ[new])
+        url = urlsplit(given.get("init_method") or "env://")
+        query = dict(parse_qsl(url.query))
+        rank, size = (
+            given[name]
+            if given.get(name, -1) >= 0
+            else int(query.get(name) or os.environ[name.upper()])
+            for name in ("rank", "world_size")
+        )
+        store = os.environ.get("LAUNCH_STORE", "")
+        port = (
+            os.environ.get("MASTER_PORT") if url.scheme == "env" else url.netloc.rpartition(":")[2]
+        )
+        is_ours = store.endswith(f":{port}") if store.startswith("tcp:") else url.scheme == "env"
+        return rank, size, given.get("store") is not None or not is_ours
 
     def after_init(self) -> None:
         """Only a group that came about counts, so that a rank may try again to meet the others."""

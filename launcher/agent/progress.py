@@ -1,0 +1,43 @@
+"""For how long one process of a rank has been waiting, or has got nowhere."""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.worker import calls
+
+
+@dataclass
+class Progress:
+    """Each number is in seconds."""
+
+    still: float = 0
+    """Since it last made or completed a collective."""
+    quiet: float = 0
+    """The same, but compiling counts as progress too."""
+    waited: float = 0
+    """For how much of that it may have been waiting for other ranks."""
+    unmoved: float = 0
+    was_waiting: bool = False
+    """Whether its last two answers both showed it in the same pending collective."""
+    _seen: object = None
+    _position: object = None
+
+    def tick(
+        self, seconds: float, pulse: dict[str, Any], memory: bytes, answers: bool, is_stopped: bool
+    ) -> None:
+        """`pulse` is its latest answer, and `memory` its log of calls."""
+        seen = pulse.get("progress"), zlib.crc32(memory[: calls.CALLS_SIZE])
+        has_progressed, self._seen = seen != self._seen, seen
+        position = pulse.get("position")
+        has_moved, self._position = position != self._position, position
+        self.still = 0 if has_progressed else self.still + seconds
+        self.unmoved = 0 if has_progressed or has_moved or not position else self.unmoved + seconds
+        if answers or has_progressed:
+            self.was_waiting = not has_progressed and bool(pulse.get("pending"))
+        if has_progressed or pulse.get("compiling"):
+            self.quiet = self.waited = self.unmoved = 0
+            return
+        may_wait = calls.is_in_a_call(memory) or pulse.get("pending") or pulse.get("may_wait")
+        self.quiet += seconds
+        self.waited = self.waited + seconds if may_wait and not is_stopped else 0

@@ -1,0 +1,123 @@
+"""Recognise the usual reasons why ranks fall out of step, each by its evidence."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from launcher.model.evidence import Operation, RankEvidence
+from launcher.worker.ranges import named
+
+_NEW_GROUP = (
+    "Every rank must call new_group for every group, even one that it is not in, in the same order."
+)
+_ALONE = (
+    "Rank 0 alone made this call. Work that is done on one rank, such as evaluating or saving, "
+    "must make no collective call; or else every rank must do it."
+)
+_SKIPPED = (
+    "skipped backward() after a forward pass, and so averaged no gradients for it. Skip a step on "
+    "every rank or on none: all_reduce the condition first."
+)
+_UNUSED = (
+    "finished backward() without averaging gradients, which means unused parameters in that step. "
+    "Give DDP find_unused_parameters=True, or use them all in every step."
+)
+_EVEN_OUT = "If that is uneven data, give every rank the same number of batches"
+
+
+@dataclass(frozen=True)
+class Classic:
+    advice: str | None = None
+    ranks: tuple[int, ...] = ()
+    """Those that strayed, if this evidence tells."""
+
+
+def recognise(ranks: Sequence[RankEvidence], calls: Mapping[int, Operation]) -> Classic:
+    """`calls` are those at which the ranks part. A rank that has left has none."""
+    if any(call.group == "new_group" for call in calls.values()):
+        return Classic(_NEW_GROUP)
+    found = _by_passes(ranks, calls) or _alone(ranks, calls) or _left_a_loop(ranks, calls)
+    return found or Classic()
+
+
+def _about(ranks: Sequence[RankEvidence], predicate: str) -> Classic:
+    numbers = tuple(rank.rank for rank in ranks)
+    return Classic(f"{named(numbers).capitalize()} {predicate}", numbers)
+
+
+def _is_averaging(rank: RankEvidence, call: Operation | None) -> bool:
+    """DDP does that from C++, during the backward pass."""
+    if call:
+        return not call.site and "reduce" in call.name
+    frames = rank.error.frames if rank.error else rank.stack
+    return any(frame.function == "backward" for frame in frames)
+
+
+def _by_passes(ranks: Sequence[RankEvidence], calls: Mapping[int, Operation]) -> Classic | None:
+    """Some ranks are averaging the gradients of a step, and the others have gone on."""
+    training = [rank for rank in ranks if rank.forwards]
+    averaging = {rank.rank: rank for rank in training if _is_averaging(rank, calls.get(rank.rank))}
+    gone_on = [rank for rank in training if rank.rank not in averaging]
+    if not averaging:
+        return None
+    usual = min(averaging.values(), key=lambda rank: rank.forwards - rank.backwards)
+    skips = usual.forwards - usual.backwards
+    if skipped := [rank for rank in training if rank.forwards - rank.backwards > skips]:
+        return _about(skipped, _SKIPPED)
+    if unused := [rank for rank in gone_on if rank.forwards >= usual.forwards]:
+        return _about(unused, _UNUSED)
+    if not gone_on:
+        return None
+    steps = f"ran {gone_on[0].forwards} steps where others went on to step {usual.forwards}."
+    uneven = f"{steps} {_EVEN_OUT} (drop_last=True), or use DDP's join()."
+    if [rank.rank for rank in gone_on] == [0] and _alone(ranks, calls):  # both explanations fit
+        return Classic(f"{_ALONE} It also {uneven}")
+    return Classic(_about(gone_on, uneven).advice)
+
+
+def _times_made(rank: RankEvidence, call: Operation) -> int:
+    """How often, of late, the rank has made a call from the same lines."""
+    places = [
+        {each.seq for each in made if (each.site, each.callers) == (call.site, call.callers)}
+        for made in (rank.calls, rank.operations)
+    ]
+    return max(map(len, places)) if call.site else 0
+
+
+def _alone(ranks: Sequence[RankEvidence], calls: Mapping[int, Operation]) -> Classic | None:
+    """No other rank is known ever to have come to the lines of rank 0's call."""
+    call, others = calls.get(0), [rank for rank in ranks if rank.rank != 0]
+    is_known = any(rank.calls or rank.operations for rank in others)
+    if not (call and call.site and is_known) or any(_times_made(rank, call) for rank in others):
+        return None
+    return Classic(_ALONE)
+
+
+def _left_a_loop(ranks: Sequence[RankEvidence], calls: Mapping[int, Operation]) -> Classic | None:
+    """Some ranks are still making a call that the others used to make."""
+    looping = {r.rank for r in ranks if r.rank in calls and _times_made(r, calls[r.rank]) > 2}
+    if not looping:
+        return None
+    call = calls[min(looping)]
+    left = [
+        rank
+        for rank in ranks
+        if rank.rank not in looping and _times_made(rank, call) > 1
+        if rank.rank not in calls or calls[rank.rank].site != call.site
+    ]
+    advice = f"left a loop that others are still in. {_EVEN_OUT}."
+    if any(rank.rank in calls for rank in left):
+        advice = f"left a loop that others are still in, or made an extra call in it. {_EVEN_OUT}."
+    return Classic(_about(left, advice).advice) if left else None
+
+
+def joined_again(ranks: Sequence[RankEvidence]) -> str | None:
+    """Advice, if a child of one of these ranks has joined the job in its parent's name."""
+    doubled = {rank.rank: rank.joined_again for rank in ranks if rank.joined_again}
+    if not doubled:
+        return None
+    call = doubled[min(doubled)]
+    return (
+        f"A child process of {named(doubled)} joined the group again, at {call.site}. A worker "
+        f"that is spawned imports the script anew: put {call.name} under "
+        '`if __name__ == "__main__":`.'
+    )

@@ -1,0 +1,67 @@
+"""The threads of a rank other than its main one: where they are, and which of them have died."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import sys
+from collections.abc import Sequence
+from types import FrameType
+
+from . import frames
+from .debug import swallow
+from .standin import StandIn
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_MOST_ALIVE, _MOST_DEAD = 32, 4
+
+
+class Threads:
+    def __init__(self) -> None:
+        self.dead: list[dict[str, Any]] = []
+
+    def install(self) -> None:
+        original = _thread._excepthook
+        hook = StandIn(_thread, "_excepthook", self._died)
+        for name in ("excepthook", "__excepthook__"):
+            if getattr(sys.modules.get("threading"), name, None) is original:
+                setattr(sys.modules["threading"], name, hook)
+
+    def _died(self, *arguments: Any) -> None:
+        with swallow(Exception):
+            (death,) = arguments
+            if isinstance(death.exc_value, Exception):
+                thread = {"name": death.thread.name, "error": frames.error(death.exc_value)}
+                self.dead = [*self.dead, thread][-_MOST_DEAD:]
+
+    def describe(self, main: int | None) -> list[dict[str, Any]]:
+        """As the fields of a Thread, the oldest first."""
+        running = sys._current_frames()
+        known = sys.modules["threading"].enumerate() if "threading" in sys.modules else []
+        alive = [
+            {"name": each.name, "is_daemon": each.daemon, "stack": stack}
+            for each in known
+            if each.ident != main and (stack := frames.stack(running.get(each.ident)))
+        ]
+        return [*alive[-_MOST_ALIVE:], *self.dead]
+
+
+def any_runs(files: Sequence[str]) -> bool:
+    """Whether some thread has a frame in a file whose path ends in one of these."""
+    endings = tuple(os.sep + file for file in files)
+    frame: FrameType | None
+    for frame in sys._current_frames().values():
+        while frame is not None:
+            if frame.f_code.co_filename.endswith(endings):
+                return True
+            frame = frame.f_back
+    return False
+
+
+def position(thread: int | None) -> tuple[int, int] | None:
+    """A value that stays the same for as long as the thread is in one instruction."""
+    frame = sys._current_frames().get(thread or 0)
+    return None if frame is None else (id(frame.f_code), frame.f_lasti)

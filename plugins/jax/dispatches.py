@@ -1,0 +1,181 @@
+"""Runs inside ranks: follows the compiled programs that make JAX's processes wait for each other.
+
+XLA's collectives cannot be seen one by one. But every process has to dispatch the programs that
+contain them in the same order, so their count is a position, as a collective's number is in torch.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import weakref
+from collections import deque
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+    from launcher.hookspecs import Observer
+
+_COLLECTIVE = re.compile(
+    r" (all-reduce|all-gather|all-to-all|reduce-scatter|ragged-all-to-all|collective-\w+)"
+    r"(-start)?\(|is_host_transfer=true"
+)
+_REMEMBERED = 64
+_RUN_AT_ONCE_BELOW = 10_000  # flops. XLA runs a small program on the CPU in the calling thread.
+
+
+class _Program:
+    def __init__(self, name: str, members: str, may_block: bool) -> None:
+        self.name, self.members, self.may_block = name, members, may_block
+
+
+class _Dispatch:
+    __slots__ = ("has_failed", "is_returned", "outputs", "program", "seq", "site")
+
+    def __init__(self, program: _Program, seq: int, site: tuple[str, int] | None) -> None:
+        self.program, self.seq, self.site = program, seq, site
+        self.is_returned = self.has_failed = False
+        self.outputs: list[weakref.ref[Any]] = []
+
+    def returned(self, outputs: Sequence[Any]) -> None:
+        """Weak references keep no memory on a device alive."""
+        self.outputs = [weakref.ref(each) for each in (*outputs[:2], *outputs[-2:])]
+        self.is_returned = True
+
+    def is_ready(self) -> bool | None:
+        """None if its outputs have been dropped or donated."""
+        if not self.is_returned:
+            return False
+        for output in self.outputs:
+            if (array := output()) is not None and not array.is_deleted():
+                return bool(array.is_ready())
+        return None
+
+
+class _Outputs:
+    """The root of a program's tree of outputs. JAX builds that tree from C++ after each dispatch,
+    and this is the only Python that it calls on the way."""
+
+    def __init__(self, program: _Program, tree: Any) -> None:
+        self.program, self.tree = program, tree
+
+
+class Dispatches:
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
+        self.programs: dict[int, tuple[weakref.ref[Any], _Program | None]] = {}
+        """By the id of an executable, for as long as what runs it is alive."""
+        self.counts: dict[str, int] = {}
+        self.latest: deque[_Dispatch] = deque(maxlen=_REMEMBERED)
+
+    def watch(self, pxla: Any) -> None:
+        """Patch `jax._src.interpreters.pxla`. A program's first run goes through Python, and so do
+        all runs of one that has effects. For the others, JAX then sets up a path through C++."""
+        tree_util = sys.modules["jax._src.tree_util"]
+        execute, fast_path = pxla.ExecuteReplicated.__call__, pxla.MeshExecutableFastpathData
+        tree_util.register_pytree_node(
+            _Outputs, lambda root: ([0] * root.tree.num_leaves, root), self._after_fast_path
+        )
+
+        @functools.wraps(execute)
+        def call(runner: Any, *args: Any) -> Any:
+            dispatch = None
+            with self.observer.swallow(Exception):
+                if program := self._program(runner):
+                    dispatch = self._begin(program)
+            try:
+                outputs = execute(runner, *args)
+            except BaseException as error:
+                if dispatch:
+                    dispatch.has_failed = True
+                error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
+                raise
+            with self.observer.swallow(Exception):
+                if dispatch:
+                    dispatch.returned(outputs)
+            return outputs
+
+        def make_fast_path(*args: Any, **kwargs: Any) -> Any:
+            data = fast_path(*args, **kwargs)
+            _, program = self.programs.get(id(data.xla_executable), (None, None))
+            if program is None:
+                return data
+            if program.may_block:  # a process that waits in it would never be seen to arrive
+                return None
+            root = _Outputs(program, data.out_pytree_def)
+            return data._replace(out_pytree_def=tree_util.dispatch_registry.flatten(root)[1])
+
+        pxla.ExecuteReplicated.__call__, pxla.MeshExecutableFastpathData = call, make_fast_path
+
+    def _after_fast_path(self, root: _Outputs, outputs: Sequence[Any]) -> Any:
+        self._begin(root.program).returned(outputs)
+        return root.tree.unflatten(outputs)
+
+    def _program(self, runner: Any) -> _Program | None:
+        key = id(runner.xla_executable)
+        if key not in self.programs:
+            forget = weakref.ref(runner, lambda _: self.programs.pop(key, None))
+            self.programs[key] = forget, None
+            self.programs[key] = forget, self._examine(runner)
+        return self.programs[key][1]
+
+    def _examine(self, runner: Any) -> _Program | None:
+        """None for a program that needs no other process."""
+        shardings = (*runner.in_handler.in_shardings, *runner.out_handler.out_shardings)
+        shared = next((each for each in shardings if not each.is_fully_addressable), None)
+        if shared is None:
+            return None
+        executable = runner.xla_executable
+        with self.observer.swallow(RuntimeError):  # not every runtime shows its programs
+            if not any(_COLLECTIVE.search(each.to_string()) for each in executable.hlo_modules()):
+                return None
+        may_block = False
+        if runner.backend.platform == "cpu":
+            is_async = sys.modules["jax"].config.read("jax_cpu_enable_async_dispatch")
+            is_small = executable.cost_analysis().get("flops", 0) < _RUN_AT_ONCE_BELOW
+            may_block = not is_async or (is_small and len(executable.local_devices()) == 1)
+        members = self.observer.members([device.process_index for device in shared.device_set])
+        return _Program(runner.name, members, may_block)
+
+    def _begin(self, program: _Program) -> _Dispatch:
+        seq = self.counts[program.members] = self.counts.get(program.members, 0) + 1
+        frame: Any = sys._getframe(2)
+        while frame and self.observer._is_library(frame.f_code.co_filename):
+            frame = frame.f_back
+        dispatch = _Dispatch(program, seq, frame and (frame.f_code.co_filename, frame.f_lineno))
+        self.latest.append(dispatch)
+        return dispatch
+
+    def progress(self) -> tuple[object, bool]:
+        unfinished = self._unfinished(self.latest.copy())
+        return (dict(self.counts), len(unfinished)), any(not e.has_failed for e in unfinished)
+
+    def _unfinished(self, dispatches: deque[_Dispatch]) -> list[_Dispatch]:
+        """Programs run in order, so one whose outputs are gone is judged by those around it."""
+        found: list[_Dispatch] = []
+        for each in dispatches:
+            is_ready = each.is_ready()
+            if is_ready or (each.has_failed and each is not dispatches[-1]):
+                found = []
+            elif is_ready is False or found:
+                found.append(each)
+        return found
+
+    def operations(self, dump: bool) -> list[dict[str, Any]]:
+        dispatches = self.latest.copy()
+        unfinished = self._unfinished(dispatches)
+        latest = {each.program.members: each.seq for each in dispatches}
+        found = [
+            {"name": "", "members": members, "seq": count}
+            for members, count in list(self.counts.items())
+            if members not in latest
+        ]
+        for each in dispatches:
+            program, state = each.program, "pending" if each in unfinished else "done"
+            site = f"{each.site[0]}:{each.site[1]}" if each.site else ""
+            place = {"members": program.members, "seq": each.seq, "site": site}
+            found.append({"name": program.name, "state": state, **place})
+        return [each | {"group": "", "queued": True, "computes": True} for each in found]
