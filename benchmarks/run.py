@@ -181,7 +181,8 @@ def observation() -> list[Row]:
             f"{statistics.median(a['step'] / b['step'] for a, b in runs) - 1:+.1%}",
         ),
         Row("CPU spent watching that loop", f"{share:.2%} of a core", "", ""),
-        Row("Added to a collective called from Python", f"{wrapper * 1e6:.0f} µs", "", ""),
+        Row("Added to each of a run of collectives from Python", f"{wrapper * 1e6:.0f} µs", "", ""),
+        Row("Added to a single one after 20 steps", f"{median('cold') * 1e6:.0f} µs", "", ""),
     ]
 
 

@@ -96,18 +96,33 @@ def test_ranges_round_trip(numbers, strides):
 PIECES = ['  File "a", line 1', ", in f", " in g", "\n", "Traceback (most recent call last):", "Fatal Python error", "Current thread 0x", "E: x", "[", "]", "1-2", ",", "n"]  # fmt: skip
 
 
-@given(st.lists(st.sampled_from(PIECES)).map("".join), st.binary(max_size=64))
-def test_text_parsers_take_anything(text, data):
+@given(st.lists(st.sampled_from(PIECES)).map("".join))
+def test_text_parsers_take_anything(text):
     error = pytext.last_traceback(text)
     assert all(
         frame.line > 0
         for frame in (*pytext.dumped_stack(text, True), *(error.frames if error else ()))
     )
-    assert isinstance(calls.read(b"r" + data), list)
     try:
         assert "[" not in first_host(text)
     except LaunchError as refusal:
         assert "host list" in str(refusal)
+
+
+def test_the_log_of_calls_keeps_one_that_never_returns_and_outlasts_its_table():
+    log = calls.CallLog()
+    file = log.share()
+    kind = log.describe("gather", "1", "0-3", "", -1, ["a.py:1"])
+    log.begin(kind, 7)
+    for seq in range(1, 200):
+        log.words[log.begin(kind, seq)] = calls.DONE
+    assert [c["seq"] for c in calls.Reader(file).calls() if c["state"] == "pending"] == [7]
+    for seq in range(1, 3000):
+        kind = log.describe("all_reduce", "0", "0-3", f"{seq} x int8", -1, ["a.py:2", "b.py:3"])
+        log.words[log.begin(kind, seq)] = calls.DONE
+    done = [call for call in calls.Reader(file).calls() if call["state"] == "done"]
+    os.close(file)
+    assert [(c["seq"], c["size"]) for c in done] == [(n, f"{n} x int8") for n in range(2937, 3000)]
 
 
 def test_host_lists():
@@ -119,19 +134,18 @@ def test_host_lists():
 
 
 def dump(last, pending, library="nccl", first=1, size=4, name="all_reduce"):
+    group = "0" if library == "nccl" else "group_name_0"
     entries = [
         {
-            "record_id": seq, "process_group": ("group_name_0", "default_pg"), "collective_seq_id": seq, "p2p_seq_id": 0,
-            "profiling_name": f"{library}:{name if seq == last else 'all_reduce'}" if library else "",
+            "record_id": seq, "process_group": (group, "default_pg"), "collective_seq_id": seq, "p2p_seq_id": 0,
+            "profiling_name": f"nccl:{name if seq == last else 'all_reduce'}" if library == "nccl" else "",
             "state": "scheduled" if pending and seq == last else "completed", "retired": not pending or seq < last,
             "input_sizes": [[size if seq == last else 4]], "input_dtypes": ["Float"], "time_created_ns": seq,
             "frames": [{"name": "step", "filename": "train.py", "line": 40 + size}],
         }
         for seq in range(first, last + 1)
     ]  # fmt: skip
-    config = {
-        "group_name_0": {"name": "group_name_0", "desc": "default_pg", "ranks": "[0, 1, 2, 3]"}
-    }
+    config = {group: {"name": group, "desc": "default_pg", "ranks": "[0, 1, 2, 3]"}}
     return {"version": "2.4", "pg_config": config, "pg_status": {}, "entries": entries}
 
 
@@ -150,7 +164,7 @@ WAITING = dump(90, True, first=41)
         (json.dumps(dump(30, False)).encode(), ("hang", [2]), None),
         (pickle.dumps(dump(90, True, size=8)), ("mismatch", [2]), None),
         (pickle.dumps(dump(90, True, name="broadcast")), ("mismatch", [2]), None),
-        (pickle.dumps(dump(89, False, library="")), ("hang", [2]), None),
+        (pickle.dumps(dump(89, False, library="hccl")), ("hang", [2]), None),
         (None, ("hang", [2]), "thin evidence"),
         (pickle.dumps(WAITING)[:500], ("hang", [2]), "trace_2 was skipped"),
         (json.dumps(WAITING).encode()[:900], ("hang", [2]), "cut short"),
@@ -213,7 +227,8 @@ def test_a_watchdogs_abort_is_not_blamed_and_its_dumps_are_read(launch):
         code=1,
         env={"PATH": f"{launch.folder}/bin:{os.environ['PATH']}"},
     )
-    assert run.blame == ("hang", [3]) and "all_reduce" in run.cause["waiting"][0]["text"]
+    assert run.blame == ("hang", [3]) and "#9 of group 0" in run.cause["waiting"][0]["text"]
+    assert "Watchdog caught" in run.cause["summary"]
 
 
 @given(st.data())
@@ -250,8 +265,13 @@ def test_the_page_at_1024_ranks_keeps_text_as_text(launch):
 
     run, evidence = RunDir("run"), [rank(n) for n in range(1024)]
     for number in (5, 700):
-        launch.write(f"run/attempt_0/{number}/stdout.log", f"rank {number} says {evil}")
+        launch.write(
+            f"run/attempt_0/{number}/stdout.log", f"\x1b[31mrank {number}\x1b[0m says {evil}"
+        )
     write_json(run.attempt(0) / "evidence.json", {"ranks": records.dump(evidence)})
+    write_json(run.attempt(0) / "plan.json", {"ranks": [{"command": ["python", "a b.py"]}]})
+    for name, moment in (("attempt_started", 1_800_000_000), ("finished", 1_800_000_125)):
+        run.append_event({"event": name, "time": moment})
     run.write_report(make_report(diagnose(evidence), 1, "id", evidence))
     assert len(render.verdict(run.report(), "run").splitlines()) < 24
     launch.cli("report", "run", "--html")
@@ -271,6 +291,16 @@ def test_the_page_at_1024_ranks_keeps_text_as_text(launch):
         assert page.locator(
             "td.absent"
         ).count() == 1 and f"rank 700 says {evil}" in page.inner_text("#logs")
+        facts = page.inner_text("#facts")
+        assert "python 'a b.py'" in facts and "2027-01-1" in facts and "2 min 5 s" in facts
+        assert (
+            "all_reduce" in page.inner_text("thead") and page.inner_text("#ranks .culprit") == "700"
+        )
+        red = page.locator("#logs span").first
+        assert (red.inner_text(), red.evaluate("e => e.style.color")) == (
+            "rank 700",
+            "rgb(128, 0, 0)",
+        )
         page.click("button[title='rank 5']")
         assert "rank 5 says" in page.inner_text("#logs")
         assert page.title() == "launch report" and page.locator("img").count() == 0

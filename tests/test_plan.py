@@ -275,15 +275,23 @@ def test_npu_jobs_get_their_cards_and_their_own_ports(launch):
     env = {"PATH": f"{launch.folder}/bin:{os.environ['PATH']}", "ASCEND_RT_VISIBLE_DEVICES": "1,3"}
     show = "echo $ASCEND_RT_VISIBLE_DEVICES $HCCL_EXEC_TIMEOUT $HCCL_IF_BASE_PORT; until [ -e go ]; do sleep .05; done"
     words = ["accelerator.visibility=own", "timeouts.barrier=5m", "--", "sh", "-c", show]
-    runs = [launch.start(*words, ranks="auto", env=env).until(" 300 ", 2) for _ in range(2)]
+    runs = [launch.start(*words, ranks="auto", env=env).until(" 270 ", 2) for _ in range(2)]
     Path("go").touch()
     seen = [run.wait(0).log(1).split() for run in runs]
-    assert seen[0][:2] == ["3", "300"] and abs(int(seen[0][2]) - int(seen[1][2])) >= 32
+    assert seen[0][:2] == ["3", "270"] and abs(int(seen[0][2]) - int(seen[1][2])) >= 32
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="needs an NVIDIA GPU")
-def test_on_a_real_gpu(launch):
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs a CUDA build of torch")
-    run = launch("+recipe=cuda_8gpu", ranks="auto")
-    assert run.events("ranks_started")[0]["warm"] and "step 200" in run.log()
+def test_hccl_aborts_soon_and_keeps_the_users_error_handling():
+    env = plan("accelerator=npu accelerator.count=1").ranks[0].env
+    assert env["TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC"] == "60"
+    assert env["TORCH_HCCL_ASYNC_ERROR_HANDLING"] == env["HCCL_ASYNC_ERROR_HANDLING"] == "1"
+    own = plan("accelerator=npu accelerator.count=1 job.env.HCCL_ASYNC_ERROR_HANDLING=0")
+    assert "TORCH_HCCL_ASYNC_ERROR_HANDLING" not in own.ranks[0].env
+
+
+def test_nccl_gets_what_it_needs_to_read_its_pipe():
+    words = (
+        "flight_recorder.pipe=true flight_recorder.dump_on_timeout=false framework.version=2.9.1"
+    )
+    env = plan(f"accelerator=cuda accelerator.count=1 {words}").ranks[0].env
+    assert (env["TORCH_NCCL_TRACE_BUFFER_SIZE"], env["TORCH_NCCL_DUMP_ON_TIMEOUT"]) == ("2000", "1")

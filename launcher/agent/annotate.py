@@ -11,7 +11,7 @@ from pathlib import Path
 
 from launcher.diagnosis import dumps, pytext
 from launcher.hookspecs import Provider
-from launcher.model.evidence import Abort, Error, Frame, RankEvidence, Thread
+from launcher.model.evidence import Abort, Error, Frame, Operation, RankEvidence, Thread
 from launcher.model.report import signal_name
 
 _ABORTED = (-signal.SIGABRT, 128 + signal.SIGABRT)
@@ -36,13 +36,20 @@ class Annotator:
                 return blame, text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
         return "own", ""
 
-    def frames(self, frames: Sequence[Frame]) -> tuple[Frame, ...]:
-        def source(frame: Frame) -> str:
-            if frame.library:
-                return ""
-            return linecache.getline(os.path.join(self.cwd, frame.file), frame.line).strip()[:200]
+    def source(self, file: str, line: int) -> str:
+        return linecache.getline(os.path.join(self.cwd, file), line).strip()[:200] if file else ""
 
-        return tuple(dataclasses.replace(frame, source=source(frame)) for frame in frames)
+    def frames(self, frames: Sequence[Frame]) -> tuple[Frame, ...]:
+        return tuple(dataclasses.replace(f, source=self.source(f.file, f.line)) for f in frames)
+
+    def operations(self, made: Sequence[Operation]) -> tuple[Operation, ...]:
+        def with_source(operation: Operation) -> Operation:
+            file, _, line = operation.site.rpartition(":")
+            if not line.isdecimal():
+                return operation
+            return dataclasses.replace(operation, source=self.source(file, int(line)))
+
+        return tuple(map(with_source, made))
 
     def error(self, error: Error, rank: int, offset: float) -> Error:
         blame, _ = self.blame("\n".join([f"{error.type}: {error.message}", *error.causes]))
@@ -101,7 +108,8 @@ class Annotator:
             spawned=tuple(self(each, offset) for each in rank.spawned),
             stack=self.frames(stack),
             exit_stack=self.frames(rank.exit_stack),
-            operations=operations,
+            operations=self.operations(operations),
+            calls=self.operations(rank.calls),
             ended_at=None if rank.ended_at is None else rank.ended_at + offset,
             left_at=None if rank.left_at is None else rank.left_at + offset,
             stderr="\n".join(line[:300] for line in rank.stderr.splitlines()[-8:]),

@@ -223,14 +223,14 @@ class Attempt:
     async def evidence(self, order: m.Collect, offset: float) -> list[RankEvidence]:
         importing = () if self._has_started() else await self.template.stack()
         dump = ASK_DUMP_FOR_THE_USER if order.on_request else ASK_DUMP
-        wanted = [rank for rank in self.ranks if rank.plan.rank in order.inspect]
+        by_number = {rank.plan.rank: rank for rank in self.ranks}
+        wanted = [by_number[number] for number in order.inspect if number in by_number]
         spy = Spy(self.children)
 
         async def about(rank: Rank) -> RankEvidence:
             found = await rank.evidence(dump, _PATIENCE_WITH_RANKS)
-            if rank in wanted and (targets := rank.targets()):
-                native = wanted.index(rank) < _MOST_NATIVE_STACKS
-                found = await spy.inspect(found, targets[-1], native)
+            if rank in wanted:
+                found = await rank.inspect(found, spy, wanted.index(rank) < _MOST_NATIVE_STACKS)
             return found if found.pid else dataclasses.replace(found, stack=importing)
 
         return [

@@ -35,6 +35,8 @@ class Link:
         self.open = True
         self.closed_at: float | None = None
         self.progress = Progress()
+        self.is_inspected = False
+        """Whether it may be we who have suspended its process."""
         self.pulse: dict[str, Any] = {}
         self.snapshot: dict[str, Any] = {}
         self.unanswered = 0
@@ -82,15 +84,16 @@ class Link:
 
     def tick(self, seconds: float) -> Progress:
         answers = self.unanswered == 0
-        is_stopped = not answers and self.process is not None and tree.is_stopped(self.process)
-        self.progress.tick(seconds, self.pulse, self.memory(), answers, is_stopped)
+        is_mute = not (answers or self.is_inspected)
+        is_stopped = is_mute and self.process is not None and tree.is_stopped(self.process)
+        self.progress.tick(seconds, self.pulse, self.calls(), answers, is_stopped)
         self.unanswered += 1
         if answers:
             self._ask(ASK_PULSE)
         return self.progress
 
-    def memory(self) -> bytes:
-        return os.pread(self.fds[0], calls.SIZE, 0) if self.fds else b""
+    def calls(self) -> calls.Reader:
+        return calls.Reader(self.fds[0] if self.fds else None)
 
     async def refresh(self, dump: bytes | None, patience: float) -> str | None:
         """Get a new snapshot. If the observer cannot answer, returns faulthandler's dump."""

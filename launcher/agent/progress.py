@@ -1,6 +1,5 @@
 """For how long one process of a rank has been waiting, or has got nowhere."""
 
-import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,10 +23,15 @@ class Progress:
     _position: object = None
 
     def tick(
-        self, seconds: float, pulse: dict[str, Any], memory: bytes, answers: bool, is_stopped: bool
+        self,
+        seconds: float,
+        pulse: dict[str, Any],
+        log: calls.Reader,
+        answers: bool,
+        is_stopped: bool,
     ) -> None:
-        """`pulse` is its latest answer, and `memory` its log of calls."""
-        seen = pulse.get("progress"), zlib.crc32(memory[: calls.CALLS_SIZE])
+        """`pulse` is its latest answer."""
+        seen = pulse.get("progress"), log.ring
         has_progressed, self._seen = seen != self._seen, seen
         position = pulse.get("position")
         has_moved, self._position = position != self._position, position
@@ -38,6 +42,6 @@ class Progress:
         if has_progressed or pulse.get("compiling"):
             self.quiet = self.waited = self.unmoved = 0
             return
-        may_wait = calls.is_in_a_call(memory) or pulse.get("pending") or pulse.get("may_wait")
+        may_wait = log.is_in_a_call or pulse.get("pending") or pulse.get("may_wait")
         self.quiet += seconds
         self.waited = self.waited + seconds if may_wait and not is_stopped else 0

@@ -13,6 +13,7 @@ from launcher.agent import tree
 from launcher.agent.links import Link
 from launcher.agent.pump import Pump
 from launcher.agent.speakers import Speakers
+from launcher.agent.spy import Spy
 from launcher.diagnosis import pytext
 from launcher.model import records
 from launcher.model.evidence import Error, Frame, Operation, RankEvidence
@@ -137,8 +138,21 @@ class Rank:
             joined_again=self._joined_again(),
         )
 
+    async def inspect(self, found: RankEvidence, spy: Spy, native: bool) -> RankEvidence:
+        """Add what can be seen from outside."""
+        link, targets = self.link, self.targets()
+        if not targets or not (link or tree.is_python(targets[-1])):
+            return found
+        if link:
+            link.is_inspected = True
+        try:
+            return await spy.inspect(found, targets[-1], native)
+        finally:
+            if link:
+                link.is_inspected = False
+
     def _joined_again(self) -> Operation | None:
-        made = [call for link in self.speakers.doubles for call in _calls(link.memory())]
+        made = [call for link in self.speakers.doubles for call in _calls(link.calls())]
         joins = [call for call in made if call.group == "init"]
         return min(joins, key=lambda call: call.state != "pending", default=None)
 
@@ -167,18 +181,17 @@ async def _told_by(
         seen = records.load(RankEvidence, snapshot | {"rank": rank})
     except TypeError:
         seen = RankEvidence(rank)
-    memory = link.memory()
-    forwards, backwards = calls.read_passes(memory)
+    log = link.calls()
     return dataclasses.replace(
         seen,
         stack=pytext.dumped_stack(dumped, crashed=False) if dumped else seen.stack,
-        calls=_calls(memory),
+        calls=_calls(log),
         stopped=is_stopped,
         responsive=dumped is None,
         was_waiting=link.progress.was_waiting,
         unmoved=link.progress.unmoved,
-        forwards=forwards,
-        backwards=backwards,
+        forwards=log.forwards,
+        backwards=log.backwards,
     )
 
 
@@ -189,9 +202,9 @@ async def _spawned(link: Link, rank: int, patience: float) -> RankEvidence:
     return dataclasses.replace(seen, pid=link.pid, exit_code=code, ended_at=link.closed_at)
 
 
-def _calls(memory: bytes) -> tuple[Operation, ...]:
+def _calls(log: calls.Reader) -> tuple[Operation, ...]:
     """The latest few, those that have not returned, and the last of each group."""
-    made = [records.load(Operation, call) for call in calls.read(memory)]
+    made = [records.load(Operation, call) for call in log.calls()]
     last_in_group = {(call.group, call.members, bool(call.seq)): call for call in made}.values()
     older = [call for call in made[:-16] if call in last_in_group or call.state == "pending"]
     return (*older, *made[-16:])

@@ -12,7 +12,6 @@ from typing import Any
 
 import psutil
 
-from launcher import command
 from launcher.agent import tree
 from launcher.agent.children import Children
 from launcher.diagnosis import pytext
@@ -62,13 +61,9 @@ class Spy:
         return dataclasses.replace(rank, threads=(*rank.threads, *processes))
 
     def _children(self, process: psutil.Process) -> list[psutil.Process]:
-        found = []
         with swallow(psutil.Error):
-            for child in process.children(recursive=True):
-                with swallow(psutil.Error):
-                    if command.is_python(child.exe()):
-                        found.append(child)
-        return found[-_MOST_CHILDREN:]
+            return list(filter(tree.is_python, process.children(recursive=True)))[-_MOST_CHILDREN:]
+        return []
 
     async def _threads(self, process: psutil.Process, native: bool) -> list[Thread]:
         """The main thread comes first."""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from launcher import command
 from launcher.errors import LaunchError
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
@@ -72,6 +73,12 @@ def behind_shells(process: psutil.Process) -> list[psutil.Process]:
     except psutil.Error:
         children = []
     return [process, *(each for child in children for each in behind_shells(child))]
+
+
+def is_python(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return command.is_python(process.exe())
+    return False
 
 
 def is_stopped(process: psutil.Process) -> bool:

@@ -67,17 +67,21 @@ def _by_passes(ranks: Sequence[RankEvidence], calls: Mapping[int, Operation]) ->
         return _about(unused, _UNUSED)
     if not gone_on:
         return None
+    if [rank.rank for rank in gone_on] == [0] and _alone(ranks, calls):  # both explanations fit
+        return Classic(f"{_ALONE} If it has only run out of batches, the cause is uneven data.")
     steps = f"ran {gone_on[0].forwards} steps where others went on to step {usual.forwards}."
     uneven = f"{steps} {_EVEN_OUT} (drop_last=True), or use DDP's join()."
-    if [rank.rank for rank in gone_on] == [0] and _alone(ranks, calls):  # both explanations fit
-        return Classic(f"{_ALONE} It also {uneven}")
     return Classic(_about(gone_on, uneven).advice)
 
 
-def _times_made(rank: RankEvidence, call: Operation) -> int:
+def times_made(rank: RankEvidence, call: Operation) -> int:
     """How often, of late, the rank has made a call from the same lines."""
     places = [
-        {each.seq for each in made if (each.site, each.callers) == (call.site, call.callers)}
+        {
+            e.seq or -index
+            for index, e in enumerate(made)
+            if (e.site, e.callers) == (call.site, call.callers)
+        }
         for made in (rank.calls, rank.operations)
     ]
     return max(map(len, places)) if call.site else 0
@@ -87,26 +91,32 @@ def _alone(ranks: Sequence[RankEvidence], calls: Mapping[int, Operation]) -> Cla
     """No other rank is known ever to have come to the lines of rank 0's call."""
     call, others = calls.get(0), [rank for rank in ranks if rank.rank != 0]
     is_known = any(rank.calls or rank.operations for rank in others)
-    if not (call and call.site and is_known) or any(_times_made(rank, call) for rank in others):
+    if not (call and call.site and is_known) or any(times_made(rank, call) for rank in others):
         return None
+    if _left_a_loop(ranks, calls):  # both explanations fit
+        return Classic(f"{_ALONE} If it has only left a loop early, the cause is uneven data.")
     return Classic(_ALONE)
+
+
+def _has_left(rank: RankEvidence) -> bool:
+    return rank.exit_code is not None or rank.left_at is not None
 
 
 def _left_a_loop(ranks: Sequence[RankEvidence], calls: Mapping[int, Operation]) -> Classic | None:
     """Some ranks are still making a call that the others used to make."""
-    looping = {r.rank for r in ranks if r.rank in calls and _times_made(r, calls[r.rank]) > 2}
+    looping = {r.rank for r in ranks if r.rank in calls and times_made(r, calls[r.rank]) > 2}
     if not looping:
         return None
     call = calls[min(looping)]
     left = [
         rank
         for rank in ranks
-        if rank.rank not in looping and _times_made(rank, call) > 1
-        if rank.rank not in calls or calls[rank.rank].site != call.site
+        if rank.rank not in looping and times_made(rank, call) > 1
+        if (calls[rank.rank].site != call.site if rank.rank in calls else _has_left(rank))
     ]
     advice = f"left a loop that others are still in. {_EVEN_OUT}."
     if any(rank.rank in calls for rank in left):
-        advice = f"left a loop that others are still in, or made an extra call in it. {_EVEN_OUT}."
+        advice = f"took a branch that the others did not, or left their loop early. {_EVEN_OUT}."
     return Classic(_about(left, advice).advice) if left else None
 
 

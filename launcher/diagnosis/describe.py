@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from launcher.diagnosis import threads
+from launcher.diagnosis import pytext, threads
 from launcher.diagnosis.positions import is_setup
 from launcher.diagnosis.waits import Wait
 from launcher.model.evidence import Error, Frame, Group, Operation, RankEvidence, Thread
@@ -96,9 +96,11 @@ def frames(rank: RankEvidence) -> Sequence[Frame]:
 
 def line(rank: RankEvidence, call: Operation | None = None) -> str:
     """Where the rank made this call, or else where it is."""
-    if call and call.site:
-        return ", from ".join((call.site, *call.callers))
     python = [frame for frame in frames(rank) if not frame.library]
+    if call and call.site and not (python and pytext.is_library(call.site)):
+        file = call.site.rpartition(":")[0]
+        callers = [each.replace(f"{file}:", "line ") for each in call.callers]
+        return ", from ".join((call.site, *callers))
     frame = threads.place(python) or next(reversed(python), None)
     return f"{frame.file}:{frame.line}, in {frame.function}" if frame else ""
 

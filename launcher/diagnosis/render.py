@@ -70,11 +70,14 @@ def explain(cause: Cause, cwd: str, full: bool = False, stacks: int = 1) -> list
     if cause.hosts:
         more = f" and {len(cause.hosts) - 4} more" if len(cause.hosts) > 4 else ""
         lines += _field("host", ", ".join(cause.hosts[:4]) + more)
-    waiting = cause.waiting if full else cause.waiting[:3]
+    # Each side of a mismatch has been named already, with its call and its line.
+    sides = {rank for group in places for rank in group.ranks if cause.kind == "mismatch"}
+    untold = [group for group in cause.waiting if full or not sides.issuperset(group.ranks)]
+    waiting = untold if full else untold[:3]
     for index, group in enumerate(waiting):
         lines += _field("" if index else "waiting", f"{named(group.ranks)} {group.text}")
-    if len(waiting) < len(cause.waiting):
-        rest = [rank for group in cause.waiting[3:] for rank in group.ranks]
+    if len(waiting) < len(untold):
+        rest = [rank for group in untold[3:] for rank in group.ranks]
         lines += _field("", f"and ranks {compress(rest)}")
     blamed = set(cause.ranks)
     own = [group for group in cause.stacks if stacks > 1 or not blamed.isdisjoint(group.ranks)]
@@ -83,7 +86,7 @@ def explain(cause: Cause, cwd: str, full: bool = False, stacks: int = 1) -> list
     for group in cause.stacks if full else own[:stacks]:
         text = group.text.replace(f'File "{cwd}{os.sep}', 'File "') if cwd else group.text
         stack = text.split("\n")
-        room = 7 + sum(line.startswith("  Native ") for line in stack[-4:])
+        room = (4 if places else 7) + sum(line.startswith("  Native ") for line in stack[-4:])
         if not full and len(stack) > room + 1:
             stack = ["  ...", *stack[-room:]]
         lines += _field("stack", named(group.ranks))

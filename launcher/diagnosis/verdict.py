@@ -239,15 +239,14 @@ class _Case:
         cause = self.cause("mismatch", map(self.known, odd), summary, advice)
         cause = dataclasses.replace(cause, places=describe.places(map(self.known, calls), calls))
         # A rank may have got past the call, and its stack would then point somewhere else.
-        sites = [calls[number].site.rpartition(":") for number in odd if number in calls]
-        for file, _, line in sites:
-            if line.isdecimal() and (cause.location is None or not pytext.is_library(file)):
-                stacks = (frame for number in odd for frame in describe.frames(self.known(number)))
-                known = next((f for f in stacks if (f.file, f.line) == (file, int(line))), None)
-                location = Location(file, int(line), known.function if known else "")
-                return dataclasses.replace(
-                    cause, location=location, source=known.source if known else ""
-                )
+        for call in (calls[number] for number in odd if number in calls):
+            file, _, line = call.site.rpartition(":")
+            place = cause.location
+            if place and (place.file, str(place.line)) == (file, line):
+                break
+            if line.isdecimal() and (place is None or not pytext.is_library(file)):
+                location = Location(file, int(line))
+                return dataclasses.replace(cause, location=location, source=call.source)
         return cause
 
     def early_exit(self, gone: list[RankEvidence]) -> Cause:
@@ -282,12 +281,15 @@ class _Case:
         return self.strayed(sorted(stuck), stuck, summary, None)
 
     def deadlock(self, cycle: set[int]) -> Cause:
+        calls = {number: self.waits[number].operation for number in cycle}
         departed = {number for number in cycle if mismatches.broke_routine(self.known(number))}
         if departed and departed != cycle:
             blamed, how = departed, "after leaving the order of earlier steps"
         else:
             blamed, how = self.graph.least_crowded(cycle), "which the others never call"
-        calls = {number: self.waits[number].operation for number in cycle}
+        times = {n: classics.times_made(self.known(n), calls[n]) for n in blamed}
+        if 1 in times.values() and max(times.values()) > 2:
+            blamed = {number for number, count in times.items() if count == 1}
         summary = describe.calls({number: calls[number] for number in blamed})
         classic = classics.recognise(self.ranks, calls)
         summary = f"ranks wait for each other: {summary}, {how}"

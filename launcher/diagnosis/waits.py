@@ -78,7 +78,7 @@ class Graph:
         self._completions = {g: sorted(by.values()) for g, by in self.recorded.completed.items()}
 
         self.late = self._late()
-        """Ranks whose device has begun nothing of what they have queued, by the first of that."""
+        """Ranks whose device has not begun the operation that their peers are in, by that."""
         self.routes = Counter(
             _route(number, each)
             for number, queue in self.queues.items()
@@ -94,8 +94,17 @@ class Graph:
 
     def _late(self) -> dict[int, Operation]:
         """Only with timing does a device say what it has begun."""
-        busy = {n for n, queue in self.queues.items() if any(each.started for each in queue)}
-        return {n: queue[0] for n, queue in self.queues.items() if busy and n not in busy}
+
+        def identity(number: int, each: Operation) -> object:
+            return (key(each), each.seq) if each.seq else _route(number, each)
+
+        started = {n: [each for each in queue if each.started] for n, queue in self.queues.items()}
+        begun = {identity(n, each) for n, operations in started.items() for each in operations}
+        return {
+            number: queue[0]
+            for number, queue in self.queues.items()
+            if not started[number] and identity(number, queue[0]) in begun
+        }
 
     def _completed_by_peers(self, number: int) -> Operation | None:
         queue = self.queues[number]

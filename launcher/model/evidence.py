@@ -35,6 +35,8 @@ class Operation:
     peer: int | None = None
     site: str = ""
     """FILE:LINE of the call, if known."""
+    source: str = ""
+    """The text of that line."""
     callers: tuple[str, ...] = ()
     """The same for the nearest lines of the user's that led there."""
     called_as: str = ""

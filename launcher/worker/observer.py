@@ -116,17 +116,19 @@ class Observer:
         site: str = "",
     ) -> int:
         """Record that a blocking call starts. Pass the result to `end`."""
-        return self._calls.begin(self._calls.encode(name, group, members, size, peer, [site]), seq)
+        return self._calls.begin(
+            self._calls.describe(name, group, members, size, peer, [site]), seq
+        )
 
     def end(self, call: int, error: BaseException | None = None) -> None:
         if error is None or isinstance(error, (TypeError, ValueError)):  # those never left the rank
-            self._calls.memory[call] = calls.DONE if error is None else calls.REFUSED
+            self._calls.words[call] = calls.DONE if error is None else calls.REFUSED
             if self._last_failure:
                 self._last_failure, self._behind_failure = None, []
         else:
             self._behind_failure = frames.chain(error.__context__)
             self._last_failure = frames.error(error)
-            self._calls.memory[call] = calls.FAILED
+            self._calls.words[call] = calls.FAILED
 
     def keep_dump(self, name: str, contents: dict[str, Any]) -> None:
         """From `operations`: have the agent write this as JSON, in the attempt's `dumps`."""

@@ -37,7 +37,6 @@ def _wrap(observer: Observer, module: Any) -> None:
     observer.imported("jax")
     original, shutdown = module.initialize, module.State.shutdown
     parameters = list(inspect.signature(original).parameters)
-    abandoned: list[object] = []
     gloo = _Gloo(observer)
 
     @functools.wraps(original)
@@ -86,7 +85,7 @@ def _wrap(observer: Observer, module: Any) -> None:
             observer.report()
             if observer.failed:
                 # The exit barrier would hold us until peers that wait for us have come to it.
-                abandoned.extend([state.client, state.service, state.preemption_sync_manager])
+                _keep_for_good([state.client, state.service, state.preemption_sync_manager])
                 state.client = state.service = state.preemption_sync_manager = None
             else:
                 with observer.swallow(Exception):
@@ -94,6 +93,13 @@ def _wrap(observer: Observer, module: Any) -> None:
         shutdown(state)
 
     module.initialize, module.State.shutdown = initialize, leave
+
+
+def _keep_for_good(objects: list[object]) -> None:
+    """Their destructors wait for the other processes too, even as Python exits."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
 
 
 def _await_coordinator(arguments: dict[str, Any]) -> None:

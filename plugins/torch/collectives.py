@@ -10,7 +10,6 @@ import functools
 import json
 import os
 import sys
-from _thread import get_ident
 from collections import deque
 from time import time, time_ns
 
@@ -46,8 +45,8 @@ _OUTER = (
 )  # fmt: skip
 """The calls that these make are the ones that wait, and stand for themselves."""
 _FROM_VARIABLES = {"world_size": "WORLD_SIZE", "global_rank": "RANK", "local_rank": "LOCAL_RANK"}
-_FRAMES = 4
-_MOST_KINDS = 2048
+_FRAMES = 3
+_STILL_DESCRIBED = 512
 
 
 class Call:
@@ -60,13 +59,28 @@ class Call:
         frames = [caller]
         while len(frames) < _FRAMES and frames[-1].f_back:
             frames.append(frames[-1].f_back)
-        self.codes = [frame.f_code for frame in frames]  # so that their ids stay theirs
+        self.is_inner = _is_inside_a_call(caller)
+        """Whether it is a part of another call, as `all_gather` is of `all_gather_object`."""
+        self.code = caller.f_code  # so that its id stays its own
         own = [each for each in frames if not owner.observer._is_library(each.f_code.co_filename)]
         self.sites = [f"{each.f_code.co_filename}:{each.f_lineno}" for each in own or frames[:1]]
-        encode = owner.observer._calls.encode
-        self.encoded = encode(name, group.name, group.members, size, peer, self.sites)
+        self.log = owner.observer._calls
+        self.describe()
         self.count = None if name in _DIRECT else owner.counts.setdefault(group.name, [0])
         """Holds the number of calls that Python has made in the group."""
+
+    def describe(self) -> None:
+        group = self.group
+        self.kind = self.log.describe(
+            self.name, group.name, group.members, self.size, self.peer, self.sites
+        )
+        self.described = self.log.described
+
+    def begin_again(self, seq: int) -> int:
+        """For a wait, which may come long after the call."""
+        if self.log.described - self.described > _STILL_DESCRIBED:
+            self.describe()
+        return self.log.begin(self.kind, seq)
 
 
 class Collectives:
@@ -77,11 +91,9 @@ class Collectives:
         self.torch = sys.modules["torch"]
         self.groups = Groups(observer, c10d)
         self.counts: dict[str, list[int]] = {}
-        self.kinds: dict[object, Call] = {}
-        self.running: dict[int, tuple[int, Call | None]] = {}
-        """By thread: since when it has been in which call."""
-        self.history: deque[tuple[int, int, Call]] = deque(maxlen=1024)
-        """When calls began and ended, by the clock that the flight recorder uses."""
+        self.kinds: dict[object, Call] = observer._calls.kinds
+        self.history: deque[tuple[int, Call]] = deque(maxlen=1024)
+        """When each call began, by the clock that the flight recorder uses."""
         self.works: Any = weakref.WeakKeyDictionary()
         self.wrappers: set[object] = set()
         self.after_init: Callable[[], None] = lambda: None
@@ -115,58 +127,51 @@ class Collectives:
     ) -> Any:
         """A training step may make hundreds of these calls, so each does little but look up what
         an earlier one from the same line has worked out."""
-        running, kinds, history = self.running, self.kinds, self.history
-        begin, end = self.observer._calls.begin, self.observer.end
-        torch, get_frame = self.torch, sys._getframe
+        observer, kinds, remember = self.observer, self.kinds, self.history.append
+        log, torch, get_frame = observer._calls, self.torch, sys._getframe
         group_at = parameters.index("group")
         sized = _SAME_SIZE.get(name) if _SAME_SIZE.get(name) in parameters else None
         sized_at = parameters.index(sized) if sized else 0
         is_direct = name in _DIRECT
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or (thread := get_ident()) in running:
+            # This is `torch.compiler.is_compiling()`, at a third of the cost.
+            compiler = torch.compiler
+            if compiler.is_dynamo_compiling() or getattr(compiler, "_is_compiling_flag", False):
                 return function(*args, **kwargs)
             group = args[group_at] if len(args) > group_at else kwargs.get("group")
+            slot = None
             try:
                 detail: Any = None
                 if sized:
                     tensor = args[sized_at] if len(args) > sized_at else kwargs[sized]
-                    detail = None if tensor.is_sparse else (tensor.numel(), tensor.dtype)
+                    detail = tensor.numel(), tensor.dtype
                 elif is_direct:
                     detail = self.peer(name, group, dict(zip(parameters, args), **kwargs))
                 caller = get_frame(1)
                 second = caller.f_back or caller
                 third = second.f_back or second
-                fourth = third.f_back or third
-                key = (
-                    name, id(group), detail, id(caller.f_code), caller.f_lasti, id(second.f_code),
-                    second.f_lasti, third.f_lasti, fourth.f_lasti,
-                )  # fmt: skip
-                call = kinds.get(key) or self.describe(key, name, group, caller, detail)
-                seq = 0
-                if count := call.count:
-                    seq = count[0] = count[0] + 1
-                slot = begin(call.encoded, seq)
+                lines = id(caller.f_code), caller.f_lasti, second.f_lasti, third.f_lasti
+                key = name, id(group), detail, lines
+                if (call := kinds.get(key)) is None:
+                    is_sparse = bool(sized) and tensor.is_sparse  # those may differ in size
+                    call = self.describe(name, group, caller, None if is_sparse else detail)
+                    kinds[key] = call
+                remember((time_ns(), call))
+                if not call.is_inner:
+                    seq = 0
+                    if count := call.count:
+                        seq = count[0] = count[0] + 1
+                    slot = log.begin(call.kind, seq)
             except Exception as error:  # bad arguments, which torch is about to explain
-                self.observer.debug(f"{name} is not recorded, because of {error!r}")
-                call = None
-            began = time_ns()
-            running[thread] = began, call
+                observer.debug(f"{name} is not recorded, because of {error!r}")
             try:
                 result = function(*args, **kwargs)
             except BaseException as error:
-                if call:
-                    end(slot, error)
-                    if count and isinstance(error, (TypeError, ValueError)):
-                        count[0] -= 1  # it never reached the other ranks
-                self.failed(name, group, error)
+                self.failed(name, group, error, slot, None if slot is None else count)
                 raise
-            finally:
-                del running[thread]
-                if call:
-                    history.append((began, time_ns(), call))
-            if call:
-                end(slot)
+            if slot is not None:
+                observer.end(slot)
                 if result is not None and isinstance(result, self.c10d.Work):
                     self.works[result] = call, seq, group
             return result
@@ -179,7 +184,7 @@ class Collectives:
             return self.groups.get(group).ranks[int(given[f"group_{side}"])]
         return -1 if given.get(side) is None else int(given[side])
 
-    def describe(self, key: object, name: str, chosen: Any, caller: FrameType, detail: Any) -> Call:
+    def describe(self, name: str, chosen: Any, caller: FrameType, detail: Any) -> Call:
         group, size, peer = self.groups.get(chosen), "", -1
         with self.observer.swallow(Exception):
             self.groups.claim_name(group)
@@ -193,28 +198,23 @@ class Collectives:
             group = Group(f"monitored {group.name}", group.ranks, group.members)
         elif name == _DDP_START:
             name = "DistributedDataParallel"
-        if len(self.kinds) >= _MOST_KINDS:
-            self.kinds.clear()
-        call = self.kinds[key] = Call(self, name, group, caller, size, peer)
-        return call
+        return Call(self, name, group, caller, size, peer)
 
     def wrap_wait(self, work_type: Any) -> None:
-        original, owner = work_type.wait, self
+        original, owner, any_works = work_type.wait, self, self.works.data
 
         # pybind11 tells a subclass's call to its base by this name and first argument.
         def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if owner.torch.compiler.is_compiling() or get_ident() in owner.running:
-                return original(self, *args, **kwargs)
-            call, seq, group = owner.works.get(self) or (None, 0, None)
-            slot = owner.observer._calls.begin(call.encoded, seq) if call else 0
+            call = group = slot = None
+            if any_works and not owner.torch.compiler.is_compiling():
+                call, seq, group = owner.works.get(self) or (None, 0, None)
+                slot = call.begin_again(seq) if call else None
             try:
                 result = original(self, *args, **kwargs)
             except BaseException as error:
-                if call:
-                    owner.observer.end(slot, error)
-                owner.failed(call.name if call else "wait", group, error)
+                owner.failed(call.name if call else "wait", group, error, slot)
                 raise
-            if call:
+            if slot is not None:
                 owner.observer.end(slot)
             return result
 
@@ -224,34 +224,26 @@ class Collectives:
     # Making and ending groups, and batches.
 
     def wrap_setup(self, function: Callable[..., Any], name: str, parameters: list[str]) -> Any:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def set_up(*args: Any, **kwargs: Any) -> Any:
             if self.torch.compiler.is_compiling():
                 return function(*args, **kwargs)
             given = dict(zip(parameters, args), **kwargs)
             takes_timeout = name in _SETUP and "timeout" in parameters[len(args) :]
             if takes_timeout and given.get("timeout") is None and name != "split_group":
                 kwargs.update(_default_timeout())
-            if (thread := get_ident()) in self.running:
+            if name in _SETUP and _is_inside_a_call(sys._getframe(1)):
                 return function(*args, **kwargs)
             call, slot, began = None, None, time_ns()
             with self.observer.swallow(Exception):
                 if call := self.before(name, given, sys._getframe(1)):
                     assert call.count
                     call.count[0] += 1
-                    slot = self.observer._calls.begin(call.encoded, call.count[0])
-            if name in _SETUP:
-                self.running[thread] = began, None
+                    slot = self.observer._calls.begin(call.kind, call.count[0])
             try:
                 result = function(*args, **kwargs)
             except BaseException as error:
-                if call and call.count and slot is not None:
-                    self.observer.end(slot, error)
-                    if isinstance(error, (TypeError, ValueError)):
-                        call.count[0] -= 1
-                self.failed(name, given.get("group"), error)
+                self.failed(name, given.get("group"), error, slot, call.count if call else None)
                 raise
-            finally:
-                self.running.pop(thread, None)
             if slot is not None:
                 self.observer.end(slot)
             with self.observer.swallow(Exception):
@@ -261,7 +253,7 @@ class Collectives:
                     self.after(name, call, result)
             return result
 
-        return wrapper
+        return set_up
 
     def before(self, name: str, given: dict[str, Any], caller: FrameType) -> Call | None:
         """None if this call does not wait for other ranks by itself."""
@@ -316,17 +308,29 @@ class Collectives:
             group.numbered_batches += 1
             peer = batch[0].peer if len({each.peer for each in batch}) == 1 else -1
             call = Call(self, "batch_isend_irecv", group, caller, "", peer)
-            self.history.append((began, time_ns(), call))
+            self.history.append((began, call))
 
     # The error log.
 
-    def failed(self, name: str, group: Any, error: BaseException) -> None:
-        """Log the error, and take our wrapper out of its traceback."""
-        error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
+    def failed(
+        self,
+        name: str,
+        group: Any,
+        error: BaseException,
+        slot: int | None,
+        count: list[int] | None = None,
+    ) -> None:
+        """For a wrapper: record and log the error, and take the wrapper out of its traceback."""
         with self.observer.swallow(Exception):
-            if isinstance(error, Exception) and not error.__dict__.get("_launch_logged"):
+            if slot is not None:
+                self.observer.end(slot, error)
+            if count and isinstance(error, (TypeError, ValueError)):
+                count[0] -= 1  # it never reached the other ranks
+            is_logged = error.__dict__.get("_launch_logged") or _is_inside_a_call(sys._getframe(2))
+            if isinstance(error, Exception) and not is_logged:
                 error.__dict__["_launch_logged"] = True
                 self.log(name, group, error)
+        error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
 
     def log(self, name: str, group: Any, error: BaseException) -> None:
         c10d, rank_dir = self.c10d, os.environ["LAUNCH_RANK_DIR"]
@@ -346,6 +350,15 @@ class Collectives:
         line["call_site"] = site and {key: site[key] for key in ("file", "line", "function")}
         with open(os.path.join(rank_dir, "c10d.jsonl"), "ab", buffering=0) as file:
             file.write(json.dumps(line).encode() + b"\n")
+
+
+def _is_inside_a_call(frame: FrameType | None) -> bool:
+    """Whether one of our wrappers has led to this frame, leaving out those of `_OUTER`."""
+    while frame is not None:
+        if frame.f_globals is globals() and frame.f_locals.get("name") not in _OUTER:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _default_timeout() -> dict[str, Any]:

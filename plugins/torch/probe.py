@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import json
 import os
@@ -13,7 +12,7 @@ from .graphs import Graphs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
     from typing import Any
 
     from launcher.hookspecs import Observer
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 
 # By backend: the package that has its recorder, and the recorder's name.
 _RECORDERS = {"gloo": ("torch", "fr"), "nccl": ("torch", "nccl"), "hccl": ("torch_npu", "hccl")}
-_NEVER = 1 << 63
 
 
 class Probe:
@@ -121,17 +119,10 @@ class Probe:
 
     def _add_python_calls(self, entries: list[dict[str, Any]]) -> None:
         """A JSON dump has no frames, and HCCL records no names. The calls from Python have both."""
-        running = list(self.collectives.running.values())
-        calls = [(began, _NEVER, call) for began, call in running if call]
-        by_group: dict[str, list[tuple[int, int, Call]]] = {}
-        for each in sorted([*self.collectives.history.copy(), *calls], key=lambda each: each[0]):
-            by_group.setdefault(each[2].group.name, []).append(each)
+        calls = _calls_by_entry(entries, self.collectives.history.copy())
         batches = {name: group.numbered_batches for name, group in self.groups.known.items()}
-        for entry in reversed(entries):
-            group, created = recorder.group_of(entry), entry["time_created_ns"]
-            made = by_group.get(group, [])
-            index = bisect.bisect(made, (created, _NEVER + 1)) - 1
-            call = made[index][2] if index >= 0 and created <= made[index][1] else None
+        for entry, call in zip(reversed(entries), reversed(calls)):
+            group = recorder.group_of(entry)
             if batches.get(group):  # only the ranks in a batch have spent a number on it
                 entry["collective_seq_id"] -= batches[group]
                 if call and call.name == "batch_isend_irecv":
@@ -141,6 +132,28 @@ class Probe:
                 peer = None if call.peer < 0 else call.peer
                 entry["python"] = {"name": call.name, "size": call.size, "peer": peer}
                 entry["python"]["sites"] = call.sites
+
+
+def _calls_by_entry(
+    entries: list[dict[str, Any]], history: Iterable[tuple[int, Call]]
+) -> list[Call | None]:
+    """For each entry, the call that made it: the last one in its group to begin before it, unless
+    that has made an earlier entry. Otherwise it came from C++."""
+    waiting = sorted(history, key=lambda each: each[0], reverse=True)
+    outer: dict[str, Call] = {}
+    unmatched: dict[str, Call] = {}
+    found = []
+    for entry in entries:
+        while waiting and waiting[-1][0] <= entry["time_created_ns"]:
+            call = waiting.pop()[1]
+            if not call.is_inner:
+                outer[call.group.name] = call
+            unmatched[call.group.name] = outer.get(call.group.name, call)
+        made_by = unmatched.pop(recorder.group_of(entry), None)
+        # gloo does not record sends.
+        is_lost = made_by and made_by.count is None and not recorder.is_direct(entry)
+        found.append(None if is_lost else made_by)
+    return found
 
 
 def _is_behind(status: tuple[str, int, int]) -> bool:
