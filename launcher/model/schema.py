@@ -146,7 +146,7 @@ class FlightRecorder:
     size: Positive = option(2000, "How many collectives each rank remembers.")
     dump_on_timeout: bool = option(True, "NCCL and HCCL: the watchdog writes a dump.")
     pipe: bool = option(False, "NCCL and HCCL: make a pipe that asks for a dump when written to.")
-    timing: bool = option(False, "NCCL and HCCL: time each collective on the device.")
+    timing: bool = option(False, "NCCL and HCCL: record when the device starts each collective.")
     heartbeat: Limit = option(None, "NCCL and HCCL: abort a rank whose watchdog is stuck so long.")
 
 
