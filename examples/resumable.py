@@ -25,14 +25,18 @@ dist.init_process_group("gloo")
 rank, world_size = dist.get_rank(), dist.get_world_size()
 checkpoint = os.path.join(os.environ["LAUNCH_RUN_DIR"], "checkpoint.pt")
 
-state = [{"step": 0, "weights": torch.zeros(8)}]
-if rank == 0 and os.path.exists(checkpoint):
-    state = [torch.load(checkpoint)]
-    print(f"resuming from step {state[0]['step']} with {world_size} ranks")
-dist.broadcast_object_list(state)  # the other nodes need not see rank 0's disk
-weights = state[0]["weights"]
+# Each node keeps a checkpoint, so the job outlives any node's disk. The newest one counts.
+own = (
+    torch.load(checkpoint) if os.path.exists(checkpoint) else {"step": 0, "weights": torch.zeros(8)}
+)
+found = [None] * world_size
+dist.all_gather_object(found, own)
+newest = max(found, key=lambda state: state["step"])
+first_step, weights = newest["step"], newest["weights"]
+if rank == 0 and first_step:
+    print(f"resuming from step {first_step} with {world_size} ranks")
 
-for step in range(state[0]["step"], args.steps):
+for step in range(first_step, args.steps):
     # A row for each shard keeps the sum's order, and so its rounding, the same for any world size.
     gradients = torch.zeros(SHARDS, 8)
     for shard in range(rank, SHARDS, world_size):
@@ -40,9 +44,9 @@ for step in range(state[0]["step"], args.steps):
         gradients[shard] = x.T @ (x @ weights - x @ torch.arange(8.0)) / len(x)
     dist.all_reduce(gradients)
     weights -= 0.1 * gradients.mean(0)
-    if rank == 0:
-        torch.save({"step": step + 1, "weights": weights}, f"{checkpoint}.new")
-        os.replace(f"{checkpoint}.new", checkpoint)
+    if os.environ["LOCAL_RANK"] == "0":
+        torch.save({"step": step + 1, "weights": weights}, f"{checkpoint}.{rank}")
+        os.replace(f"{checkpoint}.{rank}", checkpoint)
     if random.random() < args.kill:
         os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(args.pause)

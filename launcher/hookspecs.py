@@ -14,12 +14,23 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import pluggy
 
+from launcher import shipping
 from launcher.command import ask_ranks_python
 from launcher.errors import LaunchError
 from launcher.model import schema
 from launcher.model.evidence import Abort, Dump, Frame, Operation, RankEvidence
-from launcher.model.job import Interruption, Job, Placement, Request, Route, Status, Submission
+from launcher.model.job import (
+    Interruption,
+    Job,
+    Placement,
+    Request,
+    Resource,
+    Route,
+    Status,
+    Submission,
+)
 from launcher.model.plan import Device, Inventory, Node, Slot
+from launcher.model.report import Report
 from launcher.model.schema import Config, option
 from launcher.model.values import Duration, Limit, Positive, SignalName, Words, join_endpoint
 
@@ -30,9 +41,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Abort", "Accelerator", "Backend", "Config", "Device", "Dump", "Duration", "Finding", "Frame",
     "Framework", "Interruption", "Inventory", "Job", "LaunchError", "Limit", "Node", "Operation",
-    "Placement", "Positive", "Preload", "Provider", "RankEvidence", "Request", "Route",
-    "SignalName", "Slot", "Status", "StoreType", "Submission", "Words", "hookimpl",
-    "join_endpoint", "option",
+    "Placement", "Positive", "Preload", "Provider", "RankEvidence", "Report", "Request", "Resource",
+    "Route", "SignalName", "Slot", "Status", "StoreType", "Submission", "Words", "hookimpl",
+    "join_endpoint", "option", "shipping",
 ]  # fmt: skip
 
 hookimpl = pluggy.HookimplMarker("launch")
@@ -64,9 +75,12 @@ def launch_event(event: Mapping[str, Any]) -> None:
 
 
 @hookspec(firstresult=True)
-def launch_surroundings(environ: Mapping[str, str], given: frozenset[str]) -> dict[str, Any] | None:
+def launch_surroundings(
+    environ: Mapping[str, str], given: frozenset[str], values: Mapping[str, Any]
+) -> dict[str, Any] | None:
     """Config values that follow from where `launch` was started, such as inside a scheduler's
-    task. `given` holds the keys that the user set, which should be left alone."""
+    task. `given` holds the keys that the user set, which should be left alone, and `values` what
+    they were set to, unchecked. Take only the arguments that you need."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +136,10 @@ class Provider:
     def check(self, config: Config) -> None:
         """Raise LaunchError if this config cannot work. Runs before anything is started."""
 
+    def cautions(self, config: Config) -> Iterable[str]:
+        """What cannot work in this job: a line each for the console and for `launch plan`."""
+        return ()
+
     def ports(self, config: Config, processes: int) -> int:
         """How many free TCP ports to hold on each node. They arrive in `Node.ports[self.name]`."""
         return 0
@@ -160,6 +178,10 @@ class Accelerator(Provider):
         """What `discover` would find on a node with `count` devices, to plan without them."""
         return Inventory(tuple(Device(str(index)) for index in range(count)))
 
+    def resource(self, config: Config) -> Resource:
+        """How to ask a scheduler for these devices."""
+        return Resource()
+
     def check_free(self, devices: tuple[Device, ...]) -> None:
         """Raise LaunchError if another process holds a device. Runs just before the job does."""
 
@@ -181,10 +203,6 @@ class Framework(Provider):
         None if it has none, or if the command does not show which Python that is."""
         installed = ask_ranks_python(config.job, self.name)
         return installed.version if installed else None
-
-    def cautions(self, config: Config) -> Iterable[str]:
-        """What cannot work in this job: a line each for the console and for `launch plan`."""
-        return ()
 
     def detect(self, modules: frozenset[str]) -> bool:
         """Whether `framework=auto` uses this, given the top-level modules the script imports."""
@@ -223,6 +241,15 @@ class Backend(Provider):
     """Agents run on other machines. Devices are not looked for here, and the job outlives this
     terminal. They see the run directory, unless the backend's submissions have `routes`."""
 
+    def complete(self, config: Config, given: frozenset[str]) -> Config:
+        """Fill in what follows from this backend's keys. `given` holds those that the user set."""
+        return config
+
+    def code_limit(self, config: Config) -> float | None:
+        """For a backend that uses `shipping`: how many megabytes of code it may send. Paths and
+        interpreters are then checked on the nodes. With 0, only `launch` itself is sent."""
+        return None
+
     def stage_code(self, job: Job) -> Job:
         """Put the job's code where the nodes can run it. Returns the job as they should see it,
         with another `job.cwd` for instance. Its `run_dir` exists, and must stay the same."""
@@ -257,7 +284,7 @@ class Backend(Provider):
 
     def place(self, job: Job, environ: Mapping[str, str]) -> Placement:
         """Called in the agent: what the scheduler says about this node."""
-        return Placement()
+        return job.placement or Placement()
 
     def interruption(self, job: Job, warning: bool) -> Interruption | None:
         """Called in the agent after a signal, or a `warning` request: why the job is being

@@ -98,8 +98,9 @@ class Registry:
     def preloads(self) -> list[Preload]:
         return self._preloads
 
-    def surroundings(self, given: frozenset[str]) -> dict[str, Any]:
-        return self.manager.hook.launch_surroundings(environ=os.environ, given=given) or {}
+    def surroundings(self, values: dict[str, Any]) -> dict[str, Any]:
+        hook = self.manager.hook.launch_surroundings
+        return hook(environ=os.environ, given=frozenset(values), values=values) or {}
 
     def config_keys(self) -> dict[str, "dataclasses.Field[Any]"]:
         """Every config key by its dotted name, the plugins' included."""

@@ -14,6 +14,7 @@ from launcher.hookspecs import (
     Finding,
     Inventory,
     Provider,
+    Resource,
     Slot,
     hookimpl,
     option,
@@ -40,11 +41,12 @@ class _Gpu:
 
 
 def _gpus(nvml: Any) -> Iterator[_Gpu]:
+    """NVML also counts GPUs that are lost, or that this job may not use. CUDA numbers the rest."""
+    handles = []
     for index in range(nvml.nvmlDeviceGetCount()):
-        try:
-            handle = nvml.nvmlDeviceGetHandleByIndex(index)
-        except nvml.NVMLError:
-            continue  # one that this container may not use
+        with contextlib.suppress(nvml.NVMLError):
+            handles.append(nvml.nvmlDeviceGetHandleByIndex(index))
+    for index, handle in enumerate(handles):
         cpus, instances = [], []
         with contextlib.suppress(nvml.NVMLError):
             words = nvml.nvmlDeviceGetCpuAffinity(handle, math.ceil((os.cpu_count() or 1) / 64))
@@ -108,6 +110,9 @@ class Cuda(Accelerator):
         if restriction and restriction.startswith(("GPU-", "MIG-")):
             return Inventory(tuple(map(Device, restriction.split(",")[:count])))
         return _visible([_Gpu(index, "") for index in range(count)], restriction)
+
+    def resource(self, config: Config) -> Resource:
+        return Resource(slurm="gpu", kubernetes="nvidia.com/gpu")
 
     def env(self, slot: Slot) -> dict[str, str]:
         config, recorder = slot.config, slot.config.flight_recorder

@@ -18,6 +18,7 @@ from launcher.hookspecs import (
     Limit,
     Provider,
     RankEvidence,
+    Resource,
     Slot,
     hookimpl,
     option,
@@ -100,6 +101,9 @@ class Npu(Accelerator):
             raise LaunchError(
                 "HCCL takes accelerator.connect_timeout from 120 s to 2 h. Change it."
             )
+
+    def resource(self, config: Config) -> Resource:
+        return Resource(kubernetes="huawei.com/Ascend910")
 
     def ports(self, config: Config, processes: int) -> int:
         return _HCCL_PORTS

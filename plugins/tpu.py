@@ -4,7 +4,7 @@ import contextlib
 import glob
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -16,6 +16,7 @@ from launcher.hookspecs import (
     Inventory,
     LaunchError,
     Provider,
+    Resource,
     Slot,
     hookimpl,
     join_endpoint,
@@ -32,6 +33,15 @@ _GENERATIONS = {
     "0x0063": "v5e",
     "0x006f": "v6e",
     "0x0076": "tpu7x",
+    "0x007c": "tpu8t",
+    "0x0083": "tpu8i",
+}
+_ON_GKE = {
+    "v3": "tpu-v3-slice",
+    "v4": "tpu-v4-podslice",
+    "v5p": "tpu-v5p-slice",
+    "v5e": "tpu-v5-lite-podslice",
+    "v6e": "tpu-v6e-slice",
 }
 _SLICE_VARIABLES = (
     "TPU_WORKER_HOSTNAMES", "TPU_WORKER_ID", "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS",
@@ -61,6 +71,9 @@ class Options:
     host_bounds: str | None = option(
         None, "TPU: a multi-host slice's shape in hosts, like `2,2,1`; else `$TPU_HOST_BOUNDS`."
     )
+    shape: str | None = option(
+        None, "TPU: a slice's shape in chips for GKE, like `4x4`; by default the most compact."
+    )
 
 
 def _text(shape: Shape) -> str:
@@ -68,10 +81,21 @@ def _text(shape: Shape) -> str:
 
 
 def _shape(text: str) -> Shape:
+    """On tpu7x, torch_xla writes a fourth number, for the cores of a chip."""
     parts = text.replace(" ", "").split(",")
-    if len(parts) != 3 or not all(part.isdecimal() and int(part) for part in parts):
+    if len(parts) not in (3, 4) or not all(part.isdecimal() and int(part) for part in parts):
         raise LaunchError(f"the TPU bounds {text!r} are not three numbers. Write them like 2,2,1.")
-    return tuple(map(int, parts))
+    return tuple(map(int, parts[:3]))
+
+
+def _compact_slice(generation: str, chips: int) -> str | None:
+    """The shape that Google's tables give for a power of two."""
+    if chips.bit_count() != 1:
+        return None
+    sides = [1, 1] if generation in ("v2", "v3", "v5e", "v6e") else [1, 1, 1]
+    for step in range(chips.bit_length() - 1):
+        sides[step % len(sides)] *= 2
+    return "2x2x1" if sides == [2, 2, 1] else "x".join(map(str, sorted(sides)))
 
 
 def bounds(generation: str, chips: int, each: int) -> tuple[Shape, Shape]:
@@ -148,6 +172,39 @@ class Tpu(Accelerator):
                 f"TPU chip {chip} is held by process {pid} ({' '.join(words[:3]).strip()}). "
                 "End it, or leave that chip out with TPU_VISIBLE_CHIPS."
             )
+
+    def cautions(self, config: Config) -> Iterator[str]:
+        topology = config.topology
+        is_split = (
+            topology.max_nodes > self.settings(config).slices and topology.processes_per_node != 1
+        )
+        is_placed = config.backend.name != "local" or topology.node_rank is not None
+        if is_split and not is_placed and "TPU_WORKER_ID" not in os.environ:
+            yield (
+                "the hosts of this TPU slice are numbered in their order of arrival. Set "
+                "topology.node_rank or TPU_WORKER_ID to each host's worker id"
+            )
+
+    def resource(self, config: Config) -> Resource:
+        settings, topology = self.settings(config), config.topology
+        labels, generation = {}, settings.generation
+        each = config.accelerator.count
+        if not each and isinstance(topology.processes_per_node, int):
+            each = topology.processes_per_node * topology.devices_per_process
+        chips = (each or 0) * topology.max_nodes // (settings.slices or 1)
+        if generation:
+            labels["cloud.google.com/gke-tpu-accelerator"] = _ON_GKE.get(generation, generation)
+        if shape := settings.shape or (generation and _compact_slice(generation, chips)):
+            labels["cloud.google.com/gke-tpu-topology"] = shape
+        lacking = (
+            ""
+            if len(labels) == 2
+            else (
+                "GKE finds TPUs by their kind and shape. Set accelerator.generation, and "
+                "accelerator.shape unless the number of chips is a power of two."
+            )
+        )
+        return Resource(kubernetes="google.com/tpu", node_labels=labels, lacking=lacking)
 
     def ports(self, config: Config, processes: int) -> int:
         return 2 * processes  # libtpu's, then megascale's

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 
 import pytest
+from clusters import Kubernetes, SshHosts
 from harness import LIBRARY, Launcher, Network, free_port, wait_until
 from hypothesis import HealthCheck, settings
 
@@ -88,3 +89,27 @@ def network():
     hosts = Network(3)
     yield hosts
     hosts.close()
+
+
+@pytest.fixture(scope="session")
+def _ssh_hosts():
+    with SshHosts.started() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def hosts(_ssh_hosts, launch, monkeypatch):
+    with _ssh_hosts.used_by(launch, monkeypatch) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def _kubernetes():
+    with Kubernetes.started() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def kube(_kubernetes, launch, monkeypatch):
+    with _kubernetes.used_by(launch, monkeypatch) as cluster:
+        yield cluster

@@ -127,6 +127,8 @@ class Launcher:
 
     def __init__(self, folder, mark):
         self.folder, self.mark, self.runs = folder, mark, []
+        self.before = []
+        """Words that go before every command."""
 
     def write(self, name, text):
         path = self.folder / name
@@ -137,7 +139,8 @@ class Launcher:
         return name
 
     def spawn(self, command, run_dir=None, env=None, **options):
-        self.runs.append(Run([*map(str, command)], self.folder, run_dir, env or {}, **options))
+        words = [*map(str, (*self.before, *command))]
+        self.runs.append(Run(words, self.folder, run_dir, env or {}, **options))
         return self.runs[-1]
 
     def cli(self, *words, code=0, **options):

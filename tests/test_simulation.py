@@ -114,6 +114,18 @@ def test_a_job_survives_the_loss_of_any_one_node_at_a_time(seeds):
             assert report.state == "succeeded"
 
 
+@each_batch
+def test_with_a_spare_two_nodes_outlive_the_silence_of_either(seeds):
+    for seed in seeds[:10]:
+        with job(seed, "2", 2, 1) as world:
+            victim, spare = world.dice.choice(world.alive), world.start(8)
+            world.run(until=world.now + HEARTBEAT)
+            victim.power_off()
+            (report,) = final_reports(world)
+            assert (report.state, report.attempts) == ("succeeded", 2)
+            assert isinstance(spare.ending, JobEnded)
+
+
 def lose_and_replace(world, node):
     dice = world.dice
     how = dice.choice(["kill", "power", "TERM", "cut", "suspend"])

@@ -1,7 +1,9 @@
 """On a real Slurm: a controller and three nodes, each in its own namespaces."""
 
+import contextlib
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -12,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import LAUNCH, line_of, wait_until
+from harness import LAUNCH, ROOT, line_of, wait_until
 
 TOOL = Path(__file__).with_name("slurm-cluster")
 FAULTS = Path(__file__).with_name("faults.py")
@@ -30,15 +32,23 @@ while not os.path.exists("go"): time.sleep(0.05)
 pytestmark = [pytest.mark.xdist_group("slurm"), pytest.mark.usefixtures("cluster")]
 
 
-@pytest.fixture(scope="module")
-def cluster_dir():
+@contextlib.contextmanager
+def started(nodes, **env):
     if os.geteuid() != 0 or not shutil.which("slurmctld", path="/usr/sbin"):
         pytest.skip("needs root, and Debian's slurmctld, slurmd, slurm-client and munge")
     folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))  # sockets need a short path
-    subprocess.run([TOOL, "up", folder, "3"], check=True, stdout=subprocess.DEVNULL)
-    yield folder
-    subprocess.run([TOOL, "down", folder], check=True)
-    shutil.rmtree(folder, ignore_errors=True)
+    subprocess.run([TOOL, "up", folder, str(nodes)], check=True, stdout=subprocess.DEVNULL, env=env)
+    try:
+        yield folder
+    finally:
+        subprocess.run([TOOL, "down", folder], check=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def cluster_dir():
+    with started(3) as folder:
+        yield folder
 
 
 @pytest.fixture
@@ -287,9 +297,126 @@ def test_a_sweep_is_queued_at_once_and_capped(launch):
         script,
         code=5,
     )
+    assert len(set(re.findall(r"Slurm job (\d+)_\d", run.err))) == 1
     assert [line.split()[:3] for line in run.out.splitlines()[1:]] == [
         ["job.env.CODE=0", "succeeded", "0"], ["job.env.CODE=5", "failed", "5"], ["job.env.CODE=00", "succeeded", "0"],
     ]  # fmt: skip
+
+
+def in_front_of(launch, monkeypatch, program, lines):
+    """Runs these shell lines, and then the real program."""
+    real = shutil.which(program)
+    launch.write(f"front/{program}", f'#!/bin/bash\nreal={real}\n{lines}\nexec $real "$@"\n')
+    monkeypatch.setenv("PATH", str(launch.folder / "front"), prepend=":")
+
+
+def test_a_sweep_waits_out_a_submit_limit(launch, monkeypatch):
+    """A limit needs Slurm's database, which this cluster lacks. Elements count one by one."""
+    limit = """
+        if [[ $* == *--array* ]] || (( $(squeue -hr | wc -l) >= 2 )); then
+            echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2; exit 1
+        fi"""
+    in_front_of(launch, monkeypatch, "sbatch", limit)
+    script = "mkdir busy && until [ -e go ]; do sleep .05; done && rmdir busy"
+    words = ["--multirun", "backend=slurm", "backend.max_parallel=1", "job.env.N=1,2,3"]
+    run = launch.spawn([LAUNCH, *words, "--", "sh", "-c", script]).until("waits for room")
+    Path("go").touch()
+    assert run.wait(0).out.count("succeeded") == 3
+
+
+def test_one_element_of_an_array_is_requeued_and_another_cancelled(launch):
+    words = ["backend=slurm", "backend.max_parallel=2", "backend.detach=true", "job.env.N=1,2,3,4"]
+    assert "--array=0-3%2" in launch.cli("plan", "--multirun", *words, "--", "true").out
+    sweep = launch.cli("--multirun", *words, "--", launch.write("t.py", SAVES))
+    runs, array = [Path(line) for line in sweep.out.split()], job_id(sweep).partition("_")[0]
+    for run in runs[2:]:
+        assert "cancelled" in launch.cli("cancel", run).out
+    logs = [run / "attempt_0/0/stdout.log" for run in runs[:2]]
+    wait_until(lambda: all(log.exists() and log.read_text() for log in logs))
+    slurm("scancel", "--batch", "--signal=USR1", f"{array}_1")
+    wait_until(lambda: (runs[1] / "attempt_1").exists())
+    Path("go").touch()
+    wait_until(lambda: all("succeeded" in launch.cli("status", run).out for run in runs[:2]))
+    assert not (runs[0] / "attempt_1").exists()
+
+
+def test_variables_neither_beat_the_config_nor_hide_the_job(launch):
+    env = {"SBATCH_PARTITION": "low", "SQUEUE_PARTITION": "low", "SCANCEL_PARTITION": "low"}
+    words = ["backend=slurm", "backend.partition=high"]
+    assert launch(*words, "--", "printenv", "SLURM_JOB_PARTITION", env=env).log() == "high\n"
+    held = launch.start(*words, "backend.sbatch.hold=true", "--", "true", env=env).until("JobHeld")
+    held.send(signal.SIGINT)
+    assert held.wait(130) and not slurm("squeue", "-h", "--states=pending")
+    assert "--multirun" in launch.refuses(*words, "backend.sbatch.array=0-3", "--", "true")
+
+
+def test_a_job_on_another_cluster_is_followed_there(launch, monkeypatch):
+    """--clusters needs Slurm's database too. Without it, these commands see no job."""
+    in_front_of(launch, monkeypatch, "sbatch", 'echo "$($real "$@");far"; exit')
+    for program in ("squeue", "scancel"):
+        in_front_of(launch, monkeypatch, program, "[[ $1 == --clusters=far ]] && shift || exit 0")
+    run = launch("backend=slurm", "backend.detach=true", "backend.sbatch.hold=true", "--", "true")
+    assert "on far JobHeld" in launch.cli("status", run.dir).out
+    assert "cancelled" in launch.cli("cancel", run.dir).out
+
+
+def test_the_agent_gets_the_gpus_of_all_the_tasks(launch):
+    inner = [LAUNCH, "backend=slurm", "accelerator=cpu", "--", "printenv", "CUDA_VISIBLE_DEVICES"]
+    run = launch.spawn(["salloc", "-N1", "--ntasks-per-node=3", "--gpus-per-task=1", *inner])
+    assert run.wait(0).out == "[rank 0] 0,1,2\n"
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < max(2, os.cpu_count()), reason="needs all CPUs")
+def test_ranks_get_all_the_jobs_cores(launch, monkeypatch):
+    show = ["--", "sh", "-c", "echo $(env -u OMP_NUM_THREADS nproc) $SLURM_CPUS_PER_TASK"]
+    with started(1, SLURM_CLUSTER_BIND="1") as folder, monkeypatch.context() as bound:
+        bound.setenv("SLURM_CONF", f"{folder}/etc/slurm.conf")
+        bound.setenv("PATH", str(folder / "bin"), prepend=":")
+        assert (
+            launch("backend=slurm", "backend.exclusive=true", *show).log()
+            == f"{os.cpu_count()} 1\n"
+        )
+        # Since 23.11, srun reads SLURM_CPUS_PER_TASK as it always has this variable.
+        tasks = ["salloc", f"-n{os.cpu_count()}", "-c1", "--mem=1G", "env", "SRUN_CPUS_PER_TASK=1"]
+        inside = launch.spawn([*tasks, LAUNCH, "backend=slurm", *show])
+        assert inside.wait(0).out == f"[rank 0] {os.cpu_count()} 1\n"
+
+
+def test_a_torchrun_script_has_one_run_directory_across_nodes_and_requeues(launch):
+    flags = "--nnodes 2 --rdzv_id 7 --rdzv_backend c10d --rdzv_endpoint node1:29534 --no-python"
+    script = f"""
+        #!/bin/bash
+        srun --ntasks-per-node=1 {LAUNCH} {flags} sh -c 'echo $LAUNCH_ATTEMPT >>$LAUNCH_RUN_DIR/seen'
+        [[ $SLURM_RESTART_COUNT ]] || {{ scontrol requeue $SLURM_JOB_ID; sleep 60; }}
+    """
+    slurm("sbatch", "--wait", "--nodelist=node[1-2]", "--requeue", launch.write("job.sh", script))
+    (run,) = Path("runs").iterdir()
+    assert (run / "seen").read_text().split() == ["0", "0", "1", "1"]
+    four = launch.spawn(["srun", "-N2", "-n4", LAUNCH, *flags.split(), "true"]).wait(2)
+    assert four.err.count("--ntasks-per-node=1") == 4
+
+
+def test_a_container_that_has_only_its_own_python(launch):
+    image = f"""
+        #!/bin/bash
+        exec unshare --mount bash -ec '
+            {os.path.realpath(sys.executable)} -m venv --without-pip /dev/shm/image
+            mount -t tmpfs none {sys.prefix}; mount -t tmpfs none {ROOT}/launcher
+            exec "$@"' - "$@"
+    """
+    words = [
+        f"backend.wrapper=./{launch.write('image', image)}",
+        "job.python=/dev/shm/image/bin/python",
+    ]
+    run = launch(*TWO, *words, "--", launch.write("t.py", "import sys\nint(sys.prefix)"), code=1)
+    assert "/dev/shm/image" in run.cause["summary"] and run.cause["location"]["line"] == 2
+    bare = launch(*TWO, "backend.wrapper=env -i", "--", "true", code=2)
+    assert "must keep the SLURM_* variables" in bare.cause["summary"]
+
+
+def test_conformance(launch):
+    check = "from launcher.testing.conformance import check_job; check_job(['backend=slurm'], '.')"
+    launch.spawn([sys.executable, "-c", check]).wait(0)
 
 
 def test_a_function_from_python(launch):

@@ -96,8 +96,8 @@ def test_ctrl_c_ends_it(launch):
 
 def test_a_node_that_cannot_be_reached_is_named(launch):
     Path("unreachable0").touch()
-    run = start(launch, COUNTS, "topology.nodes=1").wait(1)
-    assert run.cause["summary"] == "cannot reach node0: no route to host"
+    run = start(launch, COUNTS, "topology.nodes=1").wait(2)
+    assert run.cause["summary"] == "node0: no route to host."
 
 
 def test_a_sweep_is_one_request_and_the_plan_shows_it(launch):

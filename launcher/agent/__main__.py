@@ -16,7 +16,12 @@ def main() -> int:
     gc.set_threshold(50_000)  # imports, and a crowd of store clients, allocate much and free little
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(here)]
-    sys.path.append(os.path.dirname(os.path.dirname(here)))
+    packages = os.path.dirname(os.path.dirname(here))
+    copy = os.path.dirname(packages)
+    if os.path.exists(f"{copy}/machine"):  # we were shipped, and must win over another version
+        sys.path[:0] = [packages, f"{copy}/deps"]
+    else:
+        sys.path.append(packages)
     if sys.argv[1] == "--agent":
         from launcher.agent.agent import serve
 

@@ -71,18 +71,26 @@ def serve(orders: int, news: int) -> int:
 class Agent:
     def __init__(self, job: Job, node: str, limits: tuple[int, int], lifeline: Lifeline) -> None:
         self.loop = asyncio.get_running_loop()
-        self.job, self.config, self.node, self.lifeline = job, job.config, node, lifeline
         self.registry = installed()
-        self.redact = Redactor(job.config)
+        backend = self.registry.backend(job.config.backend.name)
+        placement = backend.place(job, os.environ)
+        if placement.processes:
+            topology = dataclasses.replace(
+                job.config.topology, processes_per_node=placement.processes
+            )
+            job = dataclasses.replace(
+                job, config=dataclasses.replace(job.config, topology=topology)
+            )
+        self.job, self.config, self.node, self.lifeline = job, job.config, node, lifeline
+        self.redact = Redactor(job.config, job.code_prefix)
         self.disk = Disk(job.run_dir, node, lambda text: self.tell(m.Notice(text)), self._moved)
-        self.files = JobFiles(self.disk, self.redact)
+        self.files = JobFiles(self.disk, Redactor(job.config))
         children = Children(limits)
         self.template = Template(children, job, self.registry)
         listener = LinkListener(f"launch-{node}")
         self.surroundings = Surroundings(
             children, self.template, listener, lifeline, self.disk, self.tell
         )
-        backend = self.registry.backend(job.config.backend.name)
         self.requests = Requests(job, backend, self.tell, lambda: self.attempt)
         self.orders: asyncio.Queue[driver.ForAgent] = asyncio.Queue()
         self.driver_finished = asyncio.Event()
@@ -91,9 +99,11 @@ class Agent:
         self.clock, self.ticked_at = 0.0, time.monotonic()
         self.reading: m.Reading | None = None
 
-        placement = backend.place(job, os.environ)
-        first_attempt = max(self.disk.run.attempts(), default=-1) + 1
-        self.rules = Rules(job.config, job.run_id, placement.nodes, first_attempt, render.here())
+        first = max(max(self.disk.run.attempts(), default=-1) + 1, placement.first_attempt)
+        cwd = render.here().removeprefix(job.code_prefix)
+        self.rules = Rules(
+            job.config, job.run_id, placement.nodes, first, cwd, placement.replacements
+        )
         arrival = describe.arrival(job, node, placement, self.rules, self.disk.info)
         half = driver.Agent(self._deliver, self._kill_ranks, self._driver_finished)
         self.driver = driver.Driver(self.rules, arrival.hello, arrival.endpoint, half)

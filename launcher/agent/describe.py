@@ -15,7 +15,7 @@ from launcher.model.job import Job, Placement
 from launcher.model.messages import Hello, Notice
 from launcher.model.plan import Node
 from launcher.net import addresses
-from launcher.net.endpoint import AtAddress, Endpoint, InFile
+from launcher.net.endpoint import Appointed, AtAddress, Endpoint, InFile
 from launcher.planning.cautions import cautions
 from launcher.planning.survey import survey
 from launcher.registry import installed
@@ -39,15 +39,18 @@ def arrival(job: Job, id: str, placement: Placement, rules: Rules, info: dict[st
         node, notes = _survey(job, id)
     except LaunchError as error:
         node, notes, problem = Node(id, os.uname().nodename, "cpu", 1), [], str(error)
-    given = config.topology.node_rank
+    node = dataclasses.replace(node, host=placement.host or node.host)
+    given, command = config.topology.node_rank, (job.shipment or config.job).command
+    args = {k: str(v).replace(job.code_prefix, "") for k, v in config.job.args.items()}
     hello = Hello(
         node=node,
         settings=rules.shared_settings,
-        program=hashlib.sha256(ascii((config.job.command, config.job.args)).encode()).hexdigest(),
+        program=hashlib.sha256(ascii((list(command), args)).encode()).hexdigest(),
         node_rank=placement.node_rank if given is None else given,
         problem=problem,
         address=config.topology.address,
         interfaces=addresses.interfaces(),
+        seat=os.uname().nodename,
         directory=info.get("token", id),
     )
     notices = [*map(Notice, notes), *(Notice(line, False) for line in cautions(job, installed()))]
@@ -81,6 +84,8 @@ def _endpoint(job: Job, placement: Placement, node_rank: int | None) -> Endpoint
         return Endpoint("", config, secret)
     if where is None:
         raise LaunchError("the nodes have nowhere to meet. Set store.endpoint.")
+    if placement.serves is not None and not config.store.endpoint:
+        return Appointed([where, *placement.other_endpoints], placement.serves, config, secret)
     if "/" in where:
         return InFile(placement.meeting_file or where, config, secret, node_rank)
     return AtAddress(where, config, secret)

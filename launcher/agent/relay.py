@@ -1,21 +1,23 @@
-"""The node's end of a byte stream to a client. See net/stream.py.
-
-The job runs in a session of its own, so it goes on when the stream or this process ends.
-"""
+"""The node's end of a byte stream to a client. See net/stream.py."""
 
 import contextlib
+import dataclasses
 import os
 import select
-import subprocess
+import shutil
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
-from launcher.model.program import AGENT_COMMAND
+from launcher import shipping
+from launcher.errors import LaunchError
 from launcher.model.records import Garbled
 from launcher.net import stream
 from launcher.net.handshake import version
 from launcher.runs import presence
-from launcher.runs.directory import RunDir, write_file, write_json
+from launcher.runs.directory import RunDir
+from launcher.shipping.order import Order, as_bytes, as_text
 from launcher.worker.debug import swallow
 
 _CHUNK = 1 << 20
@@ -24,6 +26,8 @@ _PAUSE = 0.05
 
 def serve() -> int:
     with contextlib.suppress(BrokenPipeError, EOFError, Garbled):
+        os.write(1, b"\n")  # after whatever a login has printed
+        _send(stream.Listening())
         order = _receive()
         if isinstance(order, stream.Attach):
             _attach(order)
@@ -32,18 +36,52 @@ def serve() -> int:
 
 
 def _attach(order: stream.Attach) -> None:
-    host = os.uname().nodename
-    os.write(1, b"\n")  # after whatever a login has printed
     if order.version != version():
-        problem = f"{host} has launch {version()}, and this machine {order.version}"
+        problem = f"it has launch {version()}, and this machine {order.version}"
         return _send(stream.Over(problem=f"{problem}. Install the same on all."))
-    relay = Relay(RunDir(os.path.abspath(os.path.expanduser(order.run_dir))), order.sizes)
+    run = RunDir(os.path.abspath(os.path.expanduser(order.run_dir)))
+    relay = Relay(run, order.sizes, _send)
+    if not presence.is_anyone_at_work(run) and not run.report():
+        way_in = run.path / shipping.RELAY_FILE
+        if way_in.exists():  # we have come by that, and so without the setup lines
+            way_in.unlink()
+            return _send(stream.TryAgain())
+        try:
+            _take_the_job(run)
+        except LaunchError as error:
+            return _send(stream.Over(problem=str(error)))
+    while relay.send_news():
+        while _unread or select.select([0], [], [], _PAUSE)[0]:
+            if isinstance(request := _receive(), stream.Request):
+                run.request(request.action, **request.fields)
+    while not isinstance(_receive(), stream.Collected):
+        pass
+    with swallow(OSError):
+        run.collected.touch()
+
+
+def _take_the_job(run: RunDir) -> None:
+    """A job that is not started after all leaves nothing behind."""
+    _send(stream.Vacant())
+    from launcher.agent import staging  # while the code is on its way
+    from launcher.net import addresses
+
+    is_new = not run.path.exists()
     try:
-        if order.job is not None:
-            relay.start(order.job, order.files)
-    except OSError as error:
-        return _send(stream.Over(problem=f"{host} cannot write {relay.run.path}: {error.strerror}"))
-    relay.follow()
+        with tempfile.TemporaryFile() as code:
+            while not isinstance(order := _receive(), Order):
+                if isinstance(order, stream.Code):
+                    code.write(as_bytes(order.data))
+            code.seek(0)
+            job = staging.stage(run, order, code)
+        _send(stream.Ready(*addresses.offer_to_meet()))
+        while not isinstance(go := _receive(), stream.Go):
+            pass
+    except BaseException:
+        if is_new:
+            shutil.rmtree(run.path, ignore_errors=True)
+        raise
+    staging.start(run, dataclasses.replace(job, placement=go.placement))
 
 
 _unread = bytearray()
@@ -65,65 +103,45 @@ def _send(message: stream.FromNode) -> None:
 
 
 class Relay:
-    def __init__(self, run: RunDir, sizes: dict[str, int]) -> None:
-        self.run, self.sent = run, dict(sizes)
+    def __init__(
+        self, run: RunDir, sizes: dict[str, int], send: Callable[[stream.FromNode], None]
+    ) -> None:
+        """`sizes` are those of the files that the client has."""
+        self.run, self.sent, self.send = run, dict(sizes), send
         self.versions: dict[str, tuple[int, int]] = {}
-        self.own_log = run.path / ".agent.log"
-        self.said = self.own_log.stat().st_size if self.own_log.exists() else 0
-        self.guard: subprocess.Popen[bytes] | None = None
+        self.said = run.agent_log.stat().st_size if run.agent_log.exists() else 0
+        self.offset, self.is_first = 0, True
 
-    def start(self, job: dict[str, object], files: dict[str, str]) -> None:
-        run = self.run
-        run.requests.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileExistsError), self.own_log.open("xb") as log:
-            for name, text in files.items():
-                (run.path / name).parent.mkdir(exist_ok=True)
-                write_file(run.path / name, stream.as_bytes(text), private=name.startswith("call/"))
-            write_json(run.job_file, job | {"run_dir": str(run.path)}, private=True)
-            self.guard = subprocess.Popen(
-                [*AGENT_COMMAND, str(run.path)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-            presence.arrive(run, presence.STARTING, [self.guard.pid])
-
-    def follow(self) -> None:
-        offset, is_first = 0, True
-        while True:
-            is_over = not presence.is_anyone_at_work(self.run)
-            events, offset = self.run.read_events(offset)
-            attempts = self.run.attempts()
-            for number in attempts if is_first or is_over or events else attempts[-1:]:
-                self._send_files(self.run.attempt(number))
-            if events:
-                _send(stream.Events(tuple(events)))
-            self._send_own_words()
-            if is_first:
-                _send(stream.CaughtUp())
-            if is_over:
-                return _send(self._ending())
-            is_first = False
-            while _unread or select.select([0], [], [], _PAUSE)[0]:
-                if isinstance(request := _receive(), stream.Request):
-                    self.run.request(request.action, **request.fields)
+    def send_news(self, with_files: bool = True) -> bool:
+        """Send what has been written since the last time. Returns whether more may follow."""
+        is_over = not presence.is_anyone_at_work(self.run)
+        events, self.offset = self.run.read_events(self.offset)
+        attempts = self.run.attempts() if with_files else []
+        for number in attempts if self.is_first or is_over or events else attempts[-1:]:
+            self._send_files(self.run.attempt(number))
+        if events:
+            self.send(stream.Events(tuple(events)))
+        self._send_own_words()
+        if is_over:
+            self.send(self._ending())
+        elif self.is_first:
+            self.send(stream.CaughtUp())
+        self.is_first = False
+        return not is_over
 
     def _ending(self) -> stream.Over:
         presence.leave(self.run, presence.STARTING)
         if report := self.run.report():
             return stream.Over(report, self.run.left_early.exists())
-        problem = (
-            f"the agent on {os.uname().nodename} is gone, and left no report in {self.run.path}"
-        )
-        return stream.Over(problem=problem)
+        return stream.Over(problem=f"its agent is gone, and left no report in {self.run.path}")
 
     def _send_own_words(self) -> None:
-        with contextlib.suppress(FileNotFoundError), self.own_log.open("rb") as log:
+        with contextlib.suppress(FileNotFoundError), self.run.agent_log.open("rb") as log:
             log.seek(self.said)
             for line in filter(lambda line: line.endswith(b"\n"), log):
                 self.said += len(line)
-                _send(stream.Said(line.decode(errors="replace").removeprefix("launch: ").rstrip()))
+                text = line.decode(errors="replace").removeprefix("launch: ").rstrip()
+                self.send(stream.Said(text))
 
     def _send_files(self, attempt: Path) -> None:
         for path in sorted([*attempt.glob("*"), *attempt.glob("*/*")]):
@@ -144,7 +162,7 @@ class Relay:
             while True:
                 data = file.read(min(_CHUNK, status.st_size - offset))
                 is_last = not data or offset + len(data) >= status.st_size
-                _send(stream.Chunk(name, offset, stream.as_text(data), is_whole and is_last))
+                self.send(stream.Chunk(name, offset, as_text(data), is_whole and is_last))
                 offset += len(data)
                 if is_last:
                     break

@@ -1,6 +1,7 @@
 """What users and schedulers ask of a node: by a signal, or by a file in the run directory."""
 
 import asyncio
+import dataclasses
 import os
 import signal
 from collections.abc import Callable
@@ -72,7 +73,10 @@ class Requests:
         """Returns whether it is the scheduler that is stopping the job."""
         if why := self.backend.interruption(self.job, warning):
             code = 124 if why.kind == "timeout" else 1
-            self._stop(m.StopRequest(why.kind, why.summary, code, why.signal, why.requeue))
+            request = m.StopRequest(why.kind, why.summary, code, why.signal, why.requeue)
+            self._stop(
+                dataclasses.replace(request, scope="node") if why.only_this_node else request
+            )
         return why is not None
 
     def _cancel(

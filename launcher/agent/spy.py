@@ -4,9 +4,7 @@ import asyncio
 import dataclasses
 import json
 import os
-import shutil
 import signal
-import sysconfig
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,10 +80,9 @@ class Spy:
         return [thread for thread in threads if thread.stack]
 
     async def _dump(self, pid: int, how: str) -> list[dict[str, Any]]:
-        program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which(
-            "py-spy"
-        )
-        if not program:
+        from launcher.shipping.agent import py_spy
+
+        if not (program := py_spy()):
             raise CannotRead("py-spy is not installed")
         with open(memory_file("spy"), "rb") as out, open(memory_file("spy"), "rb") as err:
             words = [program, "dump", "--json", how, "--pid", str(pid)]

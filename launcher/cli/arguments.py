@@ -63,6 +63,8 @@ def parse(arguments: list[str], switches: tuple[str, ...]) -> Invocation:
     ours = found.words or found.file or after_dashes
     if flags.given or (rest and not ours):
         found.translated, found.command = flags.translate(rest)
+    elif flags.inherited:  # an operator's variables hold, whatever else is asked for
+        found.translated = flags.translate([])[0]
     return found
 
 

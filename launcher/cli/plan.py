@@ -1,10 +1,12 @@
 """`launch plan`: show what would run, and start nothing."""
 
+import dataclasses
 import json
 import shlex
 
 from launcher.cli import arguments as command_line
 from launcher.config.overrides import Override
+from launcher.model.job import Job
 from launcher.model.plan import Plan, RankPlan
 from launcher.planning.explain import Explainer
 from launcher.planning.survey import Shortage
@@ -32,9 +34,11 @@ def main(arguments: list[str]) -> int:
         return 0
     explainer = Explainer(installed())
     try:
-        plans = [(o, Redactor(job.config), explainer.plan(job)) for o, job in invocation.jobs()]
+        jobs = invocation.jobs()
+        plans = [(o, Redactor(job.config), explainer.plan(job)) for o, job in jobs]
     except Shortage as shortage:
         raise command_line.with_ways_out(shortage, arguments) from None
+    together = None if "--json" in invocation.switches else _one_request([job for _, job in jobs])
     for overrides, redact, plan in plans:
         if "--json" in invocation.switches:
             print(json.dumps(redact(plan.to_json())))  # a line for each job of a sweep
@@ -47,8 +51,25 @@ def main(arguments: list[str]) -> int:
             )
         elif len(plans) > 1:
             print(redact.text(f"\n== {_words(overrides)}"))
-        _print(plan, redact)
+        _print(dataclasses.replace(plan, request=None) if together else plan, redact)
+    if together:
+        for _, redact, _ in plans:
+            together = redact.text(together)
+        print(f"\nWhat backend={plans[0][2].backend} submits for the sweep:\n\n{together}")
     return 0
+
+
+def _one_request(jobs: list[Job]) -> str | None:
+    """That of a sweep whose jobs are all submitted at once."""
+    names = {job.config.backend.name for job in jobs}
+    backend = installed().backend(names.pop())
+    if names or len(jobs) == 1 or not all(map(backend.queues, jobs)):
+        return None
+    numbered = [
+        dataclasses.replace(job, run_id=f"{job.run_id}_{number}", run_dir=f"{job.run_dir}_{number}")
+        for number, job in enumerate(jobs)
+    ]
+    return backend.render_request(numbered).text
 
 
 def _words(overrides: list[Override]) -> str:

@@ -49,12 +49,17 @@ def main(arguments: list[str]) -> int:
     return session.single(jobs[0][1])
 
 
+class _Interrupted(Exception):
+    pass
+
+
 class _Session:
     def __init__(self) -> None:
         self.console = Console.standard()
         self.signals: deque[int] = deque()
         self.stopped_by: int | None = None
         self.runs: list[StartedRun] = []
+        self.pauses = 0
         signal.signal(signal.SIGWINCH, lambda number, frame: self.resize())
         for number in (*local.SIGNALS, signal.SIGTSTP):
             if signal.getsignal(number) != signal.SIG_IGN or number in (
@@ -159,14 +164,29 @@ class _Session:
         """Submit them all at once, unless a signal comes first."""
         try:
             for _, same in itertools.groupby(jobs, lambda job: job.config.backend.name):
-                for run in started.start(list(same)):
+                for run in started.start(list(same), wait=self.wait_for_room):
                     self.announce(run)
                     if self.signals:
                         return
+        except _Interrupted:
+            return
         except LaunchError:
             for run in reversed(self.runs):
                 run.kill()
+            if self.runs:
+                self.console.say(f"launch: the {len(self.runs)} jobs queued so far are cancelled")
             raise
+
+    def wait_for_room(self, reason: str) -> None:
+        """The pauses grow from one second to thirty."""
+        if not self.pauses:
+            self.console.say(f"launch: {reason}; the rest of the sweep waits for room")
+        self.pauses += 1
+        until = time.monotonic() + min(30, 1.3**self.pauses)
+        while time.monotonic() < until:
+            if self.signals:
+                raise _Interrupted
+            time.sleep(0.1)
 
 
 def _suspend(submissions: list[Submission]) -> None:

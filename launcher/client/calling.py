@@ -4,6 +4,7 @@ import dis
 import io
 import pickle
 import re
+import sys
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -103,7 +104,10 @@ def pack(call: dict[str, Any]) -> Packed:
         if all(part.isidentifier() for part in name.split(".")) and "cloudpickle" not in name
     ]
     lines.append(_outline(pickler.code, call.get("envs", {})))
-    lines.append(f"from _launch_worker.call import main\nmain(__file__, {cloudpickle.__file__!r})")
+    # A function's bytecode suits only the version of Python that made it.
+    needs = tuple(sys.version_info[:2]) if pickler.code else None
+    lines.append("from _launch_worker.call import main")
+    lines.append(f"main(__file__, {cloudpickle.__file__!r}, {needs})")
     modules = frozenset(name.partition(".")[0] for name in (*names, *_imports(code, leading=False)))
     return Packed(
         {"main.py": "\n".join(lines).encode() + b"\n", "call.pkl": buffer.getvalue()}, modules

@@ -19,15 +19,16 @@ from launcher.model.schema import GROUPS, Config
 from launcher.runs import code
 from launcher.runs.directory import RunDir, write_file, write_json
 from launcher.runs.redact import REDACTED, Redactor
+from launcher.shipping import CODE_FILE
 
 _RESERVE = 256 * 1024
 
 
 def check_free(job: Job) -> None:
     config = job.config
-    if config.job.snapshot:
+    if config.job.snapshot and not job.shipment:
         code.checkout(config.job)
-    if config.run.dir is None:
+    if config.run.dir is None or config.run.reopen:
         return
     run = RunDir(job.run_dir)
     # The nodes of one job may share a directory, so for them only a finished run is in the way.
@@ -48,10 +49,8 @@ def create(job: Job, remote: bool, files: Mapping[str, bytes]) -> Job:
     run = RunDir(job.run_dir if config.run.dir else Path(job.run_dir).with_name(fresh))
     try:
         run.requests.mkdir(parents=True, exist_ok=True)
-        if run.left_early.exists():
-            (run.path / "report.json").unlink(missing_ok=True)
-            run.left_early.unlink(missing_ok=True)
-            run.take_requests()  # they were for the node that has left
+        if run.left_early.exists() or config.run.reopen:
+            run.reopen()
         state = code.state(config.job, with_changes=remote)
         info = {
             "id": config.run.id or fresh,
@@ -64,7 +63,11 @@ def create(job: Job, remote: bool, files: Mapping[str, bytes]) -> Job:
         write_json(run.path / "run.json", info, keep=True)
         write_file(run.path / "config.yaml", as_yaml(config).encode(), keep=True)
         write_file(run.reserve, os.urandom(_RESERVE))
-        if config.job.snapshot:
+        if job.shipment:
+            from launcher.shipping.code import archive
+
+            write_file(run.path / CODE_FILE, archive(job.shipment), private=True)
+        elif config.job.snapshot:
             config = dataclasses.replace(config, job=code.snapshot(config.job, run.path))
         secret = os.environ.get("LAUNCH_SECRET") or (secrets.token_hex(32) if remote else "")
         job = dataclasses.replace(
@@ -91,7 +94,7 @@ def as_yaml(config: Config) -> str:
     tree = records.dump(config)
     for group in GROUPS:
         tree[group] |= tree[group].pop("extra")
-    tree["run"]["dir"] = None
+    tree["run"] |= {"dir": None, "reopen": False}
     redact = Redactor(config)
 
     def written(value: Any) -> Any:

@@ -74,6 +74,8 @@ class Run:
         summary = status.reason or "the launcher died before it could write a report"
         advice = "" if status.kind == "cancelled" else "The logs hold what the ranks had written."
         code = {"cancelled": 143, "timeout": 124}.get(status.kind, 1)
+        if status.kind == "start_failed" and self.is_mirrored:
+            advice, code = "", 2
         return self._write_report(circumstance(status.kind, summary, advice, code))
 
     def _write_report(self, cause: Cause) -> Report:

@@ -22,6 +22,7 @@ from launcher.runs import presence
 from launcher.runs.directory import STREAMS, RunDir, write_json
 from launcher.runs.feed import Feed
 from launcher.runs.routing import streams_for
+from launcher.shipping import CODE_FILE
 
 _LINGER = 15  # how long a job may stay with its scheduler after its report
 
@@ -33,11 +34,15 @@ def check(job: Job) -> None:
 
 
 def start(
-    jobs: Sequence[Job], terminal: tuple[int, ...] = (), files: Mapping[str, bytes] = {}
+    jobs: Sequence[Job],
+    terminal: tuple[int, ...] = (),
+    files: Mapping[str, bytes] = {},
+    wait: Callable[[str], None] | None = None,
 ) -> Iterator["StartedRun"]:
     """Submit jobs of one backend as one request. Those that are never asked for leave no trace.
 
     `terminal` is the streams that the console shows on one. `files` go into each `call` folder.
+    `wait` is the request's.
     """
     backend = installed().backend(jobs[0].config.backend.name)
     waiting: list[Job] = []
@@ -48,7 +53,8 @@ def start(
             waiting[-1] = backend.stage_code(waiting[-1])
             if backend.remote:
                 create.store_for_nodes(waiting[-1])
-        for submission in backend.submit_request(backend.render_request(list(waiting))):
+        request = dataclasses.replace(backend.render_request(list(waiting)), wait=wait)
+        for submission in backend.submit_request(request):
             job = waiting.pop(0)
             directory = RunDir(job.run_dir)
             if backend.remote:
@@ -65,7 +71,13 @@ def _take_back(job: Job) -> None:
     if job.config.run.dir is None:
         shutil.rmtree(directory.path, ignore_errors=True)
     else:  # the user's folder: only what we put there
-        for name in ("run.json", "config.yaml", directory.reserve.name, directory.job_file.name):
+        for name in (
+            "run.json",
+            "config.yaml",
+            CODE_FILE,
+            directory.reserve.name,
+            directory.job_file.name,
+        ):
             (directory.path / name).unlink(missing_ok=True)
 
 

@@ -23,6 +23,13 @@ from launcher.registry import Registry
 
 _LOCK = threading.Lock()  # the ANTLR parsers behind Hydra and OmegaConf share their caches
 _FREE_FORM = ("job.args", "job.env")
+_DOT = "\x01"
+
+
+def _below(key: str, name: object) -> str:
+    """Inside a plugin's mapping, a name may have dots of its own, as Kubernetes labels do."""
+    is_in_a_mapping = key.partition(".")[0] in GROUPS and "." in key
+    return f"{key}.{str(name).replace('.', _DOT) if is_in_a_mapping else name}"
 
 
 @dataclass
@@ -31,22 +38,25 @@ class Layers:
 
     tree: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+    """By dotted key."""
 
     def set(self, key: str, value: Any, origin: str) -> None:
         if key in GROUPS and isinstance(value, str):
             key = f"{key}.name"
         if isinstance(value, dict) and key not in ("logs.console", "logs.file"):
             for name, item in value.items():
-                self.set(f"{key}.{name}", item, origin)
+                self.set(_below(key, name), item, origin)
             return
         if value is None and (key in schema.sections() or key in _FREE_FORM):
             return  # a heading with everything under it commented out
         branch, name = self.branch(key)
         branch[name] = value
-        self.origins[key] = origin
+        self.origins[key], self.values[key] = origin, value
 
     def branch(self, key: str) -> tuple[dict[str, Any], str]:
         *parents, name = key.split(".", 2 if key.startswith(_FREE_FORM) else -1)
+        *parents, name = (part.replace(_DOT, ".") for part in (*parents, name))
         branch = self.tree
         for parent in parents:
             if not isinstance(branch.get(parent), dict):
@@ -58,7 +68,7 @@ class Layers:
         def walk(value: Any, key: str) -> None:
             if isinstance(value, dict) and value and key not in ("logs.console", "logs.file"):
                 for name, item in value.items():
-                    walk(item, f"{key}.{name}")
+                    walk(item, _below(key, name))
             else:
                 self.set(f"{package}.{key}".lstrip("."), value, document.origins.get(key, ""))
 
@@ -84,7 +94,10 @@ def compose(
         tree = _resolve(_with_defaults(layers.tree), validator)
     if command:
         tree["job"]["command"] = list(command)
-    return validator.build(tree)
+    config = validator.build(tree)
+    config = registry.backend(config.backend.name).complete(config, frozenset(layers.origins))
+    validator.check_together(config)
+    return config
 
 
 def _merge(registry: Registry, overrides: Sequence[Override], job_file: Path | None) -> Layers:
@@ -129,9 +142,11 @@ def _merge(registry: Registry, overrides: Sequence[Override], job_file: Path | N
             if name not in branch:
                 raise LaunchError(f"{override}: nothing sets {override.key}. Leave it out.")
             del branch[name]
+            layers.origins.pop(override.key, None)
+            layers.values.pop(override.key, None)
         elif override.key != "recipe":
             layers.set(override.key, copy.deepcopy(override.value), "")
-    for key, value in registry.surroundings(frozenset(layers.origins)).items():
+    for key, value in registry.surroundings(layers.values).items():
         layers.set(key, value, "")
     return layers
 

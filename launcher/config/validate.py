@@ -64,9 +64,7 @@ class Validator:
                 rest = {key: value for key, value in section.items() if key not in given}
                 given["extra"] = self.plugin_options(name, given["name"], rest)
             built[name] = kind(**given)
-        config = Config(**built)
-        self.check_together(config)
-        return config
+        return Config(**built)
 
     def value(self, section: str, name: str, kind: type, value: Any) -> Any:
         key = f"{section}.{name}"

@@ -281,6 +281,8 @@ class JobState:
                 case Starting():
                     self._start(phase)
                 case Running():
+                    if is_timed:
+                        self._enlist_a_spare(phase.attempt)
                     self._run(phase.attempt)
                 case Concluding():
                     self._conclude(phase)
@@ -388,6 +390,17 @@ class JobState:
         start = m.Start(PackedLayout.of(layout), self.now.real)
         self.effects.send_all(self.members.by_connection, start)
         self.phase = Running(Attempt(self.rules, layout, chosen, self.journal, self.clock))
+
+    def _enlist_a_spare(self, attempt: Attempt) -> None:
+        """With an even number of nodes, a spare gets a vote. Two can then outlive either one."""
+        count, majority = len(attempt.layout.nodes), self.majority
+        has_spares = max(len(self.members), len(majority.voters)) > count
+        if count % 2 or not has_spares or attempt.losses or not self.rules.survives_nodes:
+            return
+        active = [member for member in self.members if member.role is Role.ACTIVE]
+        spares = [member for member in self.members if member.role is Role.SPARE]
+        if majority.is_settled(self.now) and not majority.has_roster_of(active + spares[:1]):
+            self._propose(active + spares[:1])
 
     def _run(self, attempt: Attempt) -> None:
         attempt.request = attempt.request or self.request

@@ -186,7 +186,8 @@ class Majority:
         for member in new:
             at_endpoint = member.hello.at_endpoint
             for peer in missing:
-                if peer.host == member.host or (at_endpoint and peer.at_endpoint):
+                is_same = (peer.seat or peer.host) == (member.hello.seat or member.host)
+                if is_same or (at_endpoint and peer.at_endpoint):
                     self.departures.add(peer.id)
                     missing.remove(peer)
                     break

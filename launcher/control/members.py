@@ -117,7 +117,7 @@ class Members:
             return False
         if rules.granted is not None:
             return staying >= rules.min_nodes
-        return rules.elastic or restarts.allows_for_a_lost_node(rules.config.restart, history)
+        return rules.elastic or restarts.allows_for_a_lost_node(rules, history)
 
     def chosen(self) -> list[Member]:
         """Those that the next attempt would run on, by arrival."""
@@ -141,7 +141,13 @@ class Members:
 
     def roster(self, members: list[Member]) -> Roster:
         return tuple(
-            Peer(each.id, each.host, Address(address, each.hello.port), each.hello.at_endpoint)
+            Peer(
+                each.id,
+                each.host,
+                Address(address, each.hello.port),
+                each.hello.at_endpoint,
+                each.hello.seat,
+            )
             for each, address in zip(members, self.addresses(members), strict=True)
         )
 

@@ -1,5 +1,6 @@
 """Whether a failed attempt is tried again, and how soon."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from launcher.control.rules import Rules
@@ -31,24 +32,30 @@ Decision = TryAgain | GiveUp
 def decide(rules: Rules, history: History, cause: Cause, lasted: float, nodes: int) -> Decision:
     """An attempt has failed after `lasted` seconds, and `nodes` are left."""
     decision: Decision = TryAgain(history, 0, "going on with the nodes that are left")
-    if cause.kind != "node_lost" or not rules.elastic:
+    if cause.kind == "node_lost" and not rules.elastic and history.replaced < rules.replacements:
+        history = dataclasses.replace(history, replaced=history.replaced + 1)
+        decision = TryAgain(history, 0, "going on when another node has taken its place")
+    elif cause.kind != "node_lost" or not rules.elastic:
         decision = _by_policy(rules.config.restart, _record(history, cause, lasted), cause)
     if isinstance(decision, TryAgain) and rules.granted and nodes < rules.min_nodes:
         return GiveUp("not restarted: the scheduler gives a running job no other node")
     return decision
 
 
-def allows_for_a_lost_node(policy: Restart, history: History) -> bool:
+def allows_for_a_lost_node(rules: Rules, history: History) -> bool:
     lost = Cause("node_lost", (), "")
-    return isinstance(_by_policy(policy, _record(history, lost, EARLY), lost), TryAgain)
+    decision = _by_policy(rules.config.restart, _record(history, lost, EARLY), lost)
+    return history.replaced < rules.replacements or isinstance(decision, TryAgain)
 
 
 def _record(history: History, cause: Cause, lasted: float) -> History:
     if lasted >= EARLY:
-        return History(history.failures + 1)
+        return History(history.failures + 1, replaced=history.replaced)
     error = f"{cause.error} at {cause.location}" if cause.error else ""
     repeats = history.repeats + 1 if error == history.error else 1
-    return History(history.failures + 1, history.early_failures + 1, error, repeats)
+    return History(
+        history.failures + 1, history.early_failures + 1, error, repeats, history.replaced
+    )
 
 
 def _by_policy(policy: Restart, history: History, cause: Cause) -> Decision:

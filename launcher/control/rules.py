@@ -23,6 +23,8 @@ class Rules:
     """A job that was requeued goes on counting."""
     cwd: str = ""
     """File names on the console are shown relative to this."""
+    replacements: int = 0
+    """How many lost nodes the backend replaces, whatever restart.max is."""
 
     @functools.cached_property
     def min_nodes(self) -> int:
@@ -39,7 +41,7 @@ class Rules:
     @functools.cached_property
     def survives_nodes(self) -> bool:
         """Whether the job can go on after losing a node. Only then does it need a successor."""
-        replaceable = self.granted is None and self.config.restart.max > 0
+        replaceable = self.granted is None and self.config.restart.max + self.replacements > 0
         return self.elastic or (self.max_nodes > 1 and replaceable)
 
     @property

@@ -24,7 +24,7 @@ class Stranded:
 
     def patience(self, ledger: Ledger) -> float:
         rules, limits = self.rules, self.rules.config.timeouts
-        may_restart = restarts.allows_for_a_lost_node(rules.config.restart, ledger.history)
+        may_restart = restarts.allows_for_a_lost_node(rules, ledger.history)
         longest = limits.init + rules.cut_off_grace
         if ledger.report or (ledger.running and not (rules.elastic or may_restart)):
             return min(longest, 2 * limits.heartbeat)  # only a report is left to wait for

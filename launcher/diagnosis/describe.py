@@ -98,9 +98,7 @@ def line(rank: RankEvidence, call: Operation | None = None) -> str:
     """Where the rank made this call, or else where it is."""
     python = [frame for frame in frames(rank) if not frame.library]
     if call and call.site and not (python and pytext.is_library(call.site)):
-        file = call.site.rpartition(":")[0]
-        callers = [each.replace(f"{file}:", "line ") for each in call.callers]
-        return ", from ".join((call.site, *callers))
+        return ", from ".join((call.site, *call.callers))
     frame = threads.place(python) or next(reversed(python), None)
     return f"{frame.file}:{frame.line}, in {frame.function}" if frame else ""
 

@@ -1,13 +1,49 @@
 """What passes between `launch` and a backend."""
 
+import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from launcher.model.program import AGENT_COMMAND
 from launcher.model.report import Report
 from launcher.model.schema import Config
+
+
+def shell_path(path: str) -> str:
+    """Quoted for a shell, which still fills in a leading `~/`."""
+    return f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path)
+
+
+@dataclass(frozen=True)
+class Resource:
+    """What schedulers call a kind of device."""
+
+    slurm: str | None = None
+    """Its GRES."""
+    kubernetes: str | None = None
+    node_labels: dict[str, str] = field(default_factory=dict)
+    """Those that a Kubernetes node must have."""
+    lacking: str = ""
+    """What the user has to set before those labels can be known."""
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """The code that goes to the nodes, and how the job looked on the client."""
+
+    python: str
+    command: tuple[str, ...]
+    roots: tuple[str, ...] = ()
+    scripts: tuple[str, ...] = ()
+    files: int = 0
+    size: int = 0
+
+    def __str__(self) -> str:
+        if not self.roots:
+            return "no code is sent"
+        return f"sends {self.files} files, {self.size / 1e6:.1f} MB, from {', '.join(self.roots)}"
 
 
 @dataclass(frozen=True)
@@ -24,6 +60,14 @@ class Job:
     """If the command is itself a Python script: its interpreter, any flags, and its path."""
     terminal: tuple[int, ...] = ()
     """The streams, 1 and 2, that the console shows on a terminal of this machine."""
+    resource: Resource = Resource()
+    """What the job's accelerator is called, unless that is `auto`."""
+    shipment: Shipment | None = None
+    """Set if the backend ships code."""
+    code_prefix: str = ""
+    """On a node that it was shipped to: what stands before the paths that the client knows."""
+    placement: "Placement | None" = None
+    """On a node whose route has one."""
 
     @property
     def agent_command(self) -> list[str]:
@@ -68,6 +112,9 @@ class Request:
 
     jobs: tuple[Job, ...]
     text: str | None = None
+    wait: Callable[[str], None] | None = field(default=None, compare=False)
+    """If given, the backend may wait for room in a queue. It calls this with the reason between
+    its tries, and lets whatever that raises through."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +127,17 @@ class Route:
     """Run on the client, it runs `job.relay_command` on the node. It may be run many times."""
     run_dir: str
     """Where the node keeps its own run directory."""
+    script: str = ""
+    """For a command that is a shell: see `shipping.route_script`."""
+    placement: "Placement | None" = None
+    """If given, it is completed with the node's rank and a place to meet, as `Job.placement`."""
+    starts_itself: bool = False
+    """The node needs no client to give it the job. Its route may change when it is replaced, and
+    has no command while it cannot be reached."""
+
+    @property
+    def input(self) -> str:
+        return f"run_dir={shell_path(self.run_dir)}\n{self.script}" if self.script else ""
 
 
 class Submission:
@@ -126,6 +184,17 @@ class Submission:
         what they write."""
         return ()
 
+    def explain(self, route: Route, complaint: str) -> str | None:
+        """Why a route's command failed, given the end of its stderr. None is not worth telling."""
+        return complaint.rpartition("\n")[2]
+
+    def revise(self, report: Report) -> Report:
+        """Add what only the scheduler knows to the report that has come by a route."""
+        return report
+
+    def clean_up(self) -> None:
+        """Called once all that the routes lead to has been fetched."""
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -136,6 +205,20 @@ class Placement:
     """A file that all nodes see, in which the first can publish its address and a free port."""
     endpoint: str | None = None
     """`HOST:PORT` at which the nodes meet, unless the user has set store.endpoint."""
+    other_endpoints: tuple[str, ...] = ()
+    """More ways to reach the same."""
+    serves: bool | None = None
+    """Whether this node is at `endpoint`; found out from the address when unset."""
+    host: str | None = None
+    """The machine's name for verdicts, if that is not the host name."""
+    processes: int | None = None
+    """In place of topology.processes_per_node."""
+    replacements: int = 0
+    """How many lost nodes the job waits to have replaced, besides any that restart.max allows."""
+    first_attempt: int = 0
+    """For a node that replaces one whose attempts it cannot see."""
+    linger: float = 0
+    """How long a node that starts itself waits for a client, if its results are large."""
 
 
 @dataclass(frozen=True)
@@ -144,3 +227,5 @@ class Interruption:
     summary: str
     signal: str = "TERM"
     requeue: bool = False
+    only_this_node: bool = False
+    """The others go on, if the job can do without it."""

@@ -22,6 +22,7 @@ class Peer:
     address: Address
     at_endpoint: bool = False
     """Its address is store.endpoint."""
+    seat: str = ""
 
 
 Roster = tuple[Peer, ...]
@@ -39,6 +40,8 @@ class History:
     error: str = ""
     repeats: int = 0
     """How many of those in a row failed with that `error`."""
+    replaced: int = 0
+    """How many lost nodes the backend was to replace."""
 
 
 @dataclass(frozen=True, order=True)

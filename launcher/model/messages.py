@@ -71,6 +71,8 @@ class Hello:
     version: Version = Version()
     promised: int = 0
     """The highest epoch that it has accepted."""
+    seat: str = ""
+    """Its host name, which a node that is started to replace it has too."""
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,9 @@ class Run:
     dir: str | None = option(None, "The run directory; by default a new one under `run.root`.")
     root: str = option("runs", "Where new run directories go.")
     id: str | None = option(None, "`LAUNCH_RUN_ID`; by default a new one.")
+    reopen: bool = option(
+        False, "Go on in `run.dir` as its next attempt, though its run has ended."
+    )
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """This machine's addresses."""
 
+import os
 import socket
 
 import psutil
 
 from launcher.model.values import is_loopback
 from launcher.store.base import StoreError
-from launcher.store.listen import resolve
+from launcher.store.listen import listen, resolve
 
 
 def interfaces() -> dict[str, str]:
@@ -35,6 +36,15 @@ def reachable_addresses() -> list[str]:
     except StoreError:
         named = []
     return [*dict.fromkeys([*named, *own]), "127.0.0.1"]
+
+
+def offer_to_meet() -> tuple[tuple[str, ...], int]:
+    """This machine's addresses, first the one by which ssh has reached it, and a free port."""
+    reached_by = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+    found = [each for each in reached_by if each in interfaces() and not is_loopback(each)]
+    found += reachable_addresses()[:-1] or ["127.0.0.1"]
+    with listen(None, 0) as listener:
+        return tuple(dict.fromkeys(found)), listener.getsockname()[1]
 
 
 def is_this_machine(host: str) -> bool:

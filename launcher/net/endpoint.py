@@ -6,6 +6,7 @@ These methods may wait for DNS or for a disk, so they are called in threads.
 import contextlib
 import secrets
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,6 +93,20 @@ class AtAddress(Endpoint):
 
     def is_blocked_by_a_stranger(self) -> bool:
         return self.is_taken
+
+
+class Appointed(Endpoint):
+    """A backend has said which node hosts it, and by which addresses the others may reach that."""
+
+    def __init__(self, places: Sequence[str], serves: bool, config: Config, secret: str) -> None:
+        super().__init__(places[0], config, secret)
+        self.addresses, self.serves = [Address(*values.endpoint(each)) for each in places], serves
+
+    def try_hosting(self, is_abandoned: bool) -> Hosting | None:
+        return Hosting(listen(None, self.addresses[0].port), is_fixed=True) if self.serves else None
+
+    def locate(self) -> list[Address]:
+        return self.addresses
 
 
 class InFile(Endpoint):

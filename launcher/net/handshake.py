@@ -17,7 +17,7 @@ from launcher.model.messages import Refused
 from launcher.model.records import Codec, Garbled
 from launcher.net.channel import MESSAGE_LIMIT, Channel
 
-PROTOCOL = 2
+PROTOCOL = 3
 _WRONG_SECRET = (
     "this node's secret is not the job's. Give every node the same LAUNCH_SECRET; under a "
     "scheduler, a run directory that all nodes see does as well."
@@ -67,7 +67,8 @@ async def dial(address: Address, patience: float) -> Channel:
     """Raises ConnectionRefusedError if nobody listens there, and another OSError if it is out of
     reach."""
     try:
-        opening = asyncio.open_connection(address.host, address.port)
+        # A name may still lead to a pod that is gone, beside the one that has replaced it.
+        opening = asyncio.open_connection(address.host, address.port, happy_eyeballs_delay=0.25)
         return Channel(*await asyncio.wait_for(opening, patience))
     except (UnicodeError, OverflowError, ValueError, asyncio.TimeoutError) as error:
         raise OSError(f"cannot reach {address.host}: {error!r}") from None

@@ -2,17 +2,25 @@
 
 The node keeps a run directory of its own. The job goes in, and what is written there comes out.
 The client says what it already has, so it can go away and attach again, and miss nothing.
+
+    NeedsAgent  ->                 only if the node lacks `launch`; the answer is an archive
+    Listening   ->  Attach
+    Vacant      ->  Code, Order    only if the node has no job
+    Ready       ->  Go
+    Chunk, Events, Said, and after the first of them CaughtUp; meanwhile, Request
+    Over        ->  Collected
 """
 
-import base64
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from launcher.model.job import Placement
 from launcher.model.records import Codec
 from launcher.model.report import Report
+from launcher.shipping.order import Order
 
-LINE_LIMIT = 64 << 20
+LINE_LIMIT = 512 << 20  # an order holds the arguments of a function
 MIRRORED = re.compile(
     r"attempt_\d+/(plan\.json|evidence\.json|filtered_\w+\.log|(dumps|\d+)/\w[\w.-]*)", re.ASCII
 )
@@ -23,12 +31,14 @@ def is_appended_to(name: str) -> bool:
     return name.endswith((".log", ".jsonl"))
 
 
-def as_text(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+@dataclass(frozen=True)
+class NeedsAgent:
+    pass
 
 
-def as_bytes(text: str) -> bytes:
-    return base64.b64decode(text)
+@dataclass(frozen=True)
+class Listening:
+    pass
 
 
 @dataclass(frozen=True)
@@ -38,10 +48,36 @@ class Attach:
     """On the node."""
     sizes: dict[str, int] = field(default_factory=dict)
     """Of the files that the client has."""
-    job: dict[str, Any] | None = None
-    """Given until the node has first answered. It starts the job unless it has already."""
-    files: dict[str, str] = field(default_factory=dict)
-    """To go into the run directory with the job."""
+
+
+@dataclass(frozen=True)
+class TryAgain:
+    """The node has lost the job, and has to be reached afresh to be given it."""
+
+
+@dataclass(frozen=True)
+class Vacant:
+    pass
+
+
+@dataclass(frozen=True)
+class Code:
+    """The next piece of an archive."""
+
+    data: str
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The job can run there. The other nodes could meet it at one of these addresses."""
+
+    addresses: tuple[str, ...] = ()
+    port: int = 0
+
+
+@dataclass(frozen=True)
+class Go:
+    placement: Placement | None = None
 
 
 @dataclass(frozen=True)
@@ -86,7 +122,14 @@ class Over:
     problem: str = ""
 
 
-ToNode = Attach | Request
-FromNode = Chunk | Events | Said | CaughtUp | Over
+@dataclass(frozen=True)
+class Collected:
+    pass
+
+
+ToNode = Attach | Code | Order | Go | Request | Collected
+FromNode = (
+    NeedsAgent | Listening | TryAgain | Vacant | Ready | Chunk | Events | Said | CaughtUp | Over
+)
 TO_NODE: Codec[ToNode] = Codec(ToNode)
 FROM_NODE: Codec[FromNode] = Codec(FromNode)

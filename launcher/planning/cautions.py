@@ -13,7 +13,10 @@ def not_observed(ranks: str, reason: str) -> str:
 
 def cautions(job: Job, registry: Registry) -> list[str]:
     """Lines for the console, and for `launch plan`."""
-    found = [*filter(None, [deaf_python(job), _other_environment(job)])]
+    found = [*filter(None, [deaf_python(job), None if job.shipment else _other_environment(job)])]
+    found += registry.backend(job.config.backend.name).cautions(job.config)
+    if job.config.accelerator.name != "auto":
+        found += registry.accelerator(job.config.accelerator.name).cautions(job.config)
     for name in job.frameworks:
         found += registry.framework(name).cautions(job.config)
     return found

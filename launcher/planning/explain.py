@@ -25,7 +25,7 @@ class Explainer:
         used = tuple(sorted(imports(job.config.job).intersection(job.frameworks)))
         scan = None
         try:
-            if plan.cold_because is None:
+            if plan.cold_because is None and not job.shipment:
                 scan = self._scan(job, plan, used)
         except warm.Cold as reason:
             plan = dataclasses.replace(plan, cold_because=str(reason))

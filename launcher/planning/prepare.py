@@ -27,27 +27,56 @@ _IMPORT = re.compile(
 def prepare(config: Config, registry: Registry, modules: frozenset[str] = frozenset()) -> Job:
     """A job without a run directory yet. Nothing is written or started. `modules` are those that
     the program is known to import, should it not exist yet."""
-    config = dataclasses.replace(config, job=_program(config.job), store=_store(config))
+    backend = registry.backend(config.backend.name)
+    code_limit = backend.code_limit(config)
+    program = _named(config.job, needs_cwd=code_limit != 0)
+    config = dataclasses.replace(config, job=program, store=_store(config))
     if config.framework.name == "auto":
         modules |= imports(config.job)
         names = registry.providers["framework"]
         frameworks = tuple(name for name in names if registry.framework(name).detect(modules))
     else:
         frameworks = (config.framework.name,)
-    for name in frameworks:
+    run_id = config.run.id or STAND_IN_ID
+    run_dir = _absolute(config.run.dir or os.path.join(config.run.root, STAND_IN_ID))
+    job = Job(config, run_id, run_dir, frameworks)
+    if code_limit is None:
+        job = settle(job, registry, is_elsewhere=backend.remote or bool(program.wrapper))
+    else:
+        from launcher.shipping import code
+
+        _check(job, registry)
+        job = dataclasses.replace(job, shipment=code.choose(program, code_limit))
+    if config.accelerator.name == "auto":
+        return job
+    resource = registry.accelerator(config.accelerator.name).resource(config)
+    return dataclasses.replace(job, resource=resource)
+
+
+def settle(job: Job, registry: Registry, is_elsewhere: bool = False) -> Job:
+    """The part that depends on the ranks' Python. `is_elsewhere`: that may exist only where they
+    run, in a container for instance."""
+    if not os.path.isdir(job.config.job.cwd):
+        raise _no_such_cwd(job.config.job.cwd)
+    config = dataclasses.replace(job.config, job=_with_python(job.config.job, is_elsewhere))
+    for name in job.frameworks:
         config = registry.framework(name).adapt(config)
-    chosen = [registry.backend(config.backend.name), registry.store(config.store.name)]
-    for provider in (*chosen, *map(registry.framework, frameworks)):
-        provider.check(config)
-    if config.accelerator.name != "auto":
-        registry.accelerator(config.accelerator.name).check(config)
+    job = dataclasses.replace(job, config=config)
+    _check(job, registry)
     environ = command.environment(config.job, os.environ)
     shebang = command.read_shebang(command.assemble(config.job)[0], config.job.cwd, environ)
     if config.job.warm_start == "true" and (reason := command.why_cold(config.job, shebang)):
         raise LaunchError(f"job.warm_start=true cannot be met: {reason}. Use job.warm_start=auto.")
-    run_id = config.run.id or STAND_IN_ID
-    run_dir = _absolute(config.run.dir or os.path.join(config.run.root, STAND_IN_ID))
-    return Job(config, run_id, run_dir, frameworks, shebang=shebang)
+    return dataclasses.replace(job, shebang=shebang)
+
+
+def _check(job: Job, registry: Registry) -> None:
+    config = job.config
+    chosen = [registry.backend(config.backend.name), registry.store(config.store.name)]
+    for provider in (*chosen, *map(registry.framework, job.frameworks)):
+        provider.check(config)
+    if config.accelerator.name != "auto":
+        registry.accelerator(config.accelerator.name).check(config)
 
 
 def preview(job: Job, registry: Registry, to_run: bool = False) -> Plan:
@@ -77,7 +106,12 @@ def preview(job: Job, registry: Registry, to_run: bool = False) -> Plan:
     )
     layout = Layout(job.run_id, 0, nodes if count > 1 else (node,), host, port)
     notes.append("The run's id, free ports and other nodes' names are filled in when it starts.")
-    plan = build_plan(job, layout, registry, os.environ)
+    planned = job
+    if job.shipment:
+        notes.append("Each node chooses its own Python, and decides what to preload.")
+        program = dataclasses.replace(config.job, python=config.job.python or "python3")
+        planned = dataclasses.replace(job, config=dataclasses.replace(config, job=program))
+    plan = build_plan(planned, layout, registry, {} if job.shipment else os.environ)
     return dataclasses.replace(plan, request=backend.render_request([job]).text, notes=tuple(notes))
 
 
@@ -88,26 +122,37 @@ def check_runnable(job: Job, registry: Registry) -> None:
     if config.topology.max_nodes > 1 and not (config.store.endpoint or remote):
         raise LaunchError(
             f"topology.nodes={config.topology.nodes} needs a place to meet. Run this on each node "
-            "with store.endpoint=HOST:PORT, or add backend=slurm."
+            "with store.endpoint=HOST:PORT, or add a backend: slurm, ssh or kubernetes."
         )
+    if not job.shipment or job.shipment.roots:
+        check_program(program, is_here=not remote)
+    # One node's plan shows up everything that a plugin would refuse.
+    if remote or config.topology.max_nodes == 1:
+        preview(job, registry, to_run=True)
+    else:
+        survey(config, registry, os.environ)
+
+
+def check_program(program: Program, is_here: bool) -> None:
     words = command.assemble(program)
-    python = command.as_python(words, program.python)
-    if python and not python.is_module and not program.wrapper:
+    python = command.as_python(words, str(program.python))
+    # A whole path may be one in an image, or on another machine.
+    if (
+        python
+        and not python.is_module
+        and not program.wrapper
+        and (program.python or not os.path.isabs(python.target))
+    ):
         _check_file(python.target, program.cwd)
     first = [*program.wrapper, *words][0]
     environ = command.environment(program, os.environ)
-    if not remote and "\0" not in first and not command.which(first, program.cwd, environ):
+    if is_here and "\0" not in first and not command.which(first, program.cwd, environ):
         if os.path.exists(os.path.join(program.cwd, first)):
             fix = f"chmod +x {first}" if "/" in first else f"write ./{first}"
             raise LaunchError(f"{first} cannot be executed as it is: {fix}.")
         if "/" in first:
             _check_file(first, program.cwd)
         raise LaunchError(f"there is no program {first} on PATH. Check its name, or give its path.")
-    # One node's plan shows up everything that a plugin would refuse.
-    if remote or config.topology.max_nodes == 1:
-        preview(job, registry, to_run=True)
-    else:
-        survey(config, registry, os.environ)
 
 
 def _check_file(name: str, cwd: str) -> None:
@@ -122,36 +167,43 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _program(program: Program) -> Program:
+def _no_such_cwd(cwd: str) -> LaunchError:
+    return LaunchError(f"job.cwd is {cwd}, which is not a folder. Create it, or name another.")
+
+
+def _named(program: Program, needs_cwd: bool) -> Program:
     if not program.command:
         raise LaunchError(
             "there is nothing to run. Put a command after `--`, as in `launch -- train.py`, or "
             "try `launch +recipe=hello`."
         )
-    cwd = _absolute(program.cwd)
-    if not os.path.isdir(cwd):
-        raise LaunchError(f"job.cwd is {cwd}, which is not a folder. Create it, or name another.")
+    cwd = _absolute(program.cwd) if needs_cwd or program.cwd[:1] != "~" else program.cwd
+    if needs_cwd and not os.path.isdir(cwd):
+        raise _no_such_cwd(cwd)
+    words = (
+        program.command[1:]
+        if program.command[0] == "-u" and program.command[1:]
+        else program.command
+    )
+    named = words[1] if words[0] == "-m" and words[1:] else Path(words[0]).stem
+    name = program.name or values.PLACEHOLDER.sub("", named)
+    return dataclasses.replace(program, name=name, cwd=cwd)
+
+
+def _with_python(program: Program, is_elsewhere: bool) -> Program:
     asked = program.python or os.environ.get("PYTHON_EXEC")
     # Symlinks stay as they are: a venv's python is one, and resolving it would leave the venv.
     python = asked or sys.executable
     if os.path.isdir(python):
         python = os.path.join(python, "bin", "python")
     found = shutil.which(os.path.expanduser(python)) if asked else python
-    if not found:
+    if not found and not is_elsewhere:
         source = "job.python" if program.python else "PYTHON_EXEC"
         raise LaunchError(f"{source} is {asked}, which is not a program. Give a Python's path.")
-    words = list(program.command)
+    python, words = os.path.abspath(found) if found else python, list(program.command)
     if program.python and command.is_python(words[0]) and "/" not in words[0]:
-        words[0] = os.path.abspath(found)
-    named = (
-        words[1]
-        if words[0] == "-m" and words[1:]
-        else Path(words[words[0] == "-u" and len(words) > 1]).stem
-    )
-    name = program.name or values.PLACEHOLDER.sub("", named)
-    return dataclasses.replace(
-        program, name=name, command=words, cwd=cwd, python=os.path.abspath(found)
-    )
+        words[0] = python
+    return dataclasses.replace(program, command=words, python=python)
 
 
 def _store(config: Config) -> StoreChoice:

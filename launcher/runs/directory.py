@@ -80,6 +80,9 @@ class RunDir:
         self.reserve = self.path / ".reserve"
         self.requeue_file = self.path / ".requeue"
         self.nodes = self.path / ".nodes"
+        self.agent_log = self.path / ".agent.log"
+        self.collected = self.path / ".collected"
+        """On a node that shares no disk: exists once a client has fetched everything."""
         self.left_early = self.path / ".left"
         """Exists if the report is that of a node which left a job that may have gone on."""
 
@@ -124,6 +127,12 @@ class RunDir:
         write_json(self.path / "report.json", records.dump(report))
         if report.final:
             self.job_file.unlink(missing_ok=True)
+
+    def reopen(self) -> None:
+        """Remove what says that the run has ended, and the requests that were meant for it."""
+        for path in (self.path / "report.json", self.left_early, self.collected):
+            path.unlink(missing_ok=True)
+        self.take_requests()
 
     def append_event(self, event: dict[str, Any]) -> None:
         with self.events.open("a+b") as file:

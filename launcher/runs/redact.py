@@ -17,8 +17,9 @@ REDACTED = "<redacted>"
 
 
 class Redactor:
-    def __init__(self, config: Config | None = None) -> None:
-        config = config or Config()
+    def __init__(self, config: Config | None = None, code_prefix: str = "") -> None:
+        """`code_prefix` is taken out too, which turns a node's paths into the client's."""
+        config, self.code_prefix = config or Config(), code_prefix
         given = [*os.environ.items(), *config.job.env.items(), *config.job.args.items()]
         # Short values would match innocent text, and a path only says where the secret is.
         self.names = {
@@ -36,6 +37,8 @@ class Redactor:
         self.pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def text(self, text: str) -> str:
+        if self.code_prefix:
+            text = text.replace(self.code_prefix, "")
         if self.names:
             text = self.pattern.sub(REDACTED, text)
         return _URL_PASSWORD.sub(rf"\1:{REDACTED}@", text) if "@" in text else text

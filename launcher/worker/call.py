@@ -16,13 +16,21 @@ if TYPE_CHECKING:
 def _cloudpickle(callers_copy: str) -> Any:
     """The ranks' Python may have none of its own."""
     if importlib.util.find_spec("cloudpickle") is None:
+        shipped = os.path.join(os.path.dirname(__file__), "../../../deps/cloudpickle/__init__.py")
+        callers_copy = shipped if os.path.exists(shipped) else callers_copy
         spec: Any = importlib.util.spec_from_file_location("cloudpickle", callers_copy)
         sys.modules["cloudpickle"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["cloudpickle"])
     return importlib.import_module("cloudpickle")
 
 
-def main(script: str, cloudpickle_file: str) -> None:
+def main(script: str, cloudpickle_file: str, needs: tuple[int, int] | None = None) -> None:
+    if needs and needs != sys.version_info[:2]:
+        raise RuntimeError(
+            f"the function comes from Python {needs[0]}.{needs[1]}, and the ranks run "
+            f"{sys.version.split()[0]}. Name the same version in job.python, or put the function "
+            "in a module that the ranks can import."
+        )
     folder = os.environ["LAUNCH_RANK_DIR"]
     rank = int(os.path.basename(folder))
     cloudpickle = _cloudpickle(cloudpickle_file)

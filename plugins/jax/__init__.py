@@ -72,6 +72,11 @@ class Jax(Framework):
         on_cpu = slot.node.accelerator == "cpu"
         described = {
             "arguments": arguments,
+            "changed": [
+                f"timeouts.{name}"
+                for name in ("heartbeat", "barrier")
+                if getattr(limits, name) != getattr(type(limits)(), name)
+            ],
             "interface": slot.node.interface,
             "swallow_sigterm": settings.preemption_service,
         }

@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 
     from launcher.hookspecs import Observer
 
+_NEWER_ARGUMENTS = {
+    "heartbeat_timeout_seconds": "timeouts.heartbeat",
+    "shutdown_timeout_seconds": "timeouts.barrier",
+}
+
 
 def install(observer: Observer) -> None:
     from .dispatches import Dispatches
@@ -52,6 +57,9 @@ def _wrap(observer: Observer, module: Any) -> None:
             if "JAX_COORDINATOR_BIND_ADDRESS" not in os.environ:
                 ours["coordinator_bind_address"] = address
         ours["coordinator_address"] = address
+        for name, key in _NEWER_ARGUMENTS.items():
+            if key in job["changed"] and name not in parameters:
+                observer.notice(f"{key} has no effect on JAX itself, which is too old for it")
         arguments = {name: value for name, value in ours.items() if name in parameters} | given
         gloo.watch(os.environ.get("GLOO_SOCKET_IFNAME") or job["interface"])
         on_term = signal.getsignal(signal.SIGTERM)
@@ -127,7 +135,7 @@ class _Gloo:
         self.finished = False
 
     def watch(self, interface: str) -> None:
-        library: Any = sys.modules.get("jaxlib._jax")
+        library: Any = sys.modules.get("jaxlib._jax") or sys.modules.get("jaxlib.xla_extension")
         if not (make := getattr(library, "make_gloo_tcp_collectives", None)):
             return
 

@@ -1,11 +1,9 @@
 """backend=slurm"""
 
 import os
-import re
-import shlex
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +16,14 @@ from launcher.hookspecs import (
     LaunchError,
     Placement,
     Provider,
+    Request,
     Submission,
     hookimpl,
+    shipping,
 )
 
-from . import queue, script
-from .hostlist import first_host
+from . import allocation, queue, sbatch, script, surroundings
 from .options import Options
-
-# What an allocation leaves in the environment, other than where to find the cluster.
-_OF_THE_OLD_JOB = re.compile(r"(SLURM|SLURMD|SRUN|PMIX?)_(?!CONF$|CONF_SERVER$|JWT$|CLUSTERS$)")
-_GIVEN_TO_THE_OLD_JOB = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
-
-
-def _in_own_srun(environ: Mapping[str, str]) -> bool:
-    """`srun launch ...`, as opposed to a shell that srun opened or a rank of ours."""
-    step = environ.get("SLURM_STEP_ID", "")
-    interactive = "SLURM_PTY_PORT" in environ or not step.isdecimal() or int(step) > 2**31
-    return not interactive and "LAUNCH_RUN_ID" not in environ
 
 
 class Slurm(Backend):
@@ -44,76 +32,87 @@ class Slurm(Backend):
     options = Options
     remote = True
 
-    def _inside(self, job: Job) -> dict[str, Any] | None:
-        """srun's flags for the allocation that we are in, or None to submit a job."""
-        if "SLURM_JOB_ID" not in os.environ or self.settings(job.config).new_job:
-            return None
-        have, topology = int(os.environ.get("SLURM_JOB_NUM_NODES", 1)), job.config.topology
-        if have < topology.min_nodes:
-            raise LaunchError(
-                f"this allocation has {have} nodes, and topology.nodes is {topology.nodes}. Lower "
-                "it, or set backend.new_job=true."
+    def _is_inside(self, config: Config) -> bool:
+        """Whether to use the allocation that we are in, rather than submit a job."""
+        return "SLURM_JOB_ID" in os.environ and not self.settings(config).new_job
+
+    def cautions(self, config: Config) -> Iterator[str]:
+        options, processes = self.settings(config), config.topology.processes_per_node
+        if "SLURM_JOB_ID" in os.environ:
+            cpus = os.environ.get("SLURM_CPUS_ON_NODE")
+            is_tight = cpus == str(processes) and "CUDA_VISIBLE_DEVICES" in os.environ
+        else:
+            has_gpus = options.gpus or config.accelerator.name not in ("auto", "cpu")
+            is_tight = has_gpus and script.has_one_cpu_for_each_rank(config, options)
+        if is_tight:
+            yield (
+                "each rank has one CPU, which it shares with NCCL's threads and its DataLoader's "
+                "workers. Ask Slurm for more, as with backend.cpus_per_process=8"
             )
-        nodes = min(have, topology.max_nodes)
-        return {"nodes": nodes, "ntasks": nodes, "whole": True, "overlap": True}
+
+    def stage_code(self, job: Job) -> Job:
+        if folder := script.agent_copy(job, self.settings(job.config)):
+            shipping.unpack_agent(folder)
+        return job
 
     def describe(self, job: Job) -> str:
         options = self.settings(job.config)
-        if inside := self._inside(job):
-            srun = shlex.join(script.srun_command(job, options, inside))
-            return "\n".join([*script.setup_lines(options), f"exec {srun}\n"])
-        return script.batch_script(job, options)
+        if self._is_inside(job.config):
+            return script.step(job, options, allocation.srun_flags(job))
+        return script.batch(job, options)
+
+    def render_request(self, jobs: Sequence[Job]) -> Request:
+        texts, options = [*map(self.describe, jobs)], [self.settings(job.config) for job in jobs]
+        if self.queues(jobs[0]) and sbatch.make_an_array(jobs, options):
+            texts += [script.array(batch, options[0]) for batch in sbatch.batches(jobs)]
+        return Request(tuple(jobs), "\n".join(texts))
+
+    def submit_request(self, request: Request) -> Iterator[Submission]:
+        if self._is_inside(request.jobs[0].config):
+            return map(self._step, request.jobs)
+        return self._submitter(request.jobs, request.wait).submit()
 
     def submit(self, job: Job, earlier: list[Submission]) -> Submission:
-        options, log = self.settings(job.config), Path(script.log_file(job))
-        request, inside = self.describe(job), self._inside(job)
-        if not shutil.which("srun" if inside else "sbatch"):
-            raise LaunchError("backend=slurm needs sbatch and srun on PATH. Use a login node.")
-        env = {name: value for name, value in os.environ.items() if name != "LAUNCH_SECRET"}
-        if inside:
-            # The allocation's own task layout is not ours: we start one agent on each node.
-            layout = re.compile(r"SLURM_(NTASKS|NPROCS|CPU_BIND|GPUS_PER_TASK|TRES_PER_TASK)")
-            with log.open("ab") as out:
-                process = subprocess.Popen(
-                    ["bash", "-c", request],
-                    env={name: value for name, value in env.items() if not layout.match(name)},
-                    stdin=subprocess.DEVNULL,
-                    stdout=out,
-                    stderr=out,
-                    start_new_session=True,
-                )
-            return queue.Step(process, log, options.detach)
-        if "SLURM_JOB_ID" in env:
-            env = {
-                name: value
-                for name, value in env.items()
-                if not _OF_THE_OLD_JOB.match(name) and name not in _GIVEN_TO_THE_OLD_JOB
-            }
-        flags = script.command_line_flags(job, options)
-        if len(earlier) >= options.max_parallel:
-            flags.append(f"--dependency=afterany:{earlier[-options.max_parallel].handle['job_id']}")
-        path = Path(job.run_dir, "job.sbatch")
-        path.write_bytes(os.fsencode(request))
-        done = queue.call("sbatch", "--parsable", *flags, str(path), env=env, timeout=None)
-        if done.returncode or not (found := re.search(r"(?m)^(\d+)(;\S+)?$", done.stdout)):
-            reason = "; ".join(
-                re.sub(r"(?m)^sbatch: (error: )?", "", done.stderr).strip().split("\n")
+        if self._is_inside(job.config):
+            return self._step(job)
+        ids = [each.handle["job_id"] for each in earlier]
+        return next(self._submitter([job], None).submit(ids))
+
+    def _submitter(
+        self, jobs: Sequence[Job], wait: Callable[[str], None] | None
+    ) -> sbatch.Submitter:
+        _require("sbatch")
+        return sbatch.Submitter(jobs, [self.settings(job.config) for job in jobs], wait)
+
+    def _step(self, job: Job) -> Submission:
+        _require("srun")
+        log = Path(script.log_file(job))
+        with log.open("ab") as out:
+            process = subprocess.Popen(
+                ["bash", "-c", self.describe(job)],
+                env={name: value for name, value in os.environ.items() if name != "LAUNCH_SECRET"},
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=out,
+                start_new_session=True,
             )
-            raise LaunchError(
-                f"Slurm rejected the job: {reason}. `launch plan` with the same arguments shows "
-                "what was asked for."
-            )
-        return queue.QueuedJob(found[1], log, options.detach)
+        return queue.Step(process, log, self.settings(job.config).detach)
 
     def queues(self, job: Job) -> bool:
-        return self._inside(job) is None
+        return not self._is_inside(job.config)
 
     def attach(self, handle: Mapping[str, Any]) -> Submission | None:
         if "job_id" not in handle or not shutil.which("squeue"):
             return None
-        return queue.QueuedJob(handle["job_id"], Path(handle["log"]))
+        return queue.QueuedJob(handle["job_id"], Path(handle["log"]), False, handle.get("cluster"))
 
     def place(self, job: Job, environ: Mapping[str, str]) -> Placement:
+        if not environ.keys() >= {"SLURM_JOB_ID", "SLURM_PROCID", "SLURM_STEP_NUM_NODES"}:
+            raise LaunchError(
+                "the agent cannot tell which node it is on, because backend.wrapper or the "
+                "container has cleared its environment. The wrapper must keep the SLURM_* "
+                "variables: leave out options such as --cleanenv."
+            )
         return Placement(
             node_rank=int(environ["SLURM_PROCID"]),
             nodes=int(environ["SLURM_STEP_NUM_NODES"]),
@@ -122,10 +121,12 @@ class Slurm(Backend):
 
     def interruption(self, job: Job, warning: bool) -> Interruption | None:
         options, job_id = self.settings(job.config), os.environ["SLURM_JOB_ID"]
+        if "SLURM_ARRAY_JOB_ID" in os.environ:  # the last element's own id stands for them all
+            job_id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
         restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         seen = queue.show(job_id, timeout=2)
         state, said = seen.get("JobState"), queue.last_words(Path(script.log_file(job)))
-        submitted = os.path.exists(Path(job.run_dir, "job.sbatch"))
+        submitted = os.path.exists(script.script_file(job))
         again = submitted and restarts < options.max_requeues
         used_up = (
             "" if again or not submitted else f" after {restarts} requeues (backend.max_requeues)"
@@ -156,34 +157,18 @@ class Slurm(Backend):
                 yield Finding("Slurm is installed, but no controller answers", "Use a login node.")
 
 
+def _require(program: str) -> None:
+    if not shutil.which(program):
+        raise LaunchError("backend=slurm needs sbatch and srun on PATH. Use a login node.")
+
+
 @hookimpl
 def launch_providers() -> list[Provider]:
     return [Slurm()]
 
 
 @hookimpl
-def launch_surroundings(environ: Mapping[str, str], given: frozenset[str]) -> dict[str, Any] | None:
-    if not _in_own_srun(environ) or int(environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
-        return None
-    found: dict[str, Any] = {"backend": "local"}  # srun has already put us on the nodes
-    if "store.endpoint" in given:
-        return found
-    nodes = int(environ["SLURM_STEP_NUM_NODES"])
-    if int(environ["SLURM_STEP_NUM_TASKS"]) != nodes:
-        raise LaunchError(
-            "launch starts a node's ranks itself, so srun must start it once on each node. Give "
-            "srun --ntasks-per-node=1, and launch topology.processes_per_node."
-        )
-    job, step = int(environ["SLURM_JOB_ID"]), int(environ["SLURM_STEP_ID"])
-    name = f"slurm-{job}.{step}"
-    if "SLURM_RESTART_COUNT" in environ:
-        name += f"-r{environ['SLURM_RESTART_COUNT']}"
-    host = first_host(environ["SLURM_STEP_NODELIST"])
-    found |= {
-        "topology.nodes": nodes,
-        "topology.node_rank": int(environ["SLURM_NODEID"]),
-        # Below the ports that the kernel hands out, and different for jobs that share a node.
-        "store.endpoint": f"{host}:{15000 + (job * 17 + step) % 14000}",
-    }
-    defaults = {"run.id": name, "run.dir": f"${{run.root}}/{name}", "store.secret_file": ".secret"}
-    return found | {key: value for key, value in defaults.items() if key not in given}
+def launch_surroundings(
+    environ: Mapping[str, str], values: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    return surroundings.config_values(environ, values)

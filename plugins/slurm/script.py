@@ -1,16 +1,33 @@
 """The sbatch script and the srun command, as pure functions of the job."""
 
 import math
+import os
 import re
 import shlex
+import sys
+from collections.abc import Sequence
 from typing import Any
 
-from launcher.hookspecs import Job, LaunchError
+from launcher.hookspecs import Config, Job, LaunchError, shipping
 
 from .options import Options
 
 UNSEEN = 97
 """The exit code of a job whose node cannot see the run directory."""
+_OF_ONE_TASK = (
+    "SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_GPU SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK "
+    "SLURM_CPUS_PER_GPU SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND"
+)
+"""srun reads these, and would give the agent one task's share of its node."""
+_CPU_OPTIONS = {"cpus-per-gpu", "cpus-per-task", "mincpus"}
+_GPU_OPTIONS = {"gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task"}
+_EITHER_PYTHON = (
+    '"$1" -c "import launcher, psutil" 2>/dev/null && [ -e "$2" ] || shift 2; exec "$1" "$2" "$0"'
+)
+
+
+def script_file(job: Job) -> str:
+    return f"{job.run_dir}/job.sbatch"
 
 
 def log_file(job: Job) -> str:
@@ -39,29 +56,41 @@ def _processes(job: Job) -> int | None:
     return max(1, count // topology.devices_per_process) if count else None
 
 
-def _gpus(job: Job, options: Options) -> object:
-    if options.gpus or job.config.accelerator.name != "cuda":
-        return options.gpus
-    if {"gres", "gpus", "gpus-per-node"} & _named(options.sbatch).keys():
+def _gres(job: Job, options: Options) -> str | None:
+    if options.gpus:
+        return f"gpu:{options.gpus}"
+    if not job.resource.slurm or {"gres", *_GPU_OPTIONS} & _named(options.sbatch).keys():
         return None
     if not (processes := _processes(job)):
         raise LaunchError(
             "with processes_per_node=auto, Slurm must be told how many GPUs to give each node. "
             "Set accelerator.count or backend.gpus."
         )
-    return processes * job.config.topology.devices_per_process
+    return f"{job.resource.slurm}:{processes * job.config.topology.devices_per_process}"
+
+
+def has_one_cpu_for_each_rank(config: Config, options: Options) -> bool:
+    is_whole_node = options.exclusive or config.topology.processes_per_node == "auto"
+    is_left_to_slurm = {"exclusive", *_CPU_OPTIONS} & _named(options.sbatch).keys()
+    return options.cpus_per_process == 1 and not (is_whole_node or is_left_to_slurm)
 
 
 def sbatch_flags(job: Job, options: Options) -> list[str]:
-    processes, gpus = _processes(job), _gpus(job, options)
+    processes, given = _processes(job), _named(options.sbatch)
+    if "array" in given:
+        raise LaunchError(
+            "backend.sbatch.array would run several jobs in one run directory. Use --multirun, "
+            "which submits a sweep as an array."
+        )
+    cpus = processes and processes * options.cpus_per_process
     # Slurm may send the warning a minute early, and at once if the job has less time than that.
     warning = min(options.warning, (options.time or math.inf) / 4)
     wanted = {
         "job-name": job.config.job.name,
         "nodes": job.config.topology.nodes.replace(":", "-"),
         "ntasks-per-node": 1,
-        "cpus-per-task": processes and processes * options.cpus_per_process,
-        "gres": gpus and f"gpu:{gpus}",
+        "cpus-per-task": None if "cpus-per-gpu" in given else cpus,
+        "gres": _gres(job, options),
         "partition": options.partition,
         "account": options.account,
         "qos": options.qos,
@@ -74,26 +103,49 @@ def sbatch_flags(job: Job, options: Options) -> list[str]:
         "no-kill": job.config.topology.min_nodes < job.config.topology.max_nodes,
         "output": "/dev/null",  # the script opens the log, so % and \ in its path stay text
     }
-    return _flags(wanted | _named(options.sbatch))
+    return _flags(wanted | given)
 
 
-def command_line_flags(job: Job, options: Options) -> list[str]:
-    """An #SBATCH line cannot hold a line break."""
-    return [flag for flag in sbatch_flags(job, options) if not flag.isprintable()]
+def array_flags(jobs: Sequence[Job], options: Options) -> list[str]:
+    return [*sbatch_flags(jobs[0], options), f"--array=0-{len(jobs) - 1}%{options.max_parallel}"]
 
 
-def srun_command(job: Job, options: Options, inside: dict[str, Any] | None = None) -> list[str]:
+def agent_copy(job: Job, options: Options) -> str | None:
+    """Where to put a copy of `launch` for a container that may have only its own Python."""
+    is_contained = options.wrapper or any("container" in key for key in options.srun)
+    if not is_contained or job.config.job.python == sys.executable:
+        return None
+    return f"{job.run_dir if job.config.run.dir else os.path.dirname(job.run_dir)}/.agents"
+
+
+def _agent(job: Job, options: Options) -> list[str]:
+    if not (folder := agent_copy(job, options)):
+        return job.agent_command
+    *ours, run_dir = job.agent_command
+    theirs = [str(job.config.job.python), shipping.unpacked_agent(folder)]
+    return ["sh", "-c", _EITHER_PYTHON, run_dir, *ours, *theirs]
+
+
+def _srun(job: Job, options: Options, inside: dict[str, Any]) -> list[str]:
+    """Shell lines, the last of which runs one agent on each node."""
     limits = job.config.timeouts
     elastic = job.config.topology.min_nodes < job.config.topology.max_nodes
     wanted = {
         "ntasks-per-node": 1,
+        "whole": True,
+        "cpu-bind": "none",
         "kill-on-bad-exit": 0,  # the agents settle among themselves how a job ends
         "no-kill": elastic,
         "wait": 0 if elastic else math.ceil(limits.heartbeat + limits.shutdown + 30),
         "export": "ALL",
     }
-    flags = _flags(wanted | (inside or {}) | _named(options.srun))
-    return ["srun", *flags, *options.wrapper, *job.agent_command]
+    srun = shlex.join(["srun", *_flags(wanted | inside | _named(options.srun))])
+    return [
+        "# The agent gets all that the job has on its node. Ranks may still read the count.",
+        "count=${SLURM_CPUS_PER_TASK:+env SLURM_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK}",
+        f'unset {_OF_ONE_TASK} "${{!SLURM_CPU_BIND@}}"',
+        f"{srun} $count {shlex.join([*options.wrapper, *_agent(job, options)])}",
+    ]
 
 
 def _directive(flag: str) -> str:
@@ -103,16 +155,41 @@ def _directive(flag: str) -> str:
     return f"#SBATCH {name}{equals}{value}"
 
 
-def setup_lines(options: Options) -> list[str]:
+def _header(flags: list[str]) -> list[str]:
+    """An #SBATCH line cannot hold a line break, so such a flag is only on the command line."""
+    lines = ["#!/bin/bash", *(_directive(flag) for flag in flags if flag.isprintable())]
+    if names := sorted(name for name in os.environ if re.fullmatch(r"SBATCH_\w+", name)):
+        lines.append(f"# For anything that is not set above, sbatch reads {', '.join(names)}.")
+    return lines
+
+
+def _setup(options: Options) -> list[str]:
     return ["set -e", *options.setup, "set +e"] if options.setup else []
 
 
-def batch_script(job: Job, options: Options) -> str:
-    quote = shlex.quote
-    directives = [_directive(flag) for flag in sbatch_flags(job, options) if flag.isprintable()]
+def step(job: Job, options: Options, inside: dict[str, Any]) -> str:
+    """For an allocation that we are already in."""
+    *before, srun = _srun(job, options, inside)
+    return "\n".join([*_setup(options), *before, f"exec {srun}\n"])
+
+
+def array(jobs: Sequence[Job], options: Options) -> str:
     lines = [
-        "#!/bin/bash",
-        *directives,
+        *_header(array_flags(jobs, options)),
+        "scripts=(",
+        *(f"    {shlex.quote(script_file(job))}" for job in jobs),
+        ")",
+        f'[ -r "${{scripts[SLURM_ARRAY_TASK_ID]}}" ] || exit {UNSEEN}',
+        'exec bash "${scripts[SLURM_ARRAY_TASK_ID]}"',
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def batch(job: Job, options: Options) -> str:
+    quote = shlex.quote
+    *before, srun = _srun(job, options, {})
+    lines = [
+        *_header(sbatch_flags(job, options)),
         f"exec >>{quote(log_file(job))} 2>&1 || exit {UNSEEN}",
         f"warning={quote(job.warning_file)}",
         f"requeue={quote(job.requeue_file)}",
@@ -120,14 +197,15 @@ def batch_script(job: Job, options: Options) -> str:
         'rm -f "$warning" "$requeue"',
         "trap ': >\"$warning\"; warned=1' USR1",
         "trap 'stopped=1' TERM",
-        *setup_lines(options),
-        'export SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}"',
-        f"{shlex.join(srun_command(job, options))} &",
+        *_setup(options),
+        *before,
+        f"{srun} &",
         "# A signal cuts `wait` short, so wait until srun has really gone.",
         'step=$!; until wait "$step"; status=$?; ! kill -0 "$step" 2>/dev/null; do :; done',
         "# After a TERM, it is Slurm that decides whether the job runs again.",
         'if [ -n "$warned" ] && [ -z "$stopped" ] && [ -e "$requeue" ]; then',
-        '    scontrol requeue "$SLURM_JOB_ID"',
+        "    element=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}",
+        '    scontrol requeue "${element:-$SLURM_JOB_ID}"',
         "fi",
         'exit "$status"',
     ]

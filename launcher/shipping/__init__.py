@@ -1,0 +1,88 @@
+"""Take a job's code, and `launch` itself, to nodes that have neither. See docs/plugins.md."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.model.job import Job, shell_path
+
+__all__ = ["parcels", "resident_script", "route_script", "unpack_agent", "unpacked_agent"]
+
+CODE_FILE = ".code.tar.gz"
+"""In the client's run directory, for as long as a node may need it."""
+RELAY_FILE = ".relay"
+"""In a node's run directory: a script that runs the relay, with no need for the setup lines."""
+
+
+def route_script(job: Job, setup: Sequence[str], folder: str) -> str:
+    """Shell for `Route.script`. It runs the setup lines, finds the node's Python, fetches `launch`
+    into `folder` if that Python lacks it, and runs the relay. `folder` may start with `~/`."""
+    relay = f'"$run_dir/{RELAY_FILE}"'
+    lines = [f"[ ! -e {relay} ] || exec sh {relay}", *_start(job, setup, True, folder, [])]
+    return "{\n" + "\n".join(lines) + "\n}\n"
+
+
+def resident_script(job: Job, setup: Sequence[str], folder: str, source: str) -> str:
+    """Shell for a node that starts by itself, as a pod does, from `parcels` in the folder `source`.
+
+    The variable `run_dir` must be set. It shows the ranks' output on stdout, and a client reaches
+    it with `sh $run_dir/.relay`. As it ends, it writes to descriptor 9 what that client would have
+    been sent. It exits with 1 if another node should take its place, and otherwise with 0, however
+    the job has ended.
+    """
+    return "\n".join(_start(job, setup, False, folder, [shell_path(source), '"$run_dir"'])) + "\n"
+
+
+def parcels(job: Job) -> dict[str, bytes]:
+    """What `resident_script` needs, by name. A parcel may be cut into files `NAME.000` and so on.
+    The one named `order` holds the job's secret; the others are the same for jobs of a sweep."""
+    from . import agent, code, order
+
+    assert job.shipment
+    found = {"agent": agent.archive(), "code": code.archive(job.shipment)}
+    return found | {"order": order.Order.of(job).encode()}
+
+
+def unpack_agent(folder: str) -> None:
+    """Put a copy of `launch` in a folder that the nodes see. Jobs may share the folder."""
+    from . import agent, bootstrap
+
+    if not os.path.exists(unpacked_agent(folder)):
+        bootstrap.unpack(agent.archive(), f"{folder}/{agent.digest()}")
+
+
+def unpacked_agent(folder: str) -> str:
+    """The file with which any Python runs that copy's agent, like `job.agent_command[1]`."""
+    from . import agent
+
+    return f"{folder}/{agent.digest()}/lib/launcher/agent/__main__.py"
+
+
+def _start(
+    job: Job, setup: Sequence[str], has_our_paths: bool, folder: str, arguments: list[str]
+) -> list[str]:
+    from . import agent
+
+    assert job.shipment
+    asked, ours = job.config.job.python, shlex.quote(job.shipment.python)
+    lines = ["before=$(command -v python3)"] if has_our_paths and not asked else []
+    if setup:
+        failed = """trap 'echo "backend.setup failed with exit code $?" >&2' EXIT"""
+        lines += [failed, "set -e", "{", *setup, "} </dev/null >&2", "set +e", "trap - EXIT"]
+    if asked:
+        lines += [f"python={shell_path(asked)}", '[ ! -d "$python" ] || python=$python/bin/python']
+        missing = f"job.python is {asked}, and there is no such program. Give a Python's path."
+    else:
+        lines.append("python=$(command -v python3)")
+        if has_our_paths:  # unless the setup lines have activated an environment
+            lines.append(f'[ "$python" != "$before" ] || [ ! -x {ours} ] || python={ours}')
+        missing = "there is no python3 on PATH. Set job.python, or activate one in backend.setup."
+    lines.append(
+        f'command -v "$python" >/dev/null || {{ echo {shlex.quote(missing)} >&2; exit 127; }}'
+    )
+    source = Path(__file__).with_name("bootstrap.py").read_text()
+    words = [shlex.quote(source), agent.digest(), shell_path(folder), *arguments]
+    return [*lines, f'exec "$python" -c {" ".join(words)}']

@@ -1,0 +1,223 @@
+"""The objects for a job, as a pure function of it: an Indexed Job, a headless Service, Secrets."""
+
+import base64
+import hashlib
+import math
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from launcher.hookspecs import Job, LaunchError, shipping
+
+from .options import Options
+
+Object = dict[str, Any]
+
+LABEL = "launch/run"
+MAIN, RESULTS = "launch", "results"
+PORT = 29400
+_SCRATCH, _SOURCE = "/launch", "/launch-job"
+_PIPE = f"{_SCRATCH}/results"
+_PIECE = 900_000  # a Secret holds at most 1 MiB
+_KEPT_UNCOLLECTED = 7 * 24 * 3600
+_FAILURES = "metadata.annotations['batch.kubernetes.io/job-index-failure-count']"
+
+
+def name_of(job: Job) -> str:
+    stem = re.sub(r"[^a-z0-9]+", "-", (job.config.job.name or "").lower())[:30].strip("-")
+    mark = hashlib.sha256(os.fsencode(f"{job.run_dir} {job.run_id}")).hexdigest()[:8]
+    return f"launch-{stem}-{mark}" if stem else f"launch-{mark}"
+
+
+def run_dir(name: str, folder: str, index: object) -> str:
+    return f"{folder.rstrip('/')}/runs/{name}.{index}"
+
+
+def objects(jobs: Sequence[Job], options: Sequence[Options]) -> list[Object]:
+    """Jobs that send the same files share their Secrets. Each Job comes after all that it uses."""
+    found: list[Object] = []
+    stored: dict[bytes, list[str]] = {}
+    for job, settings in zip(jobs, options, strict=True):
+        name, sources = name_of(job), []
+        parcels = shipping.parcels(job)
+        for part, data in parcels.items():
+            if data not in stored:
+                # Only a Secret that no other job can need is deleted by this job's label.
+                labels = {LABEL: name} if part == "order" or len(jobs) == 1 else {}
+                secrets = _secrets(f"{name}-{part}", part, data, labels)
+                stored[data] = [each["metadata"]["name"] for each in secrets]
+                found += secrets
+            sources += stored[data]
+        script = _object("v1", "Secret", f"{name}-start", {LABEL: name})
+        script |= {"immutable": True, "stringData": {"start.sh": _script(job, settings, name)}}
+        found += [script, _service(name), _job(job, settings, name, [f"{name}-start", *sources])]
+    return found
+
+
+def secrets_of(job: Object) -> list[str]:
+    volumes = job["spec"]["template"]["spec"]["volumes"]
+    sources = next(each for each in volumes if each["name"] == "launch-job")["projected"]["sources"]
+    return [each["secret"]["name"] for each in sources]
+
+
+def _object(version: str, kind: str, name: str, labels: dict[str, str]) -> Object:
+    labels = {"app.kubernetes.io/managed-by": "launch", **labels}
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}}
+
+
+def _secrets(name: str, part: str, data: bytes, labels: dict[str, str]) -> list[Object]:
+    found = []
+    for number, at in enumerate(range(0, len(data), _PIECE)):
+        piece = {f"{part}.{number:03}": base64.b64encode(data[at : at + _PIECE]).decode()}
+        secret = _object("v1", "Secret", f"{name}-{number}", labels)
+        found.append(secret | {"immutable": True, "data": piece})
+    return found
+
+
+def _script(job: Job, options: Options, name: str) -> str:
+    folder = shlex.quote(run_dir(name, options.folder, ""))
+    lines = [
+        f"# It {job.shipment}.".replace("\n", " "),
+        f"mkfifo {_PIPE} 2>/dev/null; exec 9>{_PIPE}",
+        f"export LAUNCH_SERVICE={name}",
+        f"run_dir={folder}$JOB_COMPLETION_INDEX",
+        shipping.resident_script(job, options.setup, options.folder, _SOURCE),
+    ]
+    return "\n".join(lines)
+
+
+def _service(name: str) -> Object:
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {LABEL: name}}
+    return _object("v1", "Service", name, {LABEL: name}) | {"spec": spec}
+
+
+def _job(job: Job, options: Options, name: str, secrets: list[str]) -> Object:
+    nodes = job.config.topology.max_nodes
+    labels = {LABEL: name} | ({"kueue.x-k8s.io/queue-name": options.queue} if options.queue else {})
+    spec = {
+        "completionMode": "Indexed",
+        "completions": nodes,
+        "parallelism": nodes,
+        "backoffLimitPerIndex": options.max_replacements + job.config.restart.max,
+        "ttlSecondsAfterFinished": _KEPT_UNCOLLECTED,
+        **({"suspend": True} if options.queue else {}),
+        "template": _patched(_pod(job, options, name, secrets), options.patch),
+    }
+    return _object("batch/v1", "Job", name, labels) | {"spec": spec}
+
+
+def _pod(job: Job, options: Options, name: str, secrets: list[str]) -> Object:
+    volumes: dict[str, tuple[Object, Object]] = {
+        "launch": ({"emptyDir": {}}, {"mountPath": _SCRATCH}),
+        "launch-job": (
+            {"projected": {"sources": [{"secret": {"name": each}} for each in secrets]}},
+            {"mountPath": _SOURCE, "readOnly": True},
+        ),
+        "shm": (
+            {
+                "emptyDir": {
+                    "medium": "Memory",
+                    **({"sizeLimit": options.shm} if options.shm else {}),
+                }
+            },
+            {"mountPath": "/dev/shm"},
+        ),
+        **{f"volume-{number}": _volume(text) for number, text in enumerate(options.volumes)},
+    }
+    mounts = [{"name": key, **mount} for key, (_, mount) in volumes.items()]
+    start = f"{_SOURCE}/start.sh"
+    main = {
+        "name": MAIN,
+        "image": options.image,
+        "command": ["sh", "-c", f"command -v bash >/dev/null && exec bash {start}; . {start}"],
+        "env": [
+            {"name": key, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+            for key, path in (("LAUNCH_MACHINE", "spec.nodeName"), ("LAUNCH_FAILURES", _FAILURES))
+        ],
+        "resources": _resources(job, options),
+        "volumeMounts": mounts,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    # Its log outlasts the pod's files, and holds the run for a client that was not attached.
+    results = {
+        "name": RESULTS,
+        "image": options.image,
+        "command": ["sh", "-c", f"mkfifo {_PIPE} 2>/dev/null; exec cat {_PIPE}"],
+        "resources": {"requests": {"cpu": "10m"}, "limits": {"cpu": "200m", "memory": "64Mi"}},
+        "volumeMounts": mounts[:1],
+    }
+    spec = {
+        "restartPolicy": "Never",
+        "subdomain": name,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": math.ceil(job.config.timeouts.shutdown) + 15,
+        **({"nodeSelector": job.resource.node_labels} if job.resource.node_labels else {}),
+        "containers": [main, results],
+        "volumes": [{"name": key, **source} for key, (source, _) in volumes.items()],
+    }
+    annotations = {"kubectl.kubernetes.io/default-container": MAIN}
+    return {"metadata": {"labels": {LABEL: name}, "annotations": annotations}, "spec": spec}
+
+
+def _volume(text: str) -> tuple[Object, Object]:
+    parts = re.fullmatch(r"([^:]+):(/[^:]*)(:ro)?", text)
+    if not parts:
+        raise LaunchError(
+            f"backend.volumes has {text!r}. Write CLAIM:/mount or /host/path:/mount, with :ro if "
+            "you like. Other kinds of volume go in backend.patch."
+        )
+    source: Object = {"persistentVolumeClaim": {"claimName": parts[1]}}
+    if parts[1].startswith("/"):
+        source = {"hostPath": {"path": parts[1]}}
+    return source, {"mountPath": parts[2], **({"readOnly": True} if parts[3] else {})}
+
+
+def _resources(job: Job, options: Options) -> Object:
+    topology, limits, requests = job.config.topology, {}, {}
+    processes = (
+        topology.processes_per_node if isinstance(topology.processes_per_node, int) else None
+    )
+    devices = job.config.accelerator.count or (
+        processes and processes * topology.devices_per_process
+    )
+    if job.resource.lacking and "nodeSelector" not in options.patch.get("spec", options.patch):
+        raise LaunchError(job.resource.lacking)
+    if job.resource.kubernetes:
+        if not devices:
+            raise LaunchError(
+                "with processes_per_node=auto, Kubernetes must be told how many devices to give "
+                "each pod. Set accelerator.count."
+            )
+        limits[job.resource.kubernetes] = str(devices)
+    if options.memory:
+        limits["memory"] = options.memory
+    if options.cpus_per_process:
+        requests["cpu"] = f"{options.cpus_per_process * (processes or devices or 1):g}"
+    return {key: each for key, each in (("limits", limits), ("requests", requests)) if each}
+
+
+def _patched(pod: Object, patch: Object) -> Object:
+    """Keys other than `metadata` and `spec` are taken to be in `spec`."""
+    inner = {key: value for key, value in patch.items() if key not in pod}
+    outer = {key: value for key, value in patch.items() if key in pod}
+    merged: Object = _merged(_merged(pod, outer), {"spec": inner})
+    return merged
+
+
+def _merged(ours: Any, theirs: Any) -> Any:
+    """As a strategic merge: null removes a key, and lists of named things merge by name. An entry
+    without a name in a list of containers is about the first."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        both = {key: _merged(ours.get(key), value) for key, value in theirs.items()}
+        return {key: value for key, value in (ours | both).items() if value is not None}
+    if not (isinstance(ours, list) and isinstance(theirs, list)):
+        return theirs
+    if not ours or not all(isinstance(each, dict) for each in (*ours, *theirs)):
+        return theirs
+    by_name = {each.get("name"): each for each in ours}
+    for each in theirs:
+        name = each.get("name", MAIN if MAIN in by_name and RESULTS in by_name else object())
+        by_name[name] = _merged(by_name.get(name), each)
+    return list(by_name.values())

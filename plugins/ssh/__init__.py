@@ -1,0 +1,185 @@
+"""backend=ssh"""
+
+import dataclasses
+import hashlib
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.hookspecs import (
+    Backend,
+    Config,
+    Job,
+    LaunchError,
+    Placement,
+    Provider,
+    Route,
+    Status,
+    Submission,
+    Words,
+    hookimpl,
+    option,
+    shipping,
+)
+
+from . import gcloud, hosts
+
+# No prompt is ever answered, so a host key that is not known is refused.
+_SETTINGS = (
+    "BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=5", "ServerAliveCountMax=3",
+    "ClearAllForwardings=yes", "RemoteCommand=none",
+)  # fmt: skip
+_GCLOUD_KEY = "~/.ssh/google_compute_engine"
+_PROBLEMS = {
+    r"HOST IDENTIFICATION HAS CHANGED": "its host key has changed. If you know why, remove the "
+    "old one with `ssh-keygen -R`.",
+    r"Host key verification failed": "its host key is not known. Log in once with ssh and check "
+    "it, or add it to known_hosts.",
+    r"Permission denied \(|Too many authentication failures": "it refused your key. Check the "
+    "user name, load the key with ssh-add, or install it with ssh-copy-id.",
+    r"Could not resolve hostname": "the name does not resolve. Check it, or add it to "
+    "~/.ssh/config.",
+    r"connect to host .*: (.*)": "it cannot be reached (\\1). Check that it is up, and runs sshd.",
+    r"Timeout, server .* not responding|Broken pipe": "the connection was lost.",
+    r"[Cc]onnection (to .* )?(closed|reset|timed out)": "the connection was lost.",
+    r"bash: (command )?not found": "it has no bash. Install it there.",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    hosts: list[str] = option([], "ssh: hosts, ranges like `node[1-8]`, or the path of a hostfile.")
+    hostfile: str | None = option(None, "ssh: a DeepSpeed or MPI hostfile.")
+    tpu: str | None = option(None, "ssh: a Cloud TPU, whose workers are the hosts.")
+    zone: str | None = option(None, "ssh: that TPU's zone; by default gcloud's.")
+    project: str | None = option(None, "ssh: that TPU's project; by default gcloud's.")
+    internal_ip: bool = option(False, "ssh: reach that TPU by its internal addresses.")
+    ssh: Words = option(["ssh"], "ssh: the command, with any options, like `ssh -p 2222`.")
+    setup: list[str] = option([], "Shell lines to run first on each node.")
+    folder: str = option("~/.launch", "ssh, Kubernetes: where a node keeps the code and its logs.")
+    max_code_mb: float = option(200, "ssh, Kubernetes: the most code to send; 0 runs in job.cwd.")
+    detach: bool = option(False, "Return as soon as the job has been handed over.")
+
+
+class SshJob(Submission):
+    """The hosts have no scheduler, so all that is known of the job comes by its routes."""
+
+    def __init__(self, handle: Mapping[str, Any], detached: bool = False) -> None:
+        self.handle, self.detached = handle, detached
+        names = [node["host"] for node in handle["nodes"]]
+        self.label = f"the job on {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else "")
+        self._routes = [
+            Route(
+                node["host"],
+                [*handle["ssh"], node["host"], "exec bash"],
+                node["run_dir"],
+                handle["script"],
+                Placement(processes=node["slots"], replacements=handle["spares"]),
+            )
+            for node in handle["nodes"]
+        ]
+
+    def poll(self, soon: bool) -> Status:
+        return Status("running")
+
+    def cancel(self) -> None:
+        pass
+
+    def routes(self) -> Sequence[Route]:
+        return self._routes
+
+    def explain(self, route: Route, complaint: str) -> str | None:
+        if "backend.setup failed" in complaint:
+            *said, failed = complaint.splitlines()
+            return f"{failed}: {' / '.join(said[-3:])}" if said else failed
+        for pattern, problem in _PROBLEMS.items():
+            if found := re.search(pattern, complaint.replace("\r", "")):
+                return found.expand(problem)
+        return super().explain(route, complaint)
+
+
+class Ssh(Backend):
+    name = "ssh"
+    summary = "Send the code to hosts that you can log in to, and run it there."
+    options = Options
+    remote = True
+
+    def complete(self, config: Config, given: frozenset[str]) -> Config:
+        options, topology = self.settings(config), config.topology
+        entries = options.hosts or []
+        if options.hostfile and not entries:
+            entries = [os.path.abspath(os.path.expanduser(options.hostfile))]
+        if options.tpu and not entries:
+            entries = gcloud.workers(
+                options.tpu, options.zone, options.project, options.internal_ip
+            )
+        if not (found := hosts.read(entries)):
+            raise LaunchError(
+                "backend=ssh needs hosts. Set backend.hosts=[node1,node2], backend.hostfile or "
+                "backend.tpu."
+            )
+        if "topology.nodes" not in given:
+            topology = dataclasses.replace(topology, nodes=str(len(found)))
+        if len(found) < topology.min_nodes:
+            raise LaunchError(
+                f"topology.nodes is {topology.nodes}, and there are {len(found)} hosts. Add hosts, "
+                "or leave topology.nodes out."
+            )
+        if "topology.processes_per_node" in given:
+            found = [hosts.Host(each.name) for each in found]
+        elif found[0].slots:
+            topology = dataclasses.replace(topology, processes_per_node=found[0].slots)
+        extra = config.backend.extra | {"hosts": list(map(str, found))}
+        backend = dataclasses.replace(config.backend, extra=extra)
+        return dataclasses.replace(config, topology=topology, backend=backend)
+
+    def code_limit(self, config: Config) -> float:
+        return float(self.settings(config).max_code_mb)
+
+    def queues(self, job: Job) -> bool:
+        return False  # the jobs of a sweep would all want the same devices
+
+    def _handle(self, job: Job) -> dict[str, Any]:
+        options = self.settings(job.config)
+        ssh = [*options.ssh, "-T", *(f"-o{setting}" for setting in _SETTINGS)]
+        if options.tpu and os.path.exists(key := os.path.expanduser(_GCLOUD_KEY)):
+            ssh += ["-i", key]
+        # The secret is new for each run. Hosts may share a disk, so each has a folder of its own.
+        mark = hashlib.sha256(job.secret.encode()).hexdigest()[:8] if job.secret else "MARK"
+        stem = re.sub(r"[^\w.-]", "_", os.path.basename(job.run_dir), flags=re.ASCII)[:100]
+        nodes = []
+        for number, entry in enumerate(options.hosts):
+            (host,) = hosts.in_line(entry)
+            run_dir = f"{options.folder.rstrip('/')}/runs/{stem}-{mark}.{number}"
+            nodes.append({"host": host.name, "slots": host.slots, "run_dir": run_dir})
+        script = shipping.route_script(job, options.setup, options.folder)
+        spares = max(0, len(nodes) - job.config.topology.max_nodes)
+        return {"ssh": ssh, "nodes": nodes, "script": script, "spares": spares}
+
+    def describe(self, job: Job) -> str:
+        routes = SshJob(self._handle(job)).routes()
+        lines = [f"# It {job.shipment}."]
+        for number, route in enumerate(routes):
+            spare = ", a spare" if number >= job.config.topology.max_nodes else ""
+            lines.append(f"{shlex.join(route.command)}  # in {route.run_dir}{spare}")
+        return "\n".join(
+            [*lines, "# Each is given this on stdin, with its own run_dir:", routes[0].input]
+        )
+
+    def submit(self, job: Job, earlier: list[Submission]) -> Submission:
+        options = self.settings(job.config)
+        if not options.ssh or not shutil.which(options.ssh[0]):
+            raise LaunchError("backend=ssh needs ssh on PATH. Install it, or set backend.ssh.")
+        return SshJob(self._handle(job), options.detach)
+
+    def attach(self, handle: Mapping[str, Any]) -> Submission:
+        return SshJob(handle)
+
+
+@hookimpl
+def launch_providers() -> list[Provider]:
+    return [Ssh()]

@@ -1,0 +1,113 @@
+"""backend=ssh, on real sshd hosts. See test_remote.py for what it shares with Kubernetes."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+from harness import ROOT, wait_until
+
+pytestmark = pytest.mark.xdist_group("hosts")
+RESUMABLE = ["--", ROOT / "examples/resumable.py", "--steps", "60"]
+GCLOUD = """
+    #!/bin/sh
+    echo "$@" >gcloud.args
+    echo '{"state": "READY", "networkEndpoints": [
+        {"ipAddress": "10.79.0.2", "port": 8470, "accessConfig": {}},
+        {"ipAddress": "10.79.0.1", "port": 8470, "accessConfig": {}}]}'
+"""
+
+
+def holding(launch):
+    return [
+        "--",
+        "sh",
+        "-c",
+        f"echo up $RANK; until [ -e /tmp/{launch.mark} ]; do sleep .05; done; echo done",
+    ]
+
+
+def test_a_hostfile_gives_each_host_its_slots(launch, hosts):
+    Path("hostfile").write_bytes(
+        b"\xef\xbb\xbf# ours\r\nroot@node2 slots=2\r\n\r\nnode1 slots=1 # old\r\n"
+    )
+    run = launch(
+        "backend=ssh", "backend.hostfile=hostfile", "+recipe=hello", "~topology.processes_per_node"
+    )
+    assert [rank["host"] for rank in run.report["ranks"]] == ["node2", "node2", "node1"]
+
+
+def test_each_problem_with_a_host_has_its_own_message(launch, hosts):
+    def said(*words):
+        return launch("backend=ssh", *words, "--", "true", code=2).cause["summary"]
+
+    both = said("backend.hosts=[node1,nobody@node2,login,nowhere]")
+    assert (
+        "nobody@node2: it refused your key" in both and "nowhere: the name does not resolve" in both
+    )
+    assert "login: it cannot be reached (Connection refused)" in both
+    unknown = said("backend.hosts=node1", "backend.ssh=ssh -oGlobalKnownHostsFile=/dev/null")
+    assert "node1: its host key is not known" in unknown
+    assert "there is no program nonesuch" in launch(*hosts.two, "--", "nonesuch", code=2).err
+
+
+def test_the_plan_is_what_runs_and_no_command_line_has_the_secret(launch, hosts):
+    run = launch.start(*hosts.two, *holding(launch)).until("up", 2)
+    secret = json.loads((run.dir / ".job.json").read_text())["secret"]
+    here = [process.cmdline() for process in launch.processes()]
+    assert secret not in str(
+        [here, hosts.command_lines("node1"), (run.dir / "run.json").read_text()]
+    )
+    planned = launch.plan(*hosts.two, *holding(launch))["request"]
+    assert shlex.split(planned.splitlines()[1], comments=True) in here
+    hosts.touch(launch.mark)
+    run.wait(0)
+
+
+@pytest.mark.slow
+def test_a_laptop_that_loses_its_network_catches_up(launch, hosts):
+    run = launch.start(*hosts.two, *holding(launch)).until("up", 2)
+    hosts.run_on("login", "ip address flush dev eth0")
+    try:
+        run.until("cannot reach", 2)
+        hosts.touch(launch.mark)
+        hosts.wait_for_the_end()
+    finally:
+        hosts.run_on("login", "ip address add 10.79.0.254/24 dev eth0")
+    assert run.wait(0).out.count("done") == 2
+
+
+def test_a_tpu_pod_is_rehearsed_on_the_workers_that_gcloud_names(launch, hosts, monkeypatch):
+    launch.write("bin/gcloud", GCLOUD)
+    monkeypatch.setenv("PATH", str(launch.folder / "bin"), prepend=":")
+    run = launch("+recipe=tpu_pod", "backend.tpu=mine", "backend.zone=z", "accelerator=cpu")
+    assert (
+        "process 1 has 4 of 8 devices" in run.out
+        and "--zone=z mine" in Path("gcloud.args").read_text()
+    )
+    assert [rank["host"] for rank in run.report["ranks"]] == ["node2", "node1"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", ["node1", "node2"])
+def test_a_spare_takes_over_from_a_host_that_is_powered_off(launch, hosts, lost):
+    calm = launch(*RESUMABLE).log().splitlines()[-1]
+    words = ["backend=ssh", "backend.hosts=node[1-3]", "topology.nodes=2", "timeouts.heartbeat=4"]
+    run = launch.start(*words, *RESUMABLE, "--pause", "0.2")
+    saved = f"ls ~/.launch/runs/{run.dir.name}-*/checkpoint.pt || true"
+    hosts.run_on("node2", "rm -f ~/.launch/runs/*/checkpoint.pt")
+    wait_until(lambda: hosts.run_on("node2", saved))
+    with hosts.without(lost):
+        run.wait(0)
+    assert "resuming from step" in run.out and calm in run.out
+    assert run.events("attempt_ended")[0]["cause"]["hosts"] == [lost]
+
+
+@pytest.mark.slow
+def test_a_host_that_reboots_is_given_the_job_again(launch, hosts):
+    words = [*hosts.two, "restart.max=1", "timeouts.heartbeat=4"]
+    run = launch.start(*words, *holding(launch)).until("up", 2)
+    hosts("power-on", "node1")
+    run.until("up", 4)
+    hosts.touch(launch.mark)
+    assert run.wait(0).report["attempts"] == 2
