@@ -29,7 +29,7 @@ from launcher.model.job import (
     Status,
     Submission,
 )
-from launcher.model.plan import Device, Inventory, Node, Slot
+from launcher.model.plan import Device, Fault, Inventory, Node, Slot, Usage
 from launcher.model.report import Report
 from launcher.model.schema import Config, option
 from launcher.model.values import Duration, Limit, Positive, SignalName, Words, join_endpoint
@@ -39,11 +39,11 @@ if TYPE_CHECKING:
     from launcher.worker.observer import Observer as Observer
 
 __all__ = [
-    "Abort", "Accelerator", "Backend", "Config", "Device", "Dump", "Duration", "Finding", "Frame",
-    "Framework", "Interruption", "Inventory", "Job", "LaunchError", "Limit", "Node", "Operation",
-    "Placement", "Positive", "Preload", "Provider", "RankEvidence", "Report", "Request", "Resource",
-    "Route", "SignalName", "Slot", "Status", "StoreType", "Submission", "Words", "hookimpl",
-    "join_endpoint", "option", "shipping",
+    "Abort", "Accelerator", "Backend", "Config", "Device", "Dump", "Duration", "Fault", "Finding",
+    "Frame", "Framework", "Interruption", "Inventory", "Job", "LaunchError", "Limit", "Listener",
+    "Node", "Operation", "Placement", "Positive", "Preload", "Provider", "RankEvidence", "Report",
+    "Request", "Resource", "Route", "SignalName", "Slot", "Status", "StoreType", "Submission",
+    "Usage", "Words", "hookimpl", "join_endpoint", "option", "shipping",
 ]  # fmt: skip
 
 hookimpl = pluggy.HookimplMarker("launch")
@@ -52,7 +52,7 @@ hookspec = pluggy.HookspecMarker("launch")
 
 @hookspec
 def launch_providers() -> Iterable[Provider]:
-    """The backends, accelerators, frameworks and stores that this plugin adds."""
+    """The backends, accelerators, frameworks, stores and listeners that this plugin adds."""
     return ()
 
 
@@ -70,7 +70,8 @@ def launch_preload() -> Preload | None:
 def launch_event(event: Mapping[str, Any]) -> None:
     """Hear each line of events.jsonl, once for the whole job, on the node that coordinates it.
 
-    Listeners run in a thread of their own. One that raises is reported and the job goes on.
+    Listeners run in a thread of their own. One that raises is reported and the job goes on. For
+    one that has config keys, see `Listener`.
     """
 
 
@@ -110,7 +111,7 @@ class NoOptions:
 
 
 class Provider:
-    """What the four kinds have in common. Override only what you need."""
+    """What all kinds have in common. Override only what you need."""
 
     group: ClassVar[str]
     name: str
@@ -127,6 +128,8 @@ class Provider:
     """Matches an error that a rank gets because it waited too long for another."""
     mismatch_errors: str | None = None
     """Matches an error that a rank gets because another made a different call."""
+    hardware_errors: str | None = None
+    """Matches an error that shows a fault of the node's own hardware."""
 
     def settings(self, config: Config) -> Any:
         """This provider's `options`, filled in from the config."""
@@ -185,6 +188,14 @@ class Accelerator(Provider):
     def check_free(self, devices: tuple[Device, ...]) -> None:
         """Raise LaunchError if another process holds a device. Runs just before the job does."""
 
+    def check_health(self, config: Config, devices: tuple[Device, ...]) -> Iterable[Fault]:
+        """What is wrong with the devices. Runs in a thread before each attempt, with no rank up."""
+        return ()
+
+    def usage(self, config: Config, devices: tuple[Device, ...]) -> Mapping[str, Usage]:
+        """By the id of each device of which it is known. Runs in a thread, for `launch top`."""
+        return {}
+
 
 class Framework(Provider):
     """How ranks find each other, and what is observed inside them."""
@@ -225,6 +236,19 @@ class StoreType(Provider):
 
     def clean_up(self, url: str) -> None:
         """Remove what an attempt left behind. Runs on every node, after its ranks have ended."""
+
+
+class Listener(Provider):
+    """Hears a job's events, as `launch_event` does. Its `options` are a section of the config of
+    their own, which has its `name`."""
+
+    group = "listener"
+
+    def settings(self, config: Config) -> Any:
+        return self.options(**config.listeners.get(self.name, {}))
+
+    def hear(self, config: Config, event: Mapping[str, Any]) -> None:
+        raise NotImplementedError
 
 
 class Backend(Provider):

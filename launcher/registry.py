@@ -11,7 +11,15 @@ import pluggy
 
 from launcher import hookspecs
 from launcher.errors import LaunchError, suggest
-from launcher.hookspecs import Accelerator, Backend, Framework, Preload, Provider, StoreType
+from launcher.hookspecs import (
+    Accelerator,
+    Backend,
+    Framework,
+    Listener,
+    Preload,
+    Provider,
+    StoreType,
+)
 from launcher.model import schema
 from launcher.model.schema import GROUPS, Config
 
@@ -23,6 +31,7 @@ class Registry:
         self.manager = pluggy.PluginManager("launch")
         self.manager.add_hookspecs(hookspecs)
         self.providers: dict[str, dict[str, Provider]] = {group: {} for group in GROUPS}
+        self.listeners: dict[str, Listener] = {}
         self.broken: dict[str, str] = {}
         self._recipe_dirs: list[Path] = []
         self._preloads: list[Preload] = []
@@ -38,7 +47,10 @@ class Registry:
                 raise TypeError("launch_preload must return a Preload")
             for provider in provided:
                 provider.options()
-                if provider.name in self.providers[provider.group]:
+                if isinstance(provider, Listener):
+                    if provider.name in self.sections():
+                        raise ValueError(f"the config has a section {provider.name} already")
+                elif provider.name in self.providers[provider.group]:
                     raise ValueError(f"another plugin provides {provider.group}={provider.name}")
             self._recipe_dirs += [Path(folder)] if folder else []
             self._preloads += [preload] if preload else []
@@ -49,7 +61,10 @@ class Registry:
                 self.manager.unregister(plugin)
             return
         for provider in provided:
-            self.providers[provider.group][provider.name] = provider
+            if isinstance(provider, Listener):
+                self.listeners[provider.name] = provider
+            else:
+                self.providers[provider.group][provider.name] = provider
 
     def _call(self, hook: str, plugin: str) -> Any:
         for implementation in getattr(self.manager.hook, hook).get_hookimpls():
@@ -102,9 +117,12 @@ class Registry:
         hook = self.manager.hook.launch_surroundings
         return hook(environ=os.environ, given=frozenset(values), values=values) or {}
 
+    def sections(self) -> dict[str, Any]:
+        return schema.sections() | {name: each.options for name, each in self.listeners.items()}
+
     def config_keys(self) -> dict[str, "dataclasses.Field[Any]"]:
         """Every config key by its dotted name, the plugins' included."""
-        kinds = [*schema.sections().items(), *((each.group, each.options) for each in self.all())]
+        kinds = [*self.sections().items(), *((each.group, each.options) for each in self.all())]
         return {
             f"{section}.{name}": field
             for section, kind in kinds

@@ -11,11 +11,13 @@ from launcher.hookspecs import (
     Accelerator,
     Config,
     Device,
+    Fault,
     Finding,
     Inventory,
     Provider,
     Resource,
     Slot,
+    Usage,
     hookimpl,
     option,
 )
@@ -38,6 +40,18 @@ class _Gpu:
     name: str = ""
     cpus: tuple[int, ...] = ()
     instances: tuple[str, ...] = ()
+    handle: Any = None
+
+
+@contextlib.contextmanager
+def _nvml() -> Iterator[Any]:
+    import pynvml
+
+    pynvml.nvmlInit()
+    try:
+        yield pynvml
+    finally:
+        pynvml.nvmlShutdown()
 
 
 def _gpus(nvml: Any) -> Iterator[_Gpu]:
@@ -60,7 +74,34 @@ def _gpus(nvml: Any) -> Iterator[_Gpu]:
                         instance = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
                         instances.append(nvml.nvmlDeviceGetUUID(instance))
         uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
-        yield _Gpu(index, uuid, name, tuple(cpus), tuple(instances))
+        yield _Gpu(index, uuid, name, tuple(cpus), tuple(instances), handle)
+
+
+def _named(gpus: list[_Gpu], entry: str) -> list[_Gpu]:
+    return [
+        gpu
+        for gpu in gpus
+        if entry == str(gpu.index)
+        or (entry.startswith("GPU-") and gpu.uuid.startswith(entry))
+        or (entry.startswith("MIG-") and (entry in gpu.instances or gpu.uuid in entry))
+    ]
+
+
+def _faults(nvml: Any, gpu: _Gpu) -> Iterator[Fault]:
+    unknowable = nvml.NVMLError_NotSupported, nvml.NVMLError_NoPermission
+    with contextlib.suppress(*unknowable):
+        kind = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
+        if errors := nvml.nvmlDeviceGetTotalEccErrors(gpu.handle, *kind):
+            yield Fault(
+                f"GPU {gpu.index} has had {errors} uncorrected ECC errors since it was last reset "
+                "(accelerator.check_health=false ignores them)"
+            )
+    with contextlib.suppress(*unknowable):
+        memory = nvml.nvmlDeviceGetMemoryInfo(gpu.handle)
+        # It may be a desktop's, or that of a colleague with whom the GPU is shared on purpose.
+        if memory.used > max(memory.total / 10, 1 << 30) and not gpu.instances:
+            held = f"{memory.used / 2**30:.1f} of {memory.total / 2**30:.0f} GiB"
+            yield Fault(f"other processes hold {held} on GPU {gpu.index}", is_certain=False)
 
 
 def _visible(gpus: list[_Gpu], restriction: str | None) -> Inventory:
@@ -68,13 +109,7 @@ def _visible(gpus: list[_Gpu], restriction: str | None) -> Inventory:
     devices: list[Device] = []
     entries = [str(gpu.index) for gpu in gpus] if restriction is None else restriction.split(",")
     for entry in map(str.strip, entries):
-        named = [
-            gpu
-            for gpu in gpus
-            if entry == str(gpu.index)
-            or (entry.startswith("GPU-") and gpu.uuid.startswith(entry))
-            or (entry.startswith("MIG-") and (entry in gpu.instances or gpu.uuid in entry))
-        ]
+        named = _named(gpus, entry)
         if len(named) != 1 or any(device.id == entry for device in devices):
             break
         gpu = named[0]
@@ -91,16 +126,17 @@ class Cuda(Accelerator):
     options = Options
     timeout_errors = r"Watchdog caught collective operation timeout|Received a dump signal"
     peer_errors = r"ncclRemoteError|NCCL communicator was aborted|remote process exited"
+    hardware_errors = (
+        r"CUDA_ERROR_(ECC_UNCORRECTABLE|NVLINK_UNCORRECTABLE|CONTAINED)|"
+        r"GPU is lost|fallen off the bus"
+    )
 
     def discover(self, config: Config, environ: Mapping[str, str]) -> Inventory:
         import pynvml
 
         try:
-            pynvml.nvmlInit()
-            try:
-                gpus = list(_gpus(pynvml))
-            finally:
-                pynvml.nvmlShutdown()
+            with _nvml() as nvml:
+                gpus = list(_gpus(nvml))
         except pynvml.NVMLError as error:
             return Inventory(missing=f"no NVIDIA driver answers: {error}")
         return _visible(gpus, environ.get(VISIBLE))
@@ -110,6 +146,33 @@ class Cuda(Accelerator):
         if restriction and restriction.startswith(("GPU-", "MIG-")):
             return Inventory(tuple(map(Device, restriction.split(",")[:count])))
         return _visible([_Gpu(index, "") for index in range(count)], restriction)
+
+    def check_health(self, config: Config, devices: tuple[Device, ...]) -> Iterator[Fault]:
+        import pynvml
+
+        try:
+            with _nvml() as nvml:
+                gpus = list(_gpus(nvml))
+                named = [_named(gpus, device.id) for device in devices]
+                if lost := sum(not each for each in named):
+                    yield Fault(f"{lost} of its {len(devices)} GPUs can no longer be found")
+                for gpu in {each[0].index: each[0] for each in named if each}.values():
+                    yield from _faults(nvml, gpu)
+        except pynvml.NVMLError as error:
+            yield Fault(f"its NVIDIA driver says: {error}")
+
+    def usage(self, config: Config, devices: tuple[Device, ...]) -> dict[str, Usage]:
+        found = {}
+        with _nvml() as nvml:
+            gpus = [gpu for gpu in _gpus(nvml) if not gpu.instances]  # those share one figure
+            for device in devices:
+                for gpu in _named(gpus, device.id):
+                    with contextlib.suppress(nvml.NVMLError):
+                        busy = nvml.nvmlDeviceGetUtilizationRates(gpu.handle).gpu / 100
+                        found[device.id] = Usage(
+                            busy, nvml.nvmlDeviceGetMemoryInfo(gpu.handle).used
+                        )
+        return found
 
     def resource(self, config: Config) -> Resource:
         return Resource(slurm="gpu", kubernetes="nvidia.com/gpu")

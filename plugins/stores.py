@@ -39,7 +39,7 @@ class Native(_BuiltIn):
 
     def _address(self, slot: Slot) -> tuple[str, int]:
         endpoint, first = slot.config.store.endpoint or "/", slot.nodes[0]
-        if slot.config.topology.max_nodes == 1 and "/" not in endpoint and endpoint[-2:] != ":0":
+        if slot.config.topology.all_nodes == 1 and "/" not in endpoint and endpoint[-2:] != ":0":
             return slot.store_host, int(endpoint.rpartition(":")[2])
         return first.address, first.ports[self.name][0]
 

@@ -41,9 +41,10 @@ def test_each_problem_with_a_host_has_its_own_message(launch, hosts):
     def said(*words):
         return launch("backend=ssh", *words, "--", "true", code=2).cause["summary"]
 
-    both = said("backend.hosts=[node1,nobody@node2,login,nowhere]")
+    both = said("backend.hosts=[node1,nonesuch@node2,login,nowhere]")
     assert (
-        "nobody@node2: it refused your key" in both and "nowhere: the name does not resolve" in both
+        "nonesuch@node2: it refused your key" in both
+        and "nowhere: the name does not resolve" in both
     )
     assert "login: it cannot be reached (Connection refused)" in both
     unknown = said("backend.hosts=node1", "backend.ssh=ssh -oGlobalKnownHostsFile=/dev/null")

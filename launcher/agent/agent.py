@@ -12,8 +12,9 @@ import signal
 import time
 import traceback
 
-from launcher.agent import describe, tree
+from launcher.agent import checks, describe, tree
 from launcher.agent.annotate import Annotator
+from launcher.agent.answers import Answers
 from launcher.agent.attempt import Attempt, Surroundings
 from launcher.agent.children import Children
 from launcher.agent.disk import Disk
@@ -22,6 +23,7 @@ from launcher.agent.lifeline import Lifeline
 from launcher.agent.links import LinkListener
 from launcher.agent.process import CRASHED, raise_descriptor_limit
 from launcher.agent.requests import Requests
+from launcher.agent.views import Viewer
 from launcher.agent.warm import Template
 from launcher.control import effects as e
 from launcher.control.rules import Rules
@@ -37,7 +39,7 @@ from launcher.model.packed import PackedEvidence
 from launcher.model.report import make_report
 from launcher.planning.plan import build_plan
 from launcher.registry import installed
-from launcher.runs import presence
+from launcher.runs import account, presence
 from launcher.runs.directory import RunDir
 from launcher.runs.redact import Redactor
 
@@ -60,7 +62,7 @@ def serve(orders: int, news: int) -> int:
     except LaunchError as error:
         report = make_report(circumstance("start_failed", str(error), "", 2), 0, job.run_id)
         lifeline.ended(report)
-        presence.leave(RunDir(job.run_dir), node, report, job.config.topology.max_nodes == 1)
+        presence.leave(RunDir(job.run_dir), node, report, job.config.topology.all_nodes == 1)
     except Exception as error:
         traceback.print_exc()
         lifeline.crashed(repr(error))
@@ -89,20 +91,36 @@ class Agent:
         self.template = Template(children, job, self.registry)
         listener = LinkListener(f"launch-{node}")
         self.surroundings = Surroundings(
-            children, self.template, listener, lifeline, self.disk, self.tell
+            children,
+            self.template,
+            listener,
+            lifeline,
+            self.disk,
+            self.tell,
+            lambda: self.driver.clock_offset,
         )
-        self.requests = Requests(job, backend, self.tell, lambda: self.attempt)
+        self.requests = Requests(job, node, backend, self.tell, lambda: self.attempt)
         self.orders: asyncio.Queue[driver.ForAgent] = asyncio.Queue()
         self.driver_finished = asyncio.Event()
         self.bug: asyncio.Future[None] = self.loop.create_future()
         self.attempt: Attempt | None = None
+        self.viewer: Viewer | None = None
+        self.answers = Answers(self.disk)
         self.clock, self.ticked_at = 0.0, time.monotonic()
         self.reading: m.Reading | None = None
 
         first = max(max(self.disk.run.attempts(), default=-1) + 1, placement.first_attempt)
         cwd = render.here().removeprefix(job.code_prefix)
         self.rules = Rules(
-            job.config, job.run_id, placement.nodes, first, cwd, placement.replacements
+            job.config,
+            job.run_id,
+            placement.nodes,
+            first,
+            cwd,
+            placement.replacements,
+            placement.replaces,
+            account.health(self.disk.run.read_events()[0]),
+            job.client_run_dir or job.run_dir,
         )
         arrival = describe.arrival(job, node, placement, self.rules, self.disk.info)
         half = driver.Agent(self._deliver, self._kill_ranks, self._driver_finished)
@@ -188,6 +206,12 @@ class Agent:
                 self.files.record(event)
             case m.KeepFiles():
                 self.files.are_ours = True
+            case m.Check():
+                tasks.create_task(self._check(order))
+            case m.Look() if self.viewer:
+                tasks.create_task(self._look(order, self.viewer))
+            case m.Seen():
+                self.answers.hear(order)
             case m.Start():
                 self._start(order, tasks)
             case m.Collect():
@@ -212,6 +236,13 @@ class Agent:
             self.reading = reading
             self.tell(reading)
 
+    async def _check(self, order: m.Check) -> None:
+        node, children = self.driver.hello.node, self.surroundings.children
+        self.tell(await checks.check(self.job, node, order.attempt, children))
+
+    async def _look(self, order: m.Look, viewer: Viewer) -> None:
+        self.tell(await viewer.look(order))
+
     def _start(self, order: m.Start, tasks: TaskGroup) -> None:
         layout, job = order.layout.unpack(), self.job
         index = [node.id for node in layout.nodes].index(self.node)
@@ -229,6 +260,7 @@ class Agent:
         providers = self.registry.in_ranks(self.config, node.accelerator, job.frameworks)
         annotate = Annotator(providers, node.host, plan.cwd, dumps)
         self.attempt = Attempt(job, plan, annotate, self.surroundings)
+        self.viewer = Viewer(self.attempt, node)
         self.attempt.starting = tasks.create_task(self.attempt.start(later))
         gc.collect()  # the last attempt
 
@@ -251,7 +283,7 @@ class Agent:
             await attempt.stop(signal.Signals[f"SIG{name}"])
             found = await attempt.endings(self.driver.clock_offset)
             notes = await attempt.close()
-            self.attempt = None
+            self.attempt = self.viewer = None
             if url := attempt.plan.ranks[0].env.get("LAUNCH_STORE"):
                 store = self.registry.store(self.config.store.name)
                 self.disk.submit(lambda: store.clean_up(url))

@@ -27,6 +27,7 @@ class Annotator:
             for provider in providers
             if (pattern := getattr(provider, f"{blame}_errors"))
         ]
+        self.hardware = [re.compile(p.hardware_errors) for p in providers if p.hardware_errors]
         linecache.checkcache()
 
     def blame(self, text: str) -> tuple[str, str]:
@@ -52,12 +53,16 @@ class Annotator:
         return tuple(map(with_source, made))
 
     def error(self, error: Error, rank: int, offset: float) -> Error:
-        blame, _ = self.blame("\n".join([f"{error.type}: {error.message}", *error.causes]))
+        text = "\n".join([f"{error.type}: {error.message}", *error.causes])
+        blame, _ = self.blame(text)
         if (raisers := pytext.relayed_from(error)) and rank not in raisers:
             blame = "peer"
         error = pytext.with_origin(error)
         frames = self.frames(error.frames)
-        return dataclasses.replace(error, blame=blame, frames=frames, time=error.time + offset)
+        is_hardware = blame == "own" and any(pattern.search(text) for pattern in self.hardware)
+        return dataclasses.replace(
+            error, blame=blame, frames=frames, time=error.time + offset, is_hardware=is_hardware
+        )
 
     def thread(self, thread: Thread, rank: int, offset: float) -> Thread:
         error = thread.error and self.error(thread.error, rank, offset)

@@ -18,6 +18,7 @@ from launcher.agent.disk import Disk
 from launcher.agent.findings import Findings
 from launcher.agent.lifeline import Lifeline
 from launcher.agent.links import Link, LinkListener
+from launcher.agent.pace import PaceReporter
 from launcher.agent.pump import Pump
 from launcher.agent.rank import Rank
 from launcher.agent.spy import Spy
@@ -33,6 +34,7 @@ from launcher.model.plan import Plan, RankPlan
 from launcher.planning import cautions, warm
 from launcher.runs import routing
 from launcher.runs.directory import STREAMS, RunDir
+from launcher.runs.log import Log
 from launcher.worker.link import ASK_DUMP, ASK_DUMP_FOR_THE_USER
 
 _PRIVATE = ("LAUNCH_SECRET", "LAUNCH_OBSERVED")
@@ -51,6 +53,7 @@ class Surroundings:
     lifeline: Lifeline
     disk: Disk
     tell: Callable[[m.FromRanks], None]
+    clock_offset: Callable[[], float]
 
 
 class Attempt:
@@ -62,6 +65,12 @@ class Attempt:
         self.ranks = [Rank(each, plan.world_size, self._pumps(each)) for each in plan.ranks]
         self.by_folder = {str(rank.folder): rank for rank in self.ranks}
         self.findings = Findings(self.disk, self.number)
+        self.paces = PaceReporter(
+            plan.world_size,
+            agent.clock_offset,
+            lambda paces: self.tell(m.RanksPaced(self.number, paces)),
+        )
+        self.unready = set(self.ranks)
         self.oom_kills = tree.oom_kills()
         grace = self.config.timeouts.shutdown
         self.stopper = Stopper(self.ranks, self.children, self._processes, grace, self.tell)
@@ -94,12 +103,12 @@ class Attempt:
                 names = {"rank": rank.rank, "local_rank": rank.local_rank, "node_rank": rank.node}
                 host, attempt = self.plan.hosts[rank.node], self.plan.attempt
                 margin = len(routing.prefix_for(logs, **names, host=host, attempt=attempt))
-                pump = TerminalPump(path, self.disk, stream, margin)
+                pump = TerminalPump(path, self.disk, logs.max_size, stream, margin)
                 if pump.refused:
                     self._caution(pump.refused)
                 pumps.append(pump)
             else:
-                pumps.append(Pump(path, self.disk))
+                pumps.append(Pump(path, self.disk, logs.max_size))
         return pumps
 
     async def start(self, later: Plan) -> None:
@@ -172,12 +181,23 @@ class Attempt:
             message["type"] == "mismatched" and link is rank.link
         ):
             self.tell(m.RankFailed(self.number))
+        elif message["type"] == "pace" and link is rank.link:
+            self.paces.hear(rank.plan.rank, link.pid, message)
+        elif message["type"] == "joins":
+            self._joins(rank, link)
         elif message["type"] == "notice":
             self._caution(message["message"])
         elif message["type"] == "imported" and self.config.job.warm_start != "false":
             self._caution(
                 warm.imported_by_each_rank(message["package"], self.not_preloaded_because)
             )
+
+    def _joins(self, rank: Rank, link: Link) -> None:
+        if link is rank.link and self.config.job.find_stragglers and self.plan.world_size > 1:
+            link.start_sampling()
+        if self.unready == {rank}:
+            self.tell(m.RanksReady(self.number))
+        self.unready.discard(rank)
 
     def _ended(self, rank: Rank, code: int) -> None:
         self.listener.accept()  # it may have said everything that it had to say in one go
@@ -187,6 +207,7 @@ class Attempt:
         if code and (abort := self.annotate.abort(code, rank.pumps[1].last_words())):
             self.findings.log_abort(rank.plan, self.plan.world_size, abort)
         self.stopper.changed.set()
+        self.paces.flush()
         if code or rank.has_raised:
             self.tell(m.RankFailed(self.number))
         elif all(each.exit_code == 0 for each in self.ranks):
@@ -311,9 +332,8 @@ class Attempt:
         """Copy the lines that have any of the patterns. This runs in the disk's thread."""
         wanted = [os.fsencode(pattern) for pattern in patterns]
         target = log.parent.with_name(f"filtered_{log.name}")
-        with log.open("rb") as source, target.open("ab") as out:
-            while chunk := source.read(1 << 20):
-                chunk += source.readline(1 << 20)
+        with target.open("ab") as out:
+            for chunk in Log(log, self.config.logs.max_size).chunks_of_lines():
                 self.disk.is_at_work()
                 for line in chunk.split(b"\n") if any(each in chunk for each in wanted) else ():
                     if any(each in line for each in wanted):

@@ -52,6 +52,7 @@ class Children:
         output: tuple[int, int],
         cpus: Sequence[int] = (),
         keep: Sequence[int] = (),
+        has_input: bool = True,
     ) -> int:
         def prepare() -> None:
             die_with_parent()  # in case the guard is killed together with us
@@ -64,6 +65,7 @@ class Children:
             command,
             env=env,
             cwd=cwd,
+            stdin=None if has_input else subprocess.DEVNULL,
             stdout=output[0],
             stderr=output[1],
             pass_fds=keep,

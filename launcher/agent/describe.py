@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from launcher.agent import ports, tree
+from launcher.agent import checks, ports, tree
 from launcher.control.rules import Rules
 from launcher.errors import LaunchError
 from launcher.model.job import Job, Placement
@@ -42,19 +42,22 @@ def arrival(job: Job, id: str, placement: Placement, rules: Rules, info: dict[st
     node = dataclasses.replace(node, host=placement.host or node.host)
     given, command = config.topology.node_rank, (job.shipment or config.job).command
     args = {k: str(v).replace(job.code_prefix, "") for k, v in config.job.args.items()}
+    node_rank = placement.node_rank if given is None else given
+    is_spare = node_rank is not None and node_rank >= config.topology.max_nodes
     hello = Hello(
         node=node,
         settings=rules.shared_settings,
         program=hashlib.sha256(ascii((list(command), args)).encode()).hexdigest(),
-        node_rank=placement.node_rank if given is None else given,
+        node_rank=None if is_spare else node_rank,
         problem=problem,
         address=config.topology.address,
         interfaces=addresses.interfaces(),
         seat=os.uname().nodename,
         directory=info.get("token", id),
+        has_checks=checks.has_checks(job, node),
     )
     notices = [*map(Notice, notes), *(Notice(line, False) for line in cautions(job, installed()))]
-    found = Arrival(hello, _endpoint(job, placement, hello.node_rank), notices)
+    found = Arrival(hello, _endpoint(job, placement, node_rank), notices)
     if addresses.loopback_is_down():
         text = "loopback is down, so ranks cannot reach each other: `ip link set lo up`"
         found.local_lines.append(text)
@@ -80,7 +83,7 @@ def _endpoint(job: Job, placement: Placement, node_rank: int | None) -> Endpoint
     if config.store.secret_file and not secret:
         secret = _shared_secret(Path(job.run_dir, config.store.secret_file))
     where = config.store.endpoint or placement.endpoint or placement.meeting_file
-    if config.topology.max_nodes == 1:
+    if config.topology.all_nodes == 1:
         return Endpoint("", config, secret)
     if where is None:
         raise LaunchError("the nodes have nowhere to meet. Set store.endpoint.")

@@ -8,7 +8,7 @@ from launcher.control.effects import EndedAlone, JobEnded
 from launcher.model import records
 from launcher.model.evidence import RankEvidence
 from launcher.model.plan import Plan
-from launcher.runs import presence
+from launcher.runs import account, presence
 from launcher.runs.directory import write_json
 from launcher.runs.redact import Redactor
 
@@ -49,9 +49,15 @@ class JobFiles:
             return presence.leave(self.run, node, ending.report, ending.job_is_over)
         try:
             if not ending.report.final:
-                self.run.requeue_file.touch()
+                self._ask_to_be_requeued()
             if self.are_ours or not self.run.final_report():
                 self.run.left_early.unlink(missing_ok=True)
                 self.run.write_report(ending.report)
         finally:
             presence.leave(self.run, node)
+
+    def _ask_to_be_requeued(self) -> None:
+        self.run.requeue_file.touch()
+        if self.are_ours:
+            avoided = account.health(self.run.read_events()[0]).left_out
+            self.run.requeue_file.write_text("".join(f"{bad.host}\n" for bad in avoided))

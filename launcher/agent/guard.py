@@ -21,6 +21,7 @@ from launcher.model.report import Report, make_report, signal_name
 from launcher.runs import presence, spool, transcript
 from launcher.runs.directory import RunDir, terminal_copy
 from launcher.runs.feed import AgentFeed, SharedLog
+from launcher.runs.log import Log
 from launcher.worker.debug import swallow
 from launcher.worker.kernel import adopt_orphans
 
@@ -133,7 +134,7 @@ class Guard(OnThisMachine):
                     self._empty_its_source(name, log)
             for name, log in self.feed.logs.items():
                 with swallow(OSError):
-                    _save(log.spool, self.feed.run.path / name)
+                    _save(log.spool, self.feed.run.open_log(name))
 
     def _empty_its_source(self, name: str, log: SharedLog) -> None:
         if log.source is None:
@@ -166,13 +167,13 @@ class Guard(OnThisMachine):
         report = self.feed.report or make_report(cause, len(run.attempts()), self.job.run_id)
         self.feed.conclude(report)
         with swallow(OSError):
-            presence.leave(run, self.node, report, self.job.config.topology.max_nodes == 1)
+            presence.leave(run, self.node, report, self.job.config.topology.all_nodes == 1)
 
 
-def _save(source: int, path: Path) -> None:
+def _save(source: int, log: Log) -> None:
     """Add to a log's file what only its spool has."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        offset = max(file.tell(), spool.start(source))
-        while data := spool.read(source, offset):
-            offset += file.write(data)
+    log.path.parent.mkdir(parents=True, exist_ok=True)
+    log.append(b"")
+    offset = max(log.stat()[0], spool.start(source))
+    while data := spool.read(source, offset):
+        offset += log.append(data)

@@ -17,7 +17,7 @@ from launcher.agent import tree
 from launcher.agent.progress import Progress
 from launcher.worker import calls
 from launcher.worker.debug import swallow
-from launcher.worker.link import ASK_PULSE, ASK_SNAPSHOT, STACK_SIGNAL
+from launcher.worker.link import ASK_GLANCE, ASK_PACE, ASK_PULSE, ASK_SNAPSHOT, STACK_SIGNAL
 
 
 class Link:
@@ -41,6 +41,7 @@ class Link:
         self.snapshot: dict[str, Any] = {}
         self.unanswered = 0
         self.answered = asyncio.Event()
+        self.glanced: asyncio.Future[dict[str, Any]] | None = None
         sock.setblocking(False)
         self.loop.add_reader(sock, self.read)
 
@@ -72,6 +73,9 @@ class Link:
             self.stacks_fd = None
         elif message["type"] == "pulse":
             self.pulse, self.unanswered = message, 0
+        elif message["type"] == "glance" and self.glanced:
+            self.glanced.set_result(message)
+            self.glanced = None
         elif message["type"] == "snapshot":
             self.snapshot = message
             if message.get("asked"):
@@ -91,6 +95,17 @@ class Link:
         if answers:
             self._ask(ASK_PULSE)
         return self.progress
+
+    def start_sampling(self) -> None:
+        self._ask(ASK_PACE)
+
+    async def glance(self, patience: float) -> dict[str, Any] | None:
+        if self.glanced is None:
+            self.glanced = self.loop.create_future()
+            self._ask(ASK_GLANCE)
+        answer = self.glanced
+        await asyncio.wait([answer], timeout=patience)
+        return answer.result() if answer.done() else None
 
     def calls(self) -> calls.Reader:
         return calls.Reader(self.fds[0] if self.fds else None)

@@ -1,18 +1,25 @@
 """One log of one rank, on its way through its spool to the disk."""
 
 import os
+import time
 from pathlib import Path
 
 from launcher.agent.disk import Disk
 from launcher.runs import spool
+from launcher.runs.log import Log
 from launcher.worker.kernel import memory_file, release_space, splice
 
 _RETRY_AFTER = 1
+_CHUNK = 1 << 20
+_KEPT_IF_ROTATED = 32 << 20  # for a console that is behind, and would find it in no file
 
 
 class LogFile:
-    def __init__(self, path: Path, disk: Disk) -> None:
+    def __init__(self, path: Path, disk: Disk, limit: int | None = None) -> None:
         self.path, self.disk, self.target = path, disk, disk.inside(path)
+        self.file = Log(self.target, limit)
+        self.kept = _KEPT_IF_ROTATED if limit else spool.KEPT
+        self.grew_at = 0.0
         self.spool = memory_file("launch-log")
         self.size = self.refused = 0
         self.is_queued = self.is_closed = False
@@ -50,7 +57,7 @@ class LogFile:
 
     def _grew(self, count: int) -> None:
         if count:
-            self.size += count
+            self.size, self.grew_at = self.size + count, time.monotonic()
             self.disk.unwritten += count
             self._save_soon()
 
@@ -93,18 +100,21 @@ class LogFile:
     def _append(self) -> None:
         if not self.target.parent.is_dir():
             self.target.parent.mkdir(parents=True, exist_ok=True)
-        with open(self.target, "ab", buffering=0) as file:
-            if (length := file.tell()) < self.on_disk:
-                self.disk.notice(
-                    f"logs in the run directory {self.disk.path} were removed or cut short. They "
-                    "go on from here."
-                )
-            self.on_disk, end = length, self.size
-            while self.saved < end:
-                count = file.write(os.pread(self.spool, min(end - self.saved, 1 << 20), self.saved))
-                self.on_disk += count
-                self._advance(count)
-                self.disk.is_at_work()
+        self.file.append(b"")  # which makes it
+        if (length := self.file.stat()[0]) < self.on_disk:
+            self.disk.notice(
+                f"logs in the run directory {self.disk.path} were removed or cut short. They go on "
+                "from here."
+            )
+        self.on_disk, end = length, self.size
+        while self.saved < end:
+            data = os.pread(
+                self.spool, min(end - self.saved, self.file.limit or _CHUNK, _CHUNK), self.saved
+            )
+            count = self.file.append(data)
+            self.on_disk += count
+            self._advance(count)
+            self.disk.is_at_work()
 
     def _give_up(self) -> None:
         count = self.size - self.saved
@@ -114,6 +124,6 @@ class LogFile:
     def _advance(self, count: int) -> None:
         self.saved += count
         self.disk.loop.call_soon_threadsafe(self._count_as_written, count)
-        if self.saved - self.freed >= 2 * spool.KEPT:
-            self.freed = (self.saved - spool.KEPT) // spool.KEPT * spool.KEPT
+        if self.saved - self.freed >= self.kept + spool.KEPT:
+            self.freed = (self.saved - self.kept) // spool.KEPT * spool.KEPT
             release_space(self.spool, self.freed)

@@ -26,9 +26,9 @@ class Pump:
     """How much the rank can write before it has to wait for us."""
     can_splice = True
 
-    def __init__(self, path: Path, disk: Disk) -> None:
+    def __init__(self, path: Path, disk: Disk, limit: int | None) -> None:
         self.loop = asyncio.get_running_loop()
-        self.log = LogFile(path, disk)
+        self.log = LogFile(path, disk, limit)
         self.reader, self.writer = self.open_channel()
         self.moved = 0
         self.emptied_at = self.loop.time()
@@ -51,9 +51,7 @@ class Pump:
         self.loop.add_reader(self.reader, self._ready)
 
     def _ready(self) -> None:
-        if (
-            self.log.disk.is_overfull
-        ):  # the rank has to wait, like one that wrote to the disk itself
+        if self.log.disk.is_overfull:  # the rank has to wait, as if it wrote to the disk itself
             return self._rest(0.1)
         moved, now = self._move(), self.loop.time()
         elapsed, self.emptied_at = now - self.emptied_at, now

@@ -17,6 +17,7 @@ from launcher.net import stream
 from launcher.net.handshake import version
 from launcher.runs import presence
 from launcher.runs.directory import RunDir
+from launcher.runs.log import OLDER, Log
 from launcher.shipping.order import Order, as_bytes, as_text
 from launcher.worker.debug import swallow
 
@@ -146,11 +147,15 @@ class Relay:
     def _send_files(self, attempt: Path) -> None:
         for path in sorted([*attempt.glob("*"), *attempt.glob("*/*")]):
             name = str(path.relative_to(self.run.path))
-            if stream.MIRRORED.fullmatch(name) and path.suffix != ".tmp" and path.is_file():
+            if path.suffix == ".tmp" or OLDER.fullmatch(name):
+                continue
+            if stream.MIRRORED.fullmatch(name) and path.is_file():
                 with swallow(FileNotFoundError, PermissionError):
                     self._send_file(name, path)
 
     def _send_file(self, name: str, path: Path) -> None:
+        if (log := self.run.open_log(name)).limit:
+            return self._send_rotated(name, log)
         status, is_whole = path.stat(), not stream.is_appended_to(name)
         current = status.st_size, status.st_mtime_ns
         is_known = self.sent.get(name) == status.st_size
@@ -167,3 +172,13 @@ class Relay:
                 if is_last:
                     break
         self.sent[name], self.versions[name] = offset, current
+
+    def _send_rotated(self, name: str, log: Log) -> None:
+        end = log.stat()[0]
+        while self.sent.get(name, -1) < end:
+            offset = max(self.sent.get(name, 0), log.start())
+            data = log.read(offset, _CHUNK)
+            self.send(stream.Chunk(name, offset, as_text(data)))
+            self.sent[name] = offset + len(data)
+            if not data and offset >= log.start():
+                return

@@ -12,7 +12,9 @@ from launcher.agent.lifeline import Lifeline
 from launcher.agent.process import SIGNALS
 from launcher.hookspecs import Backend
 from launcher.model import messages as m
+from launcher.model import records
 from launcher.model.job import Job
+from launcher.worker.debug import swallow
 
 # An eviction or a dropped terminal concerns one node. Ctrl-C is someone ending the job.
 _ABOUT_ONE_NODE = (signal.SIGTERM, signal.SIGHUP)
@@ -22,12 +24,14 @@ class Requests:
     def __init__(
         self,
         job: Job,
+        node: str,
         backend: Backend,
         tell: Callable[[m.FromRanks], None],
         attempt: Callable[[], Attempt | None],
     ) -> None:
         self.job, self.backend, self.tell, self.attempt = job, backend, tell, attempt
-        self.is_one_of_many = job.config.topology.max_nodes > 1
+        self.node = node
+        self.is_one_of_many = job.config.topology.all_nodes > 1
         self.is_attached = False
         self.last: m.StopRequest | None = None
 
@@ -57,6 +61,9 @@ class Requests:
                 self._ask_the_scheduler(warning=True)
             case "dump":
                 self.tell(m.DumpRequest(str(fields.get("id"))))
+            case "look":
+                with swallow(TypeError):
+                    self.tell(records.load(m.Look, fields | {"asker": self.node}))
             case "signal":
                 self.tell(m.PassOn(number))
 

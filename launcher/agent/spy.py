@@ -3,14 +3,17 @@
 import asyncio
 import dataclasses
 import json
+import math
 import os
-import signal
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import psutil
 
 from launcher.agent import tree
+from launcher.agent.aside import in_a_process
 from launcher.agent.children import Children
 from launcher.diagnosis import pytext
 from launcher.model.evidence import Frame, RankEvidence, Thread
@@ -21,6 +24,8 @@ _PATIENCE = 10
 _AT_ONCE = 4
 _MOST_CHILDREN = 32
 _MOST_NATIVE_FRAMES = 12
+_SAMPLES_A_SECOND = 47
+_RAW_FRAME = re.compile(r"(\S+) \((.*?)(?::(\d+))?\)(?:;|$)")
 
 
 class CannotRead(Exception):
@@ -80,38 +85,63 @@ class Spy:
         return [thread for thread in threads if thread.stack]
 
     async def _dump(self, pid: int, how: str) -> list[dict[str, Any]]:
+        printed = await self._run(["dump", "--json", how, "--pid", str(pid)], _PATIENCE)
+        try:
+            return list(json.loads(printed))
+        except ValueError:
+            raise CannotRead("py-spy's answer cannot be read") from None
+
+    async def stack(self, pid: int) -> tuple[Frame, ...]:
+        """That of the main thread, if it can be read."""
+        with swallow(CannotRead, psutil.Error):
+            threads = await self._threads(psutil.Process(pid), native=False)
+            return threads[0].stack if threads else ()
+        return ()
+
+    async def profile(self, pid: int, seconds: float) -> dict[str, int]:
+        """See `Profile.stacks`. The process is never suspended for it."""
+        how = ["--nonblocking", "--idle", "--threads", "--full-filenames", "--format=raw"]
+        when = [f"--rate={_SAMPLES_A_SECOND}", f"--duration={math.ceil(seconds)}"]
+        with open(memory_file("profile"), errors="replace") as file:
+            target = f"--output=/proc/{os.getpid()}/fd/{file.fileno()}"
+            await self._run(["record", *how, *when, target, f"--pid={pid}"], seconds + _PATIENCE)
+            return _main_thread(file, pid)
+
+    async def _run(self, words: list[str], patience: float) -> bytes:
         from launcher.shipping.agent import py_spy
 
         if not (program := py_spy()):
             raise CannotRead("py-spy is not installed")
-        with open(memory_file("spy"), "rb") as out, open(memory_file("spy"), "rb") as err:
-            words = [program, "dump", "--json", how, "--pid", str(pid)]
-            code = await self._run(words, (out.fileno(), err.fileno()))
-            printed, complaint = (os.pread(each.fileno(), 1 << 26, 0) for each in (out, err))
-        if code == 0:
-            with swallow(ValueError):
-                return list(json.loads(printed))
-        reason = complaint.decode(errors="replace").strip()
-        if "permission denied" in reason.lower() or "not permitted" in reason:
-            raise CannotRead("ptrace is refused (see kernel.yama.ptrace_scope, and SYS_PTRACE)")
-        raise CannotRead(f"py-spy failed: {reason.partition(os.linesep)[0] or code}")
-
-    async def _run(self, words: list[str], output: tuple[int, int]) -> int:
-        ended: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         try:
-            pid = self.children.spawn(words, {}, "/", output)
+            done = await in_a_process(self.children, [program, *words], {}, "/", patience)
         except OSError as error:
             raise CannotRead(f"py-spy could not be started: {error.strerror}") from None
-        spy = psutil.Process(pid)
-        self.children.watch(pid, ended.set_result)
-        try:
-            await asyncio.wait([ended], timeout=_PATIENCE)
-        finally:
-            if not ended.done():
-                tree.send([spy], signal.SIGKILL)  # which also lets its target go on
-        if not ended.done():
-            raise CannotRead(f"py-spy gave no answer in {_PATIENCE} s")
-        return ended.result()
+        if done.code == 0:
+            return done.out
+        if done.code is None:
+            raise CannotRead(f"py-spy gave no answer in {patience:g} s")
+        reason = done.err.decode(errors="replace").strip()
+        if "permission denied" in reason.lower() or "not permitted" in reason:
+            raise CannotRead("ptrace is refused (see kernel.yama.ptrace_scope, and SYS_PTRACE)")
+        raise CannotRead(f"py-spy failed: {reason.partition(os.linesep)[0] or done.code}")
+
+
+def _main_thread(lines: Iterable[str], pid: int) -> dict[str, int]:
+    """From lines like `thread (12): MainThread;main (a.py:3);step (a.py:9) 57`."""
+    threads: dict[str, Counter[str]] = defaultdict(Counter)
+    for line in lines:
+        stack, _, count = line.rstrip().rpartition(" ")
+        thread, _, frames = stack.partition(";")
+        places = [(file, int(n or 0), name) for name, file, n in _RAW_FRAME.findall(frames)]
+        text = "\n".join(f"{f.function} ({f.file}:{f.line})" for f in pytext.described(places))
+        if text and count.isdecimal():
+            threads[thread][text] += int(count)
+    # Without suspending a process, py-spy may learn neither a thread's id nor its name.
+    names = (f"({pid})", "MainThread")
+    main = [name for name in threads if any(each in name for each in names)] or [
+        name for name in threads if any(stack.startswith("<module>") for stack in threads[name])
+    ]
+    return dict(threads[main[0]]) if main else {}
 
 
 def _stack(frames: Sequence[dict[str, Any]]) -> tuple[Frame, ...]:

@@ -28,7 +28,8 @@ from launcher.shipping.order import Order, as_bytes
 
 def stage(run: RunDir, order: Order, code: IO[bytes]) -> Job:
     """Raises LaunchError if the job cannot run here."""
-    job = dataclasses.replace(records.load(Job, order.job), run_dir=str(run.path))
+    job = records.load(Job, order.job)
+    job = dataclasses.replace(job, run_dir=str(run.path), client_run_dir=job.run_dir)
     try:
         _write_files(run, order)
         if job.shipment and job.shipment.roots:

@@ -27,13 +27,13 @@ class TerminalPump(Pump):
     refused: str | None = None
     """A line for the console, if the rank has had to do without."""
 
-    def __init__(self, path: Path, disk: Disk, stream: int, margin: int) -> None:
+    def __init__(self, path: Path, disk: Disk, limit: int | None, stream: int, margin: int) -> None:
         """`margin` is the width of the console's prefix, which the rank's lines must leave free."""
         self.stream, self.margin = stream, margin
         self.transcript = transcript.Transcript()
         self.copy = LogFile(terminal_copy(path), disk)
         self.settler: asyncio.TimerHandle | None = None
-        super().__init__(path, disk)
+        super().__init__(path, disk, limit)
 
     def open_channel(self) -> tuple[int, int]:
         try:

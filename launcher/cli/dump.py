@@ -11,8 +11,7 @@ from launcher.errors import LaunchError
 def main(arguments: list[str]) -> int:
     run = Run.find(Parser("dump", run_dir=True).parse_args(arguments).run)
     path = run.directory.path
-    if (state := run.state()[0]) not in ("running", "unknown"):
-        raise LaunchError(f"{path} is not running ({state}). `launch report` has its verdict.")
+    run.require_running()
     if not (answer := run.dump()):
         raise LaunchError(
             f"{path} gave no dump; it has ended, or has no ranks yet. See `launch status`."

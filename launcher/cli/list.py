@@ -29,6 +29,7 @@ def main(arguments: list[str]) -> int:
     print()
     rows = [(f"{each.group}={each.name}", each.summary) for each in registry.all()]
     listeners = registry.manager.hook.launch_event.get_hookimpls()
+    rows += [(name, each.summary) for name, each in registry.listeners.items()]
     rows += [(hook.plugin_name, "Listens to job events.") for hook in listeners]
     rows += [(name, f"FAILED TO LOAD: {why}") for name, why in registry.broken.items()]
     show(("plugin", ""), rows)

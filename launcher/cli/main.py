@@ -11,10 +11,12 @@ from launcher.errors import LaunchError
 SUBCOMMANDS = {
     "plan": "Show what would run, and start nothing.",
     "status": "Say how a run is doing.",
+    "top": "Show what each rank of a running job is doing.",
     "logs": "Print or follow a run's output.",
     "report": "Print a run's verdict again, or write it as a web page.",
     "cancel": "End a run.",
     "dump": "Collect stacks and flight-recorder dumps from a running job.",
+    "profile": "Draw the slow ranks of a running job beside the rest, as flame graphs.",
     "analyze": "Give a verdict from flight-recorder dumps, ours or anyone's.",
     "doctor": "Check that this machine can run jobs.",
     "list": "List recipes and plugins.",

@@ -9,8 +9,10 @@ from typing import Any
 from launcher.errors import LaunchError
 from launcher.net import stream
 from launcher.runs.directory import RunDir
+from launcher.runs.log import OLDER, Log
 from launcher.shipping.order import as_bytes
 
+_CALL_FOR_SPARES = ("attempt_started", "node_excluded")
 _FOR_THE_OTHER_NODES = 5
 """To send what came before an attempt's end."""
 
@@ -20,15 +22,16 @@ class Copies:
         self.run, self.is_of_one_node = run, is_of_one_node
         events = run.read_events()[0]
         self.written = set(map(_identity, events))
-        self.has_started = any(event["event"] == "attempt_started" for event in events)
+        self.wants_spares = any(event["event"] in _CALL_FOR_SPARES for event in events)
         self.waiting: dict[str, tuple[dict[str, Any], float]] = {}
 
     def sizes(self) -> dict[str, int]:
         return {
-            name: path.stat().st_size
+            name: self.run.open_log(name).stat()[0]
             for path in (*self.run.path.glob("attempt_*/*"), *self.run.path.glob("attempt_*/*/*"))
             if stream.MIRRORED.fullmatch(name := str(path.relative_to(self.run.path)))
             and not path.name.startswith("filtered_")
+            and not OLDER.fullmatch(name)
         }
 
     def write_chunk(self, node: int, chunk: stream.Chunk) -> bool:
@@ -39,6 +42,9 @@ class Copies:
         if path.name.startswith("filtered_") and not self.is_of_one_node:
             path = path.with_suffix(f".{node}.log")
         path.parent.mkdir(parents=True, exist_ok=True)
+        if (log := self.run.open_log(chunk.name)).limit:
+            _add(log, chunk.offset, as_bytes(chunk.data))
+            return True
         is_whole = not stream.is_appended_to(chunk.name)
         target = path.with_name(f".{path.name}.{node}") if is_whole else path
         with open(os.open(target, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
@@ -69,8 +75,17 @@ class Copies:
                 return
             self.run.append_event(event)
             self.written.add(identity)
-            self.has_started |= event["event"] == "attempt_started"
+            self.wants_spares |= event["event"] in _CALL_FOR_SPARES
             del self.waiting[identity]
+
+
+def _add(log: Log, offset: int, data: bytes) -> None:
+    """To a log that is rotated, here as on the node."""
+    if offset > (end := log.stat()[0]):
+        log.skip_to(offset)
+    data = data[max(0, end - offset) :]
+    while data := data[log.append(data) :]:
+        pass
 
 
 def _identity(event: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ import yaml
 
 from launcher.config.interpolate import escape
 from launcher.errors import LaunchError
+from launcher.hookspecs import Backend
 from launcher.model import records
 from launcher.model.job import Job
 from launcher.model.schema import GROUPS, Config
@@ -32,7 +33,7 @@ def check_free(job: Job) -> None:
         return
     run = RunDir(job.run_dir)
     # The nodes of one job may share a directory, so for them only a finished run is in the way.
-    shared = config.topology.max_nodes > 1 and config.store.endpoint
+    shared = config.topology.all_nodes > 1 and config.store.endpoint
     if shared and run.left_early.exists():
         return  # a node that has left may come back
     if os.path.exists(run.path / ("report.json" if shared else "run.json")):
@@ -41,9 +42,9 @@ def check_free(job: Job) -> None:
         )
 
 
-def create(job: Job, remote: bool, files: Mapping[str, bytes]) -> Job:
+def create(job: Job, backend: Backend, files: Mapping[str, bytes]) -> Job:
     """Returns the job with its directory, id and secret. `files` go into its `call` folder."""
-    config = job.config
+    config, remote = job.config, backend.remote
     stem = re.sub(r"[^\w.-]+", "_", config.job.name or "").strip("._-")[:40] or "job"
     fresh = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
     run = RunDir(job.run_dir if config.run.dir else Path(job.run_dir).with_name(fresh))
@@ -59,6 +60,8 @@ def create(job: Job, remote: bool, files: Mapping[str, bytes]) -> Job:
             "created": time.time(),
             "backend": config.backend.name,
             "code": state,
+            "queues": backend.queues(job),
+            "log_limit": config.logs.max_size,
         }
         write_json(run.path / "run.json", info, keep=True)
         write_file(run.path / "config.yaml", as_yaml(config).encode(), keep=True)
@@ -94,6 +97,7 @@ def as_yaml(config: Config) -> str:
     tree = records.dump(config)
     for group in GROUPS:
         tree[group] |= tree[group].pop("extra")
+    tree |= tree.pop("listeners")
     tree["run"] |= {"dir": None, "reopen": False}
     redact = Redactor(config)
 

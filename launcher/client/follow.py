@@ -25,7 +25,7 @@ class Tail:
     ) -> None:
         self.feed, self.log, self.rank, self.stream = feed, log, rank, stream
         self.prefix, self.wanted = prefix, wanted
-        self.shown = self.scanned = self.size = self.written_at = 0
+        self.shown = self.scanned = self.size = self.written_at = self.skipped = 0
         self.grew_at = 0.0
         self.in_bar = self.behind = False
         self.is_copy = False
@@ -38,8 +38,9 @@ class Tail:
 
     def _read(self, offset: int, most: int) -> bytes:
         data = self.feed.read(self.log, offset, most)
-        if not data:  # its file has been removed, or could not be written
-            self.shown = max(self.shown, self.feed.resumes_at(self.log))
+        if not data:  # its file has been rotated or removed, or could not be written
+            before, self.shown = self.shown, max(self.shown, self.feed.resumes_at(self.log))
+            self.skipped += self.shown - before
         return data
 
     def draw(self, screen: Screen, directly: bool) -> bool:
@@ -99,6 +100,7 @@ class Follower:
         self.narrate, self.prefixes = narrate, prefixes
         self.messages: deque[str] = deque()
         self.offset = 0
+        self.gapped: set[str] = set()
         self.tails: list[Tail] = []
         self.debugged: int | None = None
         self.only_attempt: int | None = None
@@ -174,6 +176,9 @@ class Follower:
             else:
                 prefix = b"" if debugging else tail.prefix
                 shown |= tail.step(self.console, prefix, live, final or debugging)
+            if tail.skipped and self.feed.run.log_limit and tail.log not in self.gapped:
+                self.gapped.add(tail.log)
+                self.console.say(f"launch: logs.max_size has dropped earlier lines of {tail.log}")
         return shown
 
     def _drain(self) -> None:

@@ -23,7 +23,7 @@ from launcher.errors import LaunchError
 from launcher.model.job import Route, Status, Submission
 from launcher.net import stream
 from launcher.net.handshake import version
-from launcher.runs import presence
+from launcher.runs import account, presence
 from launcher.runs.directory import RunDir
 from launcher.shipping import agent
 from launcher.worker.debug import swallow
@@ -77,6 +77,8 @@ class Mirrored(Submission):
         self.inner, self.run = inner, run
         self.handle, self.label, self.detached = inner.handle, inner.label, inner.detached
         self.nodes = [_Node(number, route) for number, route in enumerate(inner.routes())]
+        self.replaced: list[_Node] = []
+        """Those that we are still connected to. They may have last words, or be gone for good."""
         self.start_themselves = any(node.route.starts_itself for node in self.nodes)
         self.is_handing_out = is_new and not self.start_themselves
         self.handout = None if self.start_themselves else Handout.of(run)
@@ -225,7 +227,7 @@ class Mirrored(Submission):
         assert self.copies
         is_going_on = bool(self._those(_State.FOLLOWING, _State.STARTING)) and not self.job_ended_at
         # Had a spare started sooner, it could have taken the place of a node that was only slow.
-        is_time = self.copies.has_started or now - self.handed_out_at > _BEFORE_SPARES_START
+        is_time = self.copies.wants_spares or now - self.handed_out_at > _BEFORE_SPARES_START
         for node in self._those(_State.READY):
             if not is_going_on:
                 self._dismiss(node, "")
@@ -251,15 +253,13 @@ class Mirrored(Submission):
     # Each node's stream.
 
     def _keep_connected(self, node: _Node, route: Route, now: float) -> None:
+        is_replaced = route.name != node.route.name and not self.job_ended_at
+        if is_replaced and (node.connection or node.state is _State.OVER):
+            self.replaced.append(node)
+            node = self.nodes[node.number] = _Node(node.number, route)
         if node.connection:
             return
         if route != node.route:
-            if (
-                node.state is _State.OVER
-                and route.name != node.route.name
-                and not self.job_ended_at
-            ):
-                node.state, node.ending = _State.UNREACHED, stream.Over()  # it has been replaced
             node.route, node.failures, node.retry_at = route, 0, 0
         if node.state is _State.OVER or now < node.retry_at:
             return
@@ -293,6 +293,8 @@ class Mirrored(Submission):
                     self.said.append(f"a part of {message.name} was lost with {node.route.name}")
             case stream.Events():
                 node.events |= self.copies.hear(message.events)
+                for bad in account.health(message.events).left_out:
+                    self.inner.avoid(bad.host)
             case stream.Said():
                 self.said.append(f"{node.route.name}: {message.text}")
             case stream.CaughtUp():
@@ -363,7 +365,7 @@ class Mirrored(Submission):
         self.inner.clean_up()
 
     def _let_go(self) -> None:
-        connections = [node.connection for node in self.nodes if node.connection]
+        connections = [node.connection for node in (*self.nodes, *self.replaced) if node.connection]
         for connection in connections:
             connection.close()
         deadline = time.monotonic() + 1

@@ -1,7 +1,6 @@
 """A report as one self-contained web page."""
 
 import json
-import os
 import shlex
 from pathlib import Path
 from typing import Any
@@ -12,20 +11,18 @@ from launcher.diagnosis import positions, render
 from launcher.model import records
 from launcher.model.evidence import Operation, RankEvidence
 from launcher.model.report import Report
+from launcher.runs import account
 from launcher.runs.directory import STREAMS, RunDir, read_json
+from launcher.runs.log import Log
 from launcher.runs.redact import Redactor
-from launcher.worker.debug import swallow
 from launcher.worker.ranges import named
 
 _COLUMNS = 24
 
 
-def _tail(path: Path, size: int) -> str:
-    with swallow(OSError), path.open("rb") as file:
-        start = file.seek(max(0, file.seek(0, os.SEEK_END) - size))
-        text = file.read(size).decode(errors="replace")
-        return text.partition("\n")[2] or text if start else text
-    return ""
+def _tail(log: Log, size: int) -> str:
+    text = log.tail(size).decode(errors="replace")
+    return text.partition("\n")[2] or text if log.stat()[0] > size else text
 
 
 def _coloured(text: str) -> list[tuple[str, str]]:
@@ -52,6 +49,15 @@ def _about(run: RunDir, attempt: int) -> dict[str, str]:
     if started:
         about["duration"] = render.duration(events[-1]["time"] - started)
     return about
+
+
+def _timeline(run: RunDir) -> list[dict[str, Any]]:
+    def title(span: account.Span) -> str:
+        took = render.duration(span.end - span.start)
+        return f"{span.phase} for {took}, from {render.date(span.start)}"
+
+    spans = account.timeline(run.read_events()[0], run.info())
+    return [records.dump(span) | {"title": title(span)} for span in spans]
 
 
 def _pictures(ranks: list[RankEvidence]) -> list[dict[str, Any]]:
@@ -97,10 +103,15 @@ def build(run: RunDir, report: Report) -> str:
 
     def log(rank: int, stream: int) -> list[tuple[str, str]]:
         size = 16384 if rank in culprits else usual
-        return _coloured(redact.text(_tail(run.log(attempt, rank, stream), size)))
+        return _coloured(
+            redact.text(_tail(run.open_log(RunDir("").log(attempt, rank, stream)), size))
+        )
 
     data = records.dump(report) | {
         "about": _about(run, attempt),
+        "timeline": _timeline(run),
+        "slow": [render.straggler(each, "") for each in report.stragglers],
+        "spent": render.time_spent(report) if report.time else "",
         "pictures": _pictures([records.load(RankEvidence, rank) for rank in stored["ranks"]]),
         "logs": {
             rank.rank: {name: log(rank.rank, stream) for stream, name in STREAMS.items()}

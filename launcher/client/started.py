@@ -18,7 +18,7 @@ from launcher.model.job import Job, Status, Submission
 from launcher.model.report import Report
 from launcher.planning.prepare import check_runnable
 from launcher.registry import installed
-from launcher.runs import presence
+from launcher.runs import account, presence
 from launcher.runs.directory import STREAMS, RunDir, write_json
 from launcher.runs.feed import Feed
 from launcher.runs.routing import streams_for
@@ -49,7 +49,7 @@ def start(
     try:
         for job in jobs:
             job = dataclasses.replace(job, terminal=() if backend.remote else terminal)
-            waiting.append(create.create(job, backend.remote, files))
+            waiting.append(create.create(job, backend, files))
             waiting[-1] = backend.stage_code(waiting[-1])
             if backend.remote:
                 create.store_for_nodes(waiting[-1])
@@ -88,7 +88,7 @@ class StartedRun(Run):
 
     def __init__(self, job: Job, submission: Submission) -> None:
         super().__init__(RunDir(job.run_dir), submission, is_new=True)
-        self.job = job
+        self.job, self.info = job, self.directory.info()
         self.feed = Feed(self.directory)
         if isinstance(submission, OnThisMachine):
             self.feed = submission.feed
@@ -155,9 +155,14 @@ class StartedRun(Run):
                 submission.cancel()
                 status = Status("ended")
         if status.state == "ended":
-            self.report = submission.report() or self._stopped(status) or self._conclude(status)
+            self.report = self._from_the_agent() or self._stopped(status) or self._conclude(status)
             self.over.set()
         return self.report
+
+    def _from_the_agent(self) -> Report | None:
+        if not (report := self.submission.report()):
+            return None
+        return account.completed(report, self.feed.events(0)[0], self.info)
 
     def _stopped(self, status: Status) -> Report | None:
         """The report of a job that we have taken out of its queue."""
@@ -194,6 +199,6 @@ class StartedRun(Run):
                 for local in range(each["processes"] if node in (None, each["id"]) else 0):
                     kept = streams_for(logs.file, first + local if logs.by == "rank" else local)
                     for stream in (stream for stream in STREAMS if not kept & stream):
-                        log = self.directory.log(event["attempt"], first + local, stream)
-                        log.unlink(missing_ok=True)
+                        log = RunDir("").log(event["attempt"], first + local, stream)
+                        self.directory.open_log(log).remove()
                 first += each["processes"]

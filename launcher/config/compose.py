@@ -89,6 +89,9 @@ def compose(
         layers = _merge(registry, [*implied, *overrides], job_file)
         if command:
             layers.set("job.command", [], "")
+        for name in registry.listeners:
+            if layers.tree.get(name) is None:  # a heading with nothing under it
+                layers.tree.pop(name, None)
         validator = Validator(registry, layers.origins)
         validator.check_keys(layers.tree)
         tree = _resolve(_with_defaults(layers.tree), validator)
@@ -158,7 +161,7 @@ def _picked(group: str, repository: sources.Repository) -> bool:
 
 
 def _with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
-    full = {}
+    full = dict(tree)
     for name, kind in schema.sections().items():
         defaults = {key: getattr(kind(), key) for key in schema.keys(kind)}
         full[name] = defaults | tree.get(name, {})

@@ -27,7 +27,7 @@ class Validator:
         return LaunchError(f"{origin}: {message}" if origin else message)
 
     def check_keys(self, tree: dict[str, Any]) -> None:
-        sections = schema.sections()
+        sections = self.registry.sections()
         for name, section in tree.items():
             if name not in sections:
                 inner = next(iter(section), None) if isinstance(section, dict) else None
@@ -51,7 +51,7 @@ class Validator:
         return self.error(key, f"there is no key {key}. {hint}")
 
     def build(self, tree: dict[str, Any]) -> Config:
-        built = {}
+        built: dict[str, Any] = {}
         for name, kind in schema.sections().items():
             section = tree[name]
             given = {key: self.value(name, key, kind, section[key]) for key in schema.keys(kind)}
@@ -64,6 +64,10 @@ class Validator:
                 rest = {key: value for key, value in section.items() if key not in given}
                 given["extra"] = self.plugin_options(name, given["name"], rest)
             built[name] = kind(**given)
+        for name, listener in self.registry.listeners.items():
+            section = tree.get(name, {}).items()
+            if given := {key: self.value(name, key, listener.options, v) for key, v in section}:
+                built.setdefault("listeners", {})[name] = given
         return Config(**built)
 
     def value(self, section: str, name: str, kind: type, value: Any) -> Any:
@@ -92,7 +96,7 @@ class Validator:
 
     def check_together(self, config: Config) -> None:
         topology = config.topology
-        if topology.node_rank is not None and topology.node_rank >= topology.max_nodes:
+        if topology.node_rank is not None and topology.node_rank >= topology.all_nodes:
             raise self.error(
                 "topology.node_rank",
                 f"topology.node_rank={topology.node_rank} needs more than topology.nodes="
@@ -105,6 +109,12 @@ class Validator:
                 f"{each * topology.max_nodes:,} ranks is past the limit of "
                 f"{values.MAX_WORLD_SIZE:,}. Lower topology.nodes.",
             )
+        if topology.all_nodes > values.MAX_WORLD_SIZE:
+            raise self.error(
+                "topology.spares", "no cluster has so many spares. Lower their number."
+            )
+        if not config.restart.check_timeout:
+            raise self.error("restart.check_timeout", "restart.check_timeout must be more than 0.")
         for key in ("init", "heartbeat"):
             if not getattr(config.timeouts, key):
                 raise self.error(f"timeouts.{key}", f"timeouts.{key} must be more than 0.")

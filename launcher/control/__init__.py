@@ -12,6 +12,8 @@ node that coordinates also has a `JobState` inside it. Read them in this order:
     members.py    who is in the job, and in which order
     majority.py   whether the coordinator speaks for the job, and how long it waits for the missing
     attempt.py    watch one attempt until it has an outcome
+    stalls.py, pace.py    ranks that stand still, or are slow
+    health.py     which nodes are left out
     restarts.py   whether, and when, to try again
     causes.py, journal.py, rules.py    verdicts about nodes; events; the config
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 from launcher.control import causes
 from launcher.control.causes import Loss
-from launcher.control.effects import Effects, KeepEvidence
+from launcher.control.effects import Effects, KeepEvidence, Moment
 from launcher.control.journal import Journal
 from launcher.control.members import Member
+from launcher.control.pace import Paces
 from launcher.control.rules import Rules
 from launcher.control.stalls import Stalls
 from launcher.diagnosis import quiet, verdict, waits
@@ -21,14 +22,17 @@ from launcher.model.messages import (
     CannotPlan,
     Collect,
     Evidence,
+    Look,
     RankFailed,
     RanksEnded,
+    RanksPaced,
+    RanksReady,
     RanksSucceeded,
     Reading,
     Stop,
     StopRequest,
 )
-from launcher.model.plan import Layout
+from launcher.model.plan import Layout, Node
 
 # After a failure, how long to let things develop before any rank is signalled.
 _FOR_THE_SAME_ERROR = 0.5  # which other ranks may be about to raise
@@ -100,6 +104,8 @@ class Attempt:
         """The nodes whose ranks have not all succeeded."""
         self.losses: dict[str, Loss] = {}
         self.stalls = Stalls(rules, journal, world_size)
+        self.paces = Paces(layout, journal, rules.cwd)
+        self.unready = set(self.present)
         self.paused: set[str] = set()
         self.has_failed = False
         self.failed_at: float | None = None
@@ -110,6 +116,10 @@ class Attempt:
         self.evidence: list[RankEvidence] = []
         self.ask_again_at = 0.0
         self.outcome: Outcome | None = None
+        self.stopped_at: float | None = None
+        """By the wall clock: when it stopped being of use."""
+        self.stalled_for = 0.0
+        """Before that, if it hung."""
         self.stopping: set[str] = set()
         self.endings: dict[int, RankEvidence] = {}
 
@@ -117,6 +127,13 @@ class Attempt:
     def is_over(self) -> bool:
         """Whether it has an outcome, and every node that we can reach has ended its ranks."""
         return self.outcome is not None and not self.stopping
+
+    def only_node_of(self, ranks: Sequence[int]) -> Node | None:
+        """The one that has all of these ranks."""
+        for node, own in self.layout.ranks_by_node() if ranks else ():
+            if ranks[0] in own:
+                return node if all(rank in own for rank in ranks) else None
+        return None
 
     # What happens to it.
 
@@ -127,7 +144,14 @@ class Attempt:
             case Reading():
                 self.stalls.hear(member.id, message)
                 self.set_paused(member.id, message.paused)
+            case RanksReady() if member.id in self.unready:
+                self.unready.remove(member.id)
+                if not self.unready:
+                    self.journal.tell("ranks_ready", attempt=self.number)
+            case RanksPaced():
+                self.paces.hear(message.paces)
             case RankFailed():
+                self.stopped_at = self.stopped_at or self.journal.time
                 self.has_failed = True
             case RanksSucceeded():
                 self.working.discard(member.id)
@@ -162,6 +186,10 @@ class Attempt:
             self.question.awaited.discard(node)
             self.question.answers.pop(node, None)
 
+    def pass_on(self, look: Look) -> None:
+        look = dataclasses.replace(look, attempt=self.number, nodes=len(self.present))
+        self.effects.send_all((each.connection for each in self.present.values()), look)
+
     def make_room(self) -> None:
         """Give way to a larger attempt, unless this one is already ending."""
         is_well = not (self.has_failed or self.losses or self.request)
@@ -170,10 +198,12 @@ class Attempt:
 
     # Deciding.
 
-    def advance(self, awake: float, clock: float) -> None:
+    def advance(self, now: Moment, clock: float) -> None:
         """Take every decision that is due. `clock` is the job's own."""
+        awake = now.awake
         if self.outcome:
             return
+        self.paces.advance(now)
         if self.request and self.request.kind != "timeout":
             return self._end(Interrupted(self.request))
         if self.question and not self.question.awaited:
@@ -206,6 +236,7 @@ class Attempt:
     def _end(self, outcome: Outcome) -> None:
         if self.outcome is None:
             self.outcome, self.question, self.stopping = outcome, None, set(self.present)
+            self.stopped_at = self.stopped_at or self.journal.time
             self.paused.clear()
             stop = Stop(self.number, self.limits.shutdown, self.is_small, self.request)
             self.effects.send_all((each.connection for each in self.present.values()), stop)
@@ -266,10 +297,12 @@ class Attempt:
         elif question.topic is _Topic.STALL:
             stall = self.stalls.find(cause, self.evidence, self.working, clock)
             if hang := self.stalls.weigh(stall, clock):
+                self.stalled_for = stall.seconds if stall else 0
                 self._end(Failed(hang))
         elif self.stalls.are_silent(self.working):
             limit = f"timeouts.silence ({self.limits.silence:g} s)"
             summary = f"no output and no collective for {limit}"
+            self.stalled_for = self.limits.silence or 0
             self._end(Failed(cause or quiet.frozen(self.evidence, summary)))
 
     # Failures.

@@ -1,12 +1,13 @@
 """Wait until there are enough nodes for an attempt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from launcher.control.journal import Journal
-from launcher.control.members import Members
+from launcher.control.members import Member, Members
 from launcher.control.rules import WAIT_TO_BE_FOUND, Rules
 from launcher.diagnosis.quiet import circumstance
 from launcher.model.evidence import Cause
+from launcher.model.messages import Check, Checked
 
 _BETWEEN_ROLL_CALLS, _BETWEEN_EQUAL_ONES = 0.9, 60
 
@@ -24,6 +25,8 @@ class Gathering:
     enough_since: float | None = None
     roll_call: str = ""
     roll_called_at: float = 0
+    checks: dict[str, Checked | None] = field(default_factory=dict)
+    """By node. None until it has answered."""
 
     def may_start(self, count: int, now: float) -> bool:
         """`count` nodes are ready. If that is too few, this says who is missing."""
@@ -40,7 +43,20 @@ class Gathering:
         if may_be_a_replacement and now - self.since < WAIT_TO_BE_FOUND:
             return False
         has_settled = now - self.enough_since >= rules.config.timeouts.settle
-        return count >= self.members.expected or has_settled
+        # A spare that came after a short job had ended would wait for it in vain.
+        has_spares_to_come = rules.config.topology.spares and (
+            len(self.members) < (rules.granted or 0) - self.members.unfit
+        )
+        return (count >= self.members.expected and not has_spares_to_come) or has_settled
+
+    def checked(self, chosen: list[Member], attempt: int) -> list[tuple[Member, Checked]] | None:
+        """Have the nodes check their health. Returns their answers, once all have come."""
+        able = [member for member in chosen if member.hello.has_checks]
+        if new := [member for member in able if member.id not in self.checks]:
+            self.checks |= dict.fromkeys(member.id for member in new)
+            self.journal.effects.send_all((member.connection for member in new), Check(attempt))
+        answers = [(member, answer) for member in able if (answer := self.checks[member.id])]
+        return answers if len(answers) == len(able) else None
 
     def _call_the_roll(self, now: float) -> None:
         text = self.members.roll_call()

@@ -7,6 +7,7 @@ from launcher.control.attempt import (
     Attempt,
     Failed,
     Outgrown,
+    Succeeded,
 )
 from launcher.control.causes import Loss
 from launcher.control.effects import (
@@ -20,6 +21,7 @@ from launcher.control.effects import (
     Moment,
 )
 from launcher.control.gathering import Gathering
+from launcher.control.health import BadNodes
 from launcher.control.journal import Journal
 from launcher.control.majority import Majority
 from launcher.control.members import Member, Members, Role
@@ -62,6 +64,9 @@ class JobState:
         self.members: Members = majority.members
         self.effects: Effects = majority.effects
         self.journal = Journal(self.members, self.effects)
+        if majority.ledger.rosters:
+            self.members.health = majority.ledger.health
+        self.bad_nodes = BadNodes(rules, self.members, self.journal)
         self.store_host, self.last_layout = store_host, last_layout
         self.phase: Phase = Electing()
         self.now = self.ticked = now
@@ -164,7 +169,7 @@ class JobState:
     def _dismiss(self, member: Member) -> None:
         assert member.leaving
         cause = causes.requested(member.leaving)
-        if member.role is Role.SPARE:
+        if member.role is Role.SPARE and not self.members.left_out(member):
             summary = f"{cause.summary}; this node was a spare, and the job goes on"
             cause = dataclasses.replace(cause, summary=summary)
         self.effects.send(member.connection, m.Dismissed(cause))
@@ -191,6 +196,12 @@ class JobState:
                 self._asked_to_stop(member, message)
             case m.DumpRequest():
                 self.dumps_wanted.append(message.id)
+            case m.Checked() if isinstance(self.phase, Gathering):
+                self.phase.checks[member.id] = message
+            case m.Look() if self.attempt:
+                self.attempt.pass_on(message)
+            case m.Seen() if asker := self.members.by_id.get(message.look.asker):
+                self.effects.send(asker.connection, message)
             case m.Kill() | m.PassOn():
                 self.effects.send_all(self.members.by_connection, message)
             case m.Crashed():
@@ -283,6 +294,8 @@ class JobState:
                 case Running():
                     if is_timed:
                         self._enlist_a_spare(phase.attempt)
+                        lasted = self.clock - phase.attempt.began
+                        self.bad_nodes.attempt_goes_on(phase.attempt, lasted)
                     self._run(phase.attempt)
                 case Concluding():
                     self._conclude(phase)
@@ -317,7 +330,7 @@ class JobState:
         elif self.ledger.running:
             gone = [peer for peer in predecessors.values() if peer.id not in self.members.by_id]
             cause = causes.after_takeover(self.last_layout, gone, self.predecessor_loss)
-            self._after_failure(self.ledger.attempts - 1, cause, restarts.EARLY)
+            self._after_failure(None, cause)
 
     def _gathering(self, is_first: bool, delay: float = 0) -> Gathering:
         return Gathering(self.rules, self.members, self.journal, self.now.awake, is_first, delay)
@@ -326,7 +339,7 @@ class JobState:
         if self.request:
             self.phase = Concluding(causes.requested(self.request))
         elif self.unfit:
-            has_everyone = len(self.members) >= (self.rules.granted or self.rules.max_nodes)
+            has_everyone = len(self.members) >= (self.rules.granted or self.rules.all_nodes)
             if has_everyone or self.clock >= _FOR_THE_OTHERS_TO_HEAR:
                 self.phase = Concluding(self.unfit)
         elif is_timed or self.majority.has_news or len(self.members) == self.members.expected:
@@ -334,6 +347,9 @@ class JobState:
                 self._choose_nodes(phase)
 
     def _choose_nodes(self, phase: Gathering) -> None:
+        if self.bad_nodes.is_short_for_good:
+            return self._give_up_for_want_of_nodes()
+        self._dismiss_bad_nodes()
         chosen, leaving = self.members.chosen(), self.members.own.leaving
         if leaving and chosen:
             self._hand_over(chosen)
@@ -344,23 +360,49 @@ class JobState:
                 self.notes.append(f"not restarted for want of nodes: {phase.shortfall()}")
             self.phase = Concluding(self.last_cause or phase.cause())
         elif phase.may_start(len(chosen), self.now.awake):
-            attempts = max(self.ledger.attempts, self.rules.first_attempt) + 1
-            self._propose(chosen, attempts=attempts, running=True)
-            self.phase = Starting(phase)
+            self._check_and_start(phase, chosen)
         elif self.ledger.rosters and not self.majority.has_roster_of(chosen):
             self._propose(chosen)  # so that the next loss is judged among those that are left
+
+    def _check_and_start(self, phase: Gathering, chosen: list[Member]) -> None:
+        number = max(self.ledger.attempts, self.rules.first_attempt)
+        if (answers := phase.checked(chosen, number)) is None:
+            return
+        if cause := self.bad_nodes.weigh_checks(answers):
+            self.phase = Concluding(cause)
+        elif chosen == self.members.chosen():
+            self._propose(chosen, attempts=number + 1, running=True)
+            self.phase = Starting(phase)
+
+    def _dismiss_bad_nodes(self) -> None:
+        """Our own stays to coordinate, unless it has to make way for its replacement."""
+        for member in list(self.members) if self.members.health.left_out else ():
+            bad, is_own = self.members.left_out(member), member.connection == OWN
+            if bad and not bad.stands_by and (not is_own or self.rules.replaces == "node"):
+                summary = f"this node was left out of the job, because {bad.reason}"
+                member.leaving = m.StopRequest("node_lost", summary, 1, scope="node")
+                if not is_own:
+                    self._dismiss(member)
+
+    def _give_up_for_want_of_nodes(self) -> None:
+        requeue = self.rules.replaces == "job"
+        if self.last_cause and not requeue:
+            self.notes.append("not restarted: too few nodes are fit to run the job")
+        self.phase = Concluding(self.last_cause or self.bad_nodes.shortfall(), requeue)
 
     def _hand_over(self, chosen: list[Member]) -> None:
         """Our own node is leaving. The others need a roster without it first."""
         if self.ledger.rosters and not self.majority.has_roster_of(chosen):
             self._propose(chosen)
-        else:
-            self.phase = Deposed(None)
+            return
+        own, self.phase = self.members.own, Deposed(None)
+        if own.leaving and self.members.left_out(own):
+            self.effects.send(OWN, m.Dismissed(causes.requested(own.leaving)))
 
     def _propose(self, chosen: list[Member], **changes: object) -> None:
         last = self.last_cause and dataclasses.replace(self.last_cause, stacks=(), waiting=())
         changes |= {"run_id": self.journal.run_id, "notes": tuple(self.notes), "last_cause": last}
-        self.majority.propose(chosen, changes)
+        self.majority.propose(chosen, changes | {"health": self.members.health})
 
     def _start(self, phase: Starting) -> None:
         if not self.request and not self.majority.is_settled(self.now):
@@ -382,7 +424,7 @@ class JobState:
             member.role = Role.ACTIVE
         summary = [{"id": n.id, "host": n.host, "processes": n.processes} for n in nodes]
         text = None
-        if self.rules.max_nodes > 1:
+        if self.rules.all_nodes > 1:
             size = sum(node.processes for node in nodes)
             text = f"attempt {number}: {size} ranks on {len(nodes)} nodes"
         self.effects.append(EmptyStore())
@@ -392,53 +434,75 @@ class JobState:
         self.phase = Running(Attempt(self.rules, layout, chosen, self.journal, self.clock))
 
     def _enlist_a_spare(self, attempt: Attempt) -> None:
-        """With an even number of nodes, a spare gets a vote. Two can then outlive either one."""
+        """With an even number of nodes, a spare gets a vote. Two can then outlive either one. A
+        single node needs two spares for that."""
         count, majority = len(attempt.layout.nodes), self.majority
+        votes = 2 if count == 1 else 1 - count % 2
         has_spares = max(len(self.members), len(majority.voters)) > count
-        if count % 2 or not has_spares or attempt.losses or not self.rules.survives_nodes:
+        if not votes or not has_spares or attempt.losses or not self.rules.survives_nodes:
             return
         active = [member for member in self.members if member.role is Role.ACTIVE]
-        spares = [member for member in self.members if member.role is Role.SPARE]
-        if majority.is_settled(self.now) and not majority.has_roster_of(active + spares[:1]):
-            self._propose(active + spares[:1])
+        roster = active + [member for member in self.members if member.role is Role.SPARE][:votes]
+        if majority.is_settled(self.now) and not majority.has_roster_of(roster):
+            self._propose(roster)
 
     def _run(self, attempt: Attempt) -> None:
         attempt.request = attempt.request or self.request
         while self.dumps_wanted:
             attempt.dumps_wanted.append(self.dumps_wanted.pop(0))
-        attempt.advance(self.now.awake, self.clock)
+        attempt.advance(self.now, self.clock)
         if not attempt.is_over:
             return
         self.endings, cause = attempt.final_evidence(), attempt.cause(self.request)
         if cause:
             self.effects.append(KeepEvidence(attempt.number, attempt.evidence or self.endings))
+        attempt.paces.finish(self.now)
+        self.bad_nodes.attempt_ended(attempt, cause, isinstance(attempt.outcome, Succeeded))
         if isinstance(attempt.outcome, Outgrown):
-            self._tell_end(attempt.number, None, "a node has joined; restarting with it")
+            self._tell_end(attempt, None, "a node has joined; restarting with it")
             self._gather_again(0)
         elif isinstance(attempt.outcome, Failed) and cause and not self.request:
-            self._after_failure(attempt.number, cause, self.clock - attempt.began)
+            self._after_failure(attempt, cause)
         else:
-            self._tell_end(attempt.number, cause)
+            self._tell_end(attempt, cause)
             self.phase = Concluding(cause)
 
-    def _after_failure(self, number: int, cause: Cause, lasted: float) -> None:
-        nodes = len(self.members.chosen())
-        match restarts.decide(self.rules, self.ledger.history, cause, lasted, nodes):
+    def _after_failure(self, attempt: Attempt | None, cause: Cause) -> None:
+        """There is no `attempt` if it ran under another coordinator."""
+        lasted = self.clock - attempt.began if attempt else restarts.EARLY
+        nodes, bad_nodes = len(self.members.chosen()), self.bad_nodes
+        is_left_out = attempt is not None and bad_nodes.hardware_failed(attempt, cause)
+        decision = restarts.decide(
+            self.rules, self.ledger.history, cause, lasted, nodes, is_left_out
+        )
+        if bad_nodes.is_short_for_good and self.rules.replaces == "job":
+            decision = restarts.TryAgain(self.ledger.history, 0, "going on with other nodes")
+        match decision:
             case restarts.GiveUp(note):
                 self.notes += filter(None, [note])
-                self._tell_end(number, cause)
+                self._tell_end(attempt, cause)
                 self.phase = Concluding(cause)
             case restarts.TryAgain(history, delay, words):
                 brief = dataclasses.replace(cause, advice="")
                 lines = render.explain(brief, self.rules.cwd, stacks=0)
-                head = f"attempt {number} failed ({cause.kind}); {words}"
-                self._tell_end(number, cause, "\n".join([head, *lines]))
+                head = f"attempt {self.ledger.attempts - 1} failed ({cause.kind}); {words}"
+                self._tell_end(attempt, cause, "\n".join([head, *lines]))
+                if attempt:
+                    bad_nodes.crashed(attempt, cause, lasted)
                 self.last_cause = cause
                 self.majority.amend(history=history)
                 self._gather_again(delay)
 
-    def _tell_end(self, number: int, cause: Cause | None, text: str | None = None) -> None:
-        self.journal.tell("attempt_ended", attempt=number, cause=records.dump(cause), message=text)
+    def _tell_end(
+        self, attempt: Attempt | None, cause: Cause | None, text: str | None = None
+    ) -> None:
+        times = (
+            {"stopped_at": attempt.stopped_at, "stalled_for": attempt.stalled_for}
+            if attempt
+            else {}
+        )
+        number, found = self.ledger.attempts - 1, records.dump(cause)
+        self.journal.tell("attempt_ended", attempt=number, cause=found, message=text, **times)
 
     def _gather_again(self, delay: float) -> None:
         self.phase = self._gathering(is_first=False, delay=delay)
@@ -458,7 +522,7 @@ class JobState:
             report = make_report(
                 phase.cause, attempts, self.journal.run_id, self.endings, self.notes
             )
-            if self.request and self.request.requeue:
+            if self.request.requeue if self.request else phase.requeue:
                 report = dataclasses.replace(report, state="requeued")
             self.majority.propose(None, {"report": self.ledger.report or report})
             return self._conclude(phase)
@@ -466,7 +530,9 @@ class JobState:
         report, text = self.ledger.report, None
         if report.cause and not report.final:
             text = f"{report.cause.summary}; the job is requeued"
-        self.journal.tell("finished", state=report.state, exit_code=report.exit_code, message=text)
+        ending = {"state": report.state, "exit_code": report.exit_code, "message": text}
+        cause, run_dir = records.dump(report.cause), self.rules.run_dir
+        self.journal.tell("finished", **ending, cause=cause, run_dir=run_dir)
         others = (connection for connection in self.members.by_connection if connection != OWN)
         self.effects.send_all(others, m.Finished(report))
         self.phase = Closing(self.now.awake + _FOR_THE_OTHERS_TO_HEAR)

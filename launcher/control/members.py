@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from launcher.control import restarts
 from launcher.control.effects import OWN, Connection, Moment
 from launcher.control.rules import Rules
-from launcher.model.ledger import Address, History, Peer, Roster
+from launcher.model.ledger import Address, BadNode, Health, History, Peer, Roster
 from launcher.model.messages import Hello, StopRequest
 from launcher.model.plan import Node
 from launcher.model.values import is_loopback
@@ -57,6 +57,7 @@ class Members:
         self.unfit = 0
         """How many have come that cannot run their ranks."""
         self.at_endpoint: Member | None = None
+        self.health: Health = rules.health
 
     def __iter__(self) -> Iterator[Member]:
         return iter(self.by_id.values())
@@ -93,6 +94,12 @@ class Members:
                     f"the nodes' configs disagree: {key} is {theirs} on {host} and {ours} on "
                     f"{self.own.host}, which hosts the store. Make them the same."
                 )
+        for bad in self.health.left_out:
+            is_its_replacement = (
+                self.rules.replaces == "node" and not hello.job and bad.host == host
+            )
+            if not bad.stands_by and (bad.node == hello.node.id or is_its_replacement):
+                return f"{host} was left out of the job, because {bad.reason}"
         if self.rules.survives_nodes:
             return None  # the node that is in its way may turn out to be lost
         for other in self if hello.node_rank is not None else ():
@@ -119,16 +126,33 @@ class Members:
             return staying >= rules.min_nodes
         return rules.elastic or restarts.allows_for_a_lost_node(rules, history)
 
-    def chosen(self) -> list[Member]:
-        """Those that the next attempt would run on, by arrival."""
+    def left_out(self, member: Member) -> BadNode | None:
+        return next((bad for bad in self.health.left_out if bad.node == member.id), None)
+
+    def fit(self) -> list[Member]:
+        """Those that could run the next attempt, by arrival."""
         found: list[Member] = []
         taken: set[int | None] = set()
         for member in self:
             rank = member.hello.node_rank
-            if not member.leaving and (rank is None or rank not in taken):
+            if not (member.leaving or self.left_out(member)) and (
+                rank is None or rank not in taken
+            ):
                 found.append(member)
                 taken.add(rank)
-        return found[: self.rules.max_nodes]
+        return found
+
+    def chosen(self) -> list[Member]:
+        """Those that the next attempt would run on, by arrival."""
+        fit = sorted(self.fit(), key=lambda member: member.hello.node_rank is None)
+        wanted = set(fit[: self.rules.max_nodes])
+        taken = {member.hello.node_rank for member in wanted} - {None}
+        for member in self if len(wanted) < self.rules.min_nodes else ():
+            bad, is_needed = self.left_out(member), len(wanted) < self.rules.min_nodes
+            if bad and bad.stands_by and is_needed and not member.leaving:
+                if member.hello.node_rank not in taken:
+                    wanted.add(member)
+        return [member for member in self if member in wanted]
 
     def addresses(self, members: list[Member]) -> list[str]:
         """Each node's address is the one on its route to us, whatever its name says."""

@@ -464,7 +464,7 @@ class NodeState:
             case m.Record() | m.KeepFiles():
                 self.effects.append(Order(message))
                 self._has_a_coordinator()
-            case m.Collect() | m.Kill() | m.PassOn():
+            case m.Check() | m.Collect() | m.Kill() | m.PassOn() | m.Look() | m.Seen():
                 self.effects.append(Order(message))
             case m.Dismissed():
                 self._end_alone(message.cause, job_is_over=False)

@@ -36,6 +36,7 @@ class Concluding:
     """The nodes are accepting the ledger that has the report."""
 
     cause: Cause | None
+    requeue: bool = False
     proposed: bool = False
 
 

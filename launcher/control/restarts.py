@@ -29,13 +29,17 @@ class GiveUp:
 Decision = TryAgain | GiveUp
 
 
-def decide(rules: Rules, history: History, cause: Cause, lasted: float, nodes: int) -> Decision:
-    """An attempt has failed after `lasted` seconds, and `nodes` are left."""
+def decide(
+    rules: Rules, history: History, cause: Cause, lasted: float, nodes: int, is_left_out: bool
+) -> Decision:
+    """An attempt has failed after `lasted` seconds, and `nodes` are left. `is_left_out`: the cause
+    is the hardware of a node, which is therefore as good as lost."""
     decision: Decision = TryAgain(history, 0, "going on with the nodes that are left")
-    if cause.kind == "node_lost" and not rules.elastic and history.replaced < rules.replacements:
+    is_lost = cause.kind == "node_lost" or is_left_out
+    if is_lost and not rules.elastic and history.replaced < rules.losses_allowed:
         history = dataclasses.replace(history, replaced=history.replaced + 1)
         decision = TryAgain(history, 0, "going on when another node has taken its place")
-    elif cause.kind != "node_lost" or not rules.elastic:
+    elif not is_lost or not rules.elastic:
         decision = _by_policy(rules.config.restart, _record(history, cause, lasted), cause)
     if isinstance(decision, TryAgain) and rules.granted and nodes < rules.min_nodes:
         return GiveUp("not restarted: the scheduler gives a running job no other node")
@@ -45,7 +49,7 @@ def decide(rules: Rules, history: History, cause: Cause, lasted: float, nodes: i
 def allows_for_a_lost_node(rules: Rules, history: History) -> bool:
     lost = Cause("node_lost", (), "")
     decision = _by_policy(rules.config.restart, _record(history, lost, EARLY), lost)
-    return history.replaced < rules.replacements or isinstance(decision, TryAgain)
+    return history.replaced < rules.losses_allowed or isinstance(decision, TryAgain)
 
 
 def _record(history: History, cause: Cause, lasted: float) -> History:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 from dataclasses import dataclass
 
+from launcher.model.ledger import Health
 from launcher.model.schema import Config
 
 PROBE_EVERY = 0.3
@@ -25,6 +26,11 @@ class Rules:
     """File names on the console are shown relative to this."""
     replacements: int = 0
     """How many lost nodes the backend replaces, whatever restart.max is."""
+    replaces: str | None = None
+    """See `Placement.replaces`."""
+    health: Health = Health()
+    """As it was when the job was requeued."""
+    run_dir: str = ""
 
     @functools.cached_property
     def min_nodes(self) -> int:
@@ -35,6 +41,10 @@ class Rules:
         return self.config.topology.max_nodes
 
     @property
+    def all_nodes(self) -> int:
+        return self.config.topology.all_nodes
+
+    @property
     def elastic(self) -> bool:
         return self.min_nodes < self.max_nodes
 
@@ -42,7 +52,12 @@ class Rules:
     def survives_nodes(self) -> bool:
         """Whether the job can go on after losing a node. Only then does it need a successor."""
         replaceable = self.granted is None and self.config.restart.max + self.replacements > 0
-        return self.elastic or (self.max_nodes > 1 and replaceable)
+        return self.min_nodes < self.all_nodes or (self.max_nodes > 1 and replaceable)
+
+    @property
+    def losses_allowed(self) -> int:
+        """How many nodes may be lost or left out, whatever restart.max is."""
+        return max(self.replacements, self.config.topology.spares)
 
     @property
     def heartbeat(self) -> float:
@@ -71,10 +86,11 @@ class Rules:
         """What all nodes must have in common, because any of them may act on it for everyone."""
         config = self.config
         settings = {"topology.nodes": config.topology.nodes, "store": config.store.name}
+        settings["topology.spares"] = str(config.topology.spares)
         settings |= {"run.id": str(config.run.id), "framework": config.framework.name}
         for section in ("restart", "timeouts"):
             for key, value in vars(getattr(config, section)).items():
-                if key not in ("init", "settle"):
+                if key not in ("init", "settle", "check", "check_timeout"):
                     text = f"{value:g}" if isinstance(value, float) else str(value)
                     settings[f"{section}.{key}"] = text
         return settings

@@ -123,7 +123,8 @@ class Stalls:
                 end = "goes on"
             lines = render.explain(stall.cause, self.rules.cwd, stacks=6)
             text = "\n".join([f"stalled for {seconds:.0f} s; the job {end}", *lines])
-            self.journal.tell("stall", cause=records.dump(stall.cause), message=text)
+            cause = records.dump(stall.cause)
+            self.journal.tell("stall", cause=cause, seconds=seconds, message=text)
         ahead = [
             limit - seconds for limit in (self.limits.stall, hang) if limit and limit > seconds
         ]

@@ -97,7 +97,9 @@ class Driver:
         async with background_tasks() as tasks:
             self.tasks = tasks
             self.connections = Connections(self.endpoint, tasks, self.step)
-            self.listeners = Listeners(installed(), lambda text: self.step(m.Notice(text, False)))
+            self.listeners = Listeners(
+                installed(), self.rules.config, lambda text: self.step(m.Notice(text, False))
+            )
             meeting = tasks.create_task(self._meet(tasks))
             try:
                 ending = await self.ending
@@ -113,7 +115,7 @@ class Driver:
             await self.connections.close_all()
             await self.listeners.close()
             goes_on = isinstance(ending, e.EndedAlone) and self.state and self.state.ledger.rosters
-            if self.rules.max_nodes > 1 and not (goes_on and self.rules.survives_nodes):
+            if self.rules.all_nodes > 1 and not (goes_on and self.rules.survives_nodes):
                 await asyncio.to_thread(self.endpoint.withdraw)
 
     async def _meet(self, tasks: TaskGroup) -> None:
@@ -129,7 +131,7 @@ class Driver:
             return self._end_alone(circumstance("start_failed", str(error), "", code))
         hello = self.hello
         if listener:
-            accept = self.connections.accept if self.rules.max_nodes > 1 else None
+            accept = self.connections.accept if self.rules.all_nodes > 1 else None
             self.server = StoreServer(listener, accept)
             hello = dataclasses.replace(hello, port=listener.getsockname()[1])
         if isinstance(found, Hosting):
@@ -141,7 +143,7 @@ class Driver:
         self.step(e.TimePassed())
 
     async def _find_the_job(self) -> Hosting | Channel:
-        if self.rules.max_nodes == 1:
+        if self.rules.all_nodes == 1:
             return host_alone(self.rules.config)
         # An unfit node that hosted the job would end it, though the job could do without.
         if self.hello.problem and self.rules.survives_nodes and self.rules.granted is None:

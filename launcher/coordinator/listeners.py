@@ -2,36 +2,51 @@
 
 import asyncio
 import copy
+import functools
 import queue
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from launcher.errors import LaunchError
+from launcher.model.schema import Config
 from launcher.registry import Registry
+
+Event = dict[str, Any]
+
+
+def _call(hook: Any, event: Event) -> None:
+    hook.function(*[event] * len(hook.argnames))
 
 
 class Listeners:
-    def __init__(self, registry: Registry, complain: Callable[[str], None]) -> None:
+    def __init__(self, registry: Registry, config: Config, complain: Callable[[str], None]) -> None:
         self.loop, self.complain = asyncio.get_running_loop(), complain
-        self.queues: list[queue.SimpleQueue[dict[str, Any] | None]] = []
-        self.threads = []
+        self.queues: list[queue.SimpleQueue[Event | None]] = []
+        self.threads: list[threading.Thread] = []
         for hook in registry.manager.hook.launch_event.get_hookimpls():
-            self.queues.append(queue.SimpleQueue())
-            thread = threading.Thread(
-                target=self._deliver, args=(hook, self.queues[-1]), daemon=True
-            )
-            self.threads.append(thread)
-            thread.start()
+            self._add(f"the plugin {hook.plugin_name}'s listener", functools.partial(_call, hook))
+        for name, listener in registry.listeners.items():
+            self._add(f"the listener {name}", functools.partial(listener.hear, config))
 
-    def _deliver(self, hook: Any, events: "queue.SimpleQueue[dict[str, Any] | None]") -> None:
+    def _add(self, name: str, hear: Callable[[Event], None]) -> None:
+        self.queues.append(queue.SimpleQueue())
+        arguments = name, hear, self.queues[-1]
+        self.threads.append(threading.Thread(target=self._deliver, args=arguments, daemon=True))
+        self.threads[-1].start()
+
+    def _deliver(
+        self, name: str, hear: Callable[[Event], None], events: "queue.SimpleQueue[Event | None]"
+    ) -> None:
         complained = False
         while event := events.get():
             try:
-                hook.function(*[event] * len(hook.argnames))
+                hear(event)
             except BaseException as error:
+                problem = f": {error}" if isinstance(error, LaunchError) else f" raised {error!r}"
                 if not complained and not self.loop.is_closed():
-                    problem = f"the plugin {hook.plugin_name}'s listener raised {error!r}"
-                    self.loop.call_soon_threadsafe(self.complain, f"{problem}; the job goes on")
+                    text = f"{name}{problem}; the job goes on"
+                    self.loop.call_soon_threadsafe(self.complain, text)
                 complained = True
 
     def hear(self, event: dict[str, Any]) -> None:

@@ -5,13 +5,16 @@ import re
 import shlex
 import textwrap
 import time
+from collections.abc import Sequence
 
-from launcher.model.evidence import Cause
+from launcher.model.evidence import Cause, Location
+from launcher.model.live import Straggler
 from launcher.model.report import Report
 from launcher.worker.ranges import compress, named
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _WIDTH = 100
+_PHASES = {"stragglers": "lost to stragglers"}
 
 
 def here() -> str:
@@ -42,6 +45,49 @@ def date(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
 
 
+def printable(text: str) -> str:
+    return _CONTROL.sub("?", text).encode(errors="replace").decode()
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.0f} {unit}" if count >= 10 or unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def place(location: Location, cwd: str) -> str:
+    function = f", in {location.function}" if location.function else ""
+    file = location.file.removeprefix(cwd + os.sep) if cwd else location.file
+    return f"{file}:{location.line}{function}"
+
+
+def hosts(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
+
+
+def straggler(slow: Straggler, cwd: str) -> str:
+    keeps = "keeps" if len(slow.ranks) == 1 else "keep"
+    text = (
+        f"{named(slow.ranks)} on {hosts(slow.hosts)} {keeps} the others waiting, so that a step "
+        f"takes {slow.slowdown - 1:.0%} longer"
+    )
+    if slow.location is None:
+        return f"{text}. No line stands out, so look at the machine and its devices"
+    return _CONTROL.sub("?", f"{text}. The extra time goes to {place(slow.location, cwd)}")
+
+
+def time_spent(report: Report) -> str:
+    total = sum(report.time.values())
+    parts = [
+        f"{_PHASES.get(phase, phase)} {duration(seconds) if seconds >= 10 else f'{seconds:.1f} s'}"
+        for phase, seconds in report.time.items()
+        if seconds >= 0.05
+    ]
+    return f"{duration(total)}: {', '.join(parts)}"
+
+
 def _field(name: str, text: str, wrap: bool = True) -> list[str]:
     text = text if len(text) < 500 else f"{text[:500]}..."
     parts = textwrap.wrap(text, _WIDTH - 11, break_long_words=False, break_on_hyphens=False)
@@ -53,10 +99,8 @@ def explain(cause: Cause, cwd: str, full: bool = False, stacks: int = 1) -> list
     """Everything after the headline, with files relative to `cwd`. Unless `full`, it fits on one
     screen."""
     lines = _field("what", cause.summary)
-    if place := cause.location:
-        function = f", in {place.function}" if place.function else ""
-        file = place.file.removeprefix(cwd + os.sep) if cwd else place.file
-        lines += _field("where", f"{file}:{place.line}{function}", wrap=False)
+    if cause.location:
+        lines += _field("where", place(cause.location, cwd), wrap=False)
         if cause.source:
             lines += _field("", f"  {cause.source}", wrap=False)
     only_repeats = cause.location and [group.ranks for group in cause.places] == [cause.ranks]
@@ -68,8 +112,7 @@ def explain(cause: Cause, cwd: str, full: bool = False, stacks: int = 1) -> list
     if rest := [rank for group in everywhere[len(places) :] for rank in group.ranks]:
         lines += _field("", f"and ranks {compress(rest)}")
     if cause.hosts:
-        more = f" and {len(cause.hosts) - 4} more" if len(cause.hosts) > 4 else ""
-        lines += _field("host", ", ".join(cause.hosts[:4]) + more)
+        lines += _field("host", hosts(cause.hosts))
     # Each side of a mismatch has been named already, with its call and its line.
     sides = {rank for group in places for rank in group.ranks if cause.kind == "mismatch"}
     untold = [group for group in cause.waiting if full or not sides.issuperset(group.ranks)]
@@ -99,7 +142,19 @@ def explain(cause: Cause, cwd: str, full: bool = False, stacks: int = 1) -> list
 
 def verdict(report: Report, run_dir: str | os.PathLike[str], full: bool = False) -> str:
     tries = f" after {report.attempts} attempts" if report.attempts > 1 else ""
-    notes = [line for note in report.notes for line in _field("note", note)]
+    told = report.cause.summary if report.cause else ""
+    left_out = [each for each in report.excluded if each.reason not in told]
+    notes = [
+        *(
+            line
+            for each in report.stragglers[:3]
+            for line in _field("slow", straggler(each, here()))
+        ),
+        *(line for each in left_out for line in _field("left out", str(each))),
+        *(_field("time", time_spent(report)) if report.attempts > 1 and report.time else ()),
+        *(line for note in report.notes for line in _field("note", note)),
+    ]
+    notes = [_CONTROL.sub("?", line) for line in notes]
     if report.cause is None:
         return "\n".join([f"launch: succeeded{tries}; logs are in {short(run_dir)}", *notes])
     cause, folder = report.cause, short(run_dir)

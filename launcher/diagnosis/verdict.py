@@ -186,7 +186,9 @@ class _Case:
             return self.cause("signal", culprits, summary, advice, exit_code)
         if first.error and not first.out_of_memory:
             error = describe.headline(first.error)
-            cause = self.cause("exception", culprits, f"{who} raised {error}", exit_code=exit_code)
+            summary = f"{who} raised {error}"
+            advice = _BAD_DEVICE if first.error.is_hardware else None
+            cause = self.cause("exception", culprits, summary, advice, exit_code)
             return dataclasses.replace(cause, error=error)
         if first.out_of_memory:
             summary = f"{who} ran out of memory, and the kernel killed it"

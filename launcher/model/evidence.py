@@ -61,6 +61,7 @@ class Error:
     """own; or what another rank did to this one: peer, timeout or mismatch."""
     origin: str = ""
     """Type and message of the error that this one passes on. `frames` end with that one's."""
+    is_hardware: bool = False
 
 
 @dataclass(frozen=True)

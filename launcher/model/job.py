@@ -66,6 +66,8 @@ class Job:
     """Set if the backend ships code."""
     code_prefix: str = ""
     """On a node that it was shipped to: what stands before the paths that the client knows."""
+    client_run_dir: str = ""
+    """On such a node: the run directory that the user knows."""
     placement: "Placement | None" = None
     """On a node whose route has one."""
 
@@ -87,7 +89,8 @@ class Job:
 
     @property
     def requeue_file(self) -> str:
-        """Exists when the job has stopped and wants the scheduler to start it again."""
+        """Exists when the job has stopped and wants the scheduler to start it again. It has a line
+        for each host that the scheduler should then avoid."""
         return f"{self.run_dir}/.requeue"
 
     def start_here(self) -> "Submission":
@@ -192,6 +195,9 @@ class Submission:
         """Add what only the scheduler knows to the report that has come by a route."""
         return report
 
+    def avoid(self, host: str) -> None:
+        """A job with routes has left that machine out. Keep the replacement away from it."""
+
     def clean_up(self) -> None:
         """Called once all that the routes lead to has been fetched."""
 
@@ -217,6 +223,9 @@ class Placement:
     """How many lost nodes the job waits to have replaced, besides any that restart.max allows."""
     first_attempt: int = 0
     """For a node that replaces one whose attempts it cannot see."""
+    replaces: Literal["node", "job", "nothing"] | None = None
+    """What the scheduler gives a job that has left a node out and has no spare: another node, a
+    whole new allocation, or nothing. By default, someone may start another node by hand."""
     linger: float = 0
     """How long a node that starts itself waits for a client, if its results are large."""
 

@@ -44,6 +44,29 @@ class History:
     """How many lost nodes the backend was to replace."""
 
 
+@dataclass(frozen=True)
+class BadNode:
+    node: str
+    host: str
+    reason: str
+    """Follows "because"."""
+    error: str = ""
+    """What it crashed with, for as long as that may yet turn out to be the program's fault."""
+    lasted: float = 0
+    """How long it had run by then."""
+    stands_by: bool = False
+    """It stays in the job, in case there is no other node."""
+
+
+@dataclass(frozen=True)
+class Health:
+    suspect: BadNode | None = None
+    """The node that alone was blamed for the last crash."""
+    left_out: tuple[BadNode, ...] = ()
+    errors_of_the_program: tuple[str, ...] = ()
+    """Those that have followed a rank to another node."""
+
+
 @dataclass(frozen=True, order=True)
 class Version:
     epoch: int = 0
@@ -66,6 +89,7 @@ class Ledger:
     running: bool = False
     """The last of those has no recorded end."""
     history: History = History()
+    health: Health = Health()
     last_cause: Cause | None = None
     notes: tuple[str, ...] = ()
     report: Report | None = None

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from launcher.model.evidence import Cause
 from launcher.model.ledger import Address, Ledger, Version
+from launcher.model.live import Pace, Profile, RankView
 from launcher.model.packed import PackedEvidence, PackedLayout
 from launcher.model.plan import Node
 from launcher.model.report import Report
@@ -73,6 +74,8 @@ class Hello:
     """The highest epoch that it has accepted."""
     seat: str = ""
     """Its host name, which a node that is started to replace it has too."""
+    has_checks: bool = False
+    """It can check its health before an attempt."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,13 @@ class Pulse:
 
 
 # From the coordinator.
+
+
+@dataclass(frozen=True)
+class Check:
+    """Answered by Checked."""
+
+    attempt: int
 
 
 @dataclass(frozen=True)
@@ -200,6 +210,14 @@ class Finished:
 
 
 @dataclass(frozen=True)
+class Checked:
+    attempt: int
+    problem: str = ""
+    """Follows "because"."""
+    verdict: Literal["fit", "doubtful", "unfit", "cannot check"] = "fit"
+
+
+@dataclass(frozen=True)
 class RanksStarted:
     attempt: int
     details: dict[str, Any]
@@ -220,6 +238,19 @@ class Reading:
     """Whether that has been so for timeouts.stall."""
     finished: int = 0
     """How many ranks have come to the end of their program."""
+
+
+@dataclass(frozen=True)
+class RanksReady:
+    """All of them have come as far as joining the job."""
+
+    attempt: int
+
+
+@dataclass(frozen=True)
+class RanksPaced:
+    attempt: int
+    paces: tuple[Pace, ...]
 
 
 @dataclass(frozen=True)
@@ -284,18 +315,44 @@ class PassOn:
 
 
 @dataclass(frozen=True)
+class Look:
+    """A request of `launch top` or `launch profile`, on its way to every node that has ranks."""
+
+    id: str
+    asker: str
+    """The node that took the request, and gets the answers."""
+    seconds: float = 0
+    """If given, these `ranks` are profiled for so long."""
+    ranks: tuple[int, ...] = ()
+    attempt: int = 0
+    nodes: int = 0
+    """How many will answer. The coordinator fills in these two."""
+
+
+@dataclass(frozen=True)
+class Seen:
+    look: Look
+    views: tuple[RankView, ...] = ()
+    profiles: tuple[Profile, ...] = ()
+
+
+@dataclass(frozen=True)
 class Crashed:
     """The last words of an agent that has hit a bug of ours."""
 
     error: str
 
 
-AboutRanks = Reading | RankFailed | RanksSucceeded | CannotPlan | Evidence | RanksEnded
+AboutRanks = (
+    Reading | RanksReady | RanksPaced | RankFailed | RanksSucceeded | CannotPlan | Evidence
+    | RanksEnded
+)  # fmt: skip
 FromRanks = (
-    AboutRanks | RanksStarted | Debugger | Notice | DumpRequest | StopRequest | Kill | PassOn
-)
+    AboutRanks | Checked | RanksStarted | Debugger | Notice | DumpRequest | StopRequest | Kill
+    | PassOn | Look | Seen
+)  # fmt: skip
 """What the half of an agent that looks after ranks tells the half that talks to other nodes."""
-ForRanks = Start | Collect | Stop | Tick | Record | KeepFiles | Kill | PassOn
+ForRanks = Check | Start | Collect | Stop | Tick | Record | KeepFiles | Kill | PassOn | Look | Seen
 Message = (
     FromRanks | ForRanks | Standing | Inquiry | Referral | Hello | Welcome | Refused | Propose
     | Accepted | Commit | Pulse | Dismissed | Finished | Crashed

@@ -19,6 +19,24 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Fault:
+    """What a check of a node's devices has found."""
+
+    text: str
+    """Follows "because"."""
+    is_certain: bool = True
+    """If not, the node is left out only if a spare is there to take its place."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    busy: float | None = None
+    """The share of the time in which the device has lately been running something."""
+    memory: int | None = None
+    """Bytes in use."""
+
+
+@dataclass(frozen=True)
 class Inventory:
     devices: tuple[Device, ...] = ()
     facts: dict[str, str] = field(default_factory=dict)

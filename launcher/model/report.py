@@ -2,9 +2,10 @@
 
 import signal
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from launcher.model.evidence import Cause, RankEvidence
+from launcher.model.live import Straggler
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,17 @@ class RankResult:
 
 
 @dataclass(frozen=True)
+class Exclusion:
+    """A node that the job has left out."""
+
+    host: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.host}, because {self.reason}"
+
+
+@dataclass(frozen=True)
 class Report:
     state: str
     """succeeded, failed or cancelled; or requeued, which a later report replaces."""
@@ -27,6 +39,12 @@ class Report:
     cause: Cause | None = None
     notes: tuple[str, ...] = ()
     run_id: str = ""
+    stragglers: tuple[Straggler, ...] = ()
+    """The worst first."""
+    excluded: tuple[Exclusion, ...] = ()
+    time: dict[str, float] = field(default_factory=dict, hash=False)
+    """The run's seconds, by what they went to: queued, starting, running, stalled, stragglers and
+    restarting."""
 
     @property
     def final(self) -> bool:

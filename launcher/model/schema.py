@@ -38,6 +38,12 @@ def _module_name(value: Any) -> str:
     return name
 
 
+def _shell_or_words(value: Any) -> list[str]:
+    if value is None or isinstance(value, list):
+        return values.words(value)
+    return ["sh", "-c", values.text(value)] if value != "" else []
+
+
 def _argument(value: Any) -> Any:
     if isinstance(value, list):
         return [values.text(item) for item in value]
@@ -51,6 +57,7 @@ class Topology:
         1, "Ranks on each node, or `auto`: as many as its devices allow."
     )
     devices_per_process: Positive = option(1, "GPUs, chips or virtual CPU devices for each rank.")
+    spares: int = option(0, "More nodes, which wait to replace one that is lost or left out.")
     node_rank: int | None = option(None, "This node's place in the job; assigned when unset.")
     address: str | None = option(
         None, "The address by which others reach this node; by default, from the route to them."
@@ -63,6 +70,11 @@ class Topology:
     @property
     def max_nodes(self) -> int:
         return int(self.nodes.split(":")[-1])
+
+    @property
+    def all_nodes(self) -> int:
+        """With the spares."""
+        return self.max_nodes + self.spares
 
 
 @dataclass(frozen=True)
@@ -86,6 +98,7 @@ class Program:
         [], "More packages that warm start may import once for all ranks, on your word."
     )
     snapshot: bool = option(False, "Run a copy of the code, made when the job is submitted.")
+    find_stragglers: bool = option(True, "Sample the ranks, and tell of any that slow the job.")
     stop_signals: list[SignalName] = option(
         ["TERM", "INT", "HUP", "QUIT"], "Signals that end the job; the others are only passed on."
     )
@@ -126,6 +139,9 @@ class Logs:
     )
     by: Literal["rank", "local_rank"] = option("rank", "Which number those mappings go by.")
     prefix: str = option("[rank ${rank}] ", "Put before each console line.")
+    max_size: Annotated[int | None, values.size] = option(
+        None, "The most to keep of each stream of a rank, like `100MB`; older output is dropped."
+    )
     filter_stdout: list[str] = option([], "Copy lines with any of these to `filtered_stdout.log`.")
     filter_stderr: list[str] = option([], "Copy lines with any of these to `filtered_stderr.log`.")
 
@@ -141,6 +157,10 @@ class Restart:
     backoff: Duration = option(
         0.25, "Each further failure within a first minute delays the restart by this, up to 30 s."
     )
+    check: Annotated[list[str], _shell_or_words] = option(
+        [], "A command to run on each node before each attempt. If it fails, the node is left out."
+    )
+    check_timeout: Duration = option(120, "A node whose checks take longer has failed them.")
 
 
 @dataclass(frozen=True)
@@ -170,6 +190,7 @@ class AcceleratorChoice(Choice):
     shortage: Literal["error", "shrink", "share"] = option(
         "error", "With too few devices: refuse, start fewer processes, or share devices."
     )
+    check_health: bool = option(True, "Before each attempt, leave out a node with a faulty device.")
     bind_cpus: bool = option(False, "Bind each rank to the CPUs near its devices (CUDA).")
 
 
@@ -197,6 +218,8 @@ class Config:
     accelerator: AcceleratorChoice = _section(AcceleratorChoice)
     framework: Choice = _section(Choice)
     store: StoreChoice = _section(StoreChoice)
+    listeners: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    """The keys that were set in each listener's section."""
 
 
 def keys(kind: Any) -> dict[str, "dataclasses.Field[Any]"]:
@@ -208,4 +231,6 @@ def keys(kind: Any) -> dict[str, "dataclasses.Field[Any]"]:
 
 
 def sections() -> dict[str, Any]:
-    return {field.name: field.default_factory for field in dataclasses.fields(Config)}
+    """Other than those of listeners."""
+    fields = (field for field in dataclasses.fields(Config) if field.name != "listeners")
+    return {field.name: field.default_factory for field in fields}

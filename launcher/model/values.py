@@ -82,6 +82,20 @@ def limit(value: Any) -> float | None:
     return duration(value) or None
 
 
+def size(value: Any) -> int | None:
+    """In bytes. It can be switched off."""
+    if value is None or text(value).lower() in ("off", "no", "false", "none", "0"):
+        return None
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text(value).strip().lower())
+    if not found:
+        raise ValueError("It takes bytes, or a size like 500kB, 100MB or 2GiB.")
+    power = " kmgt".index(found[2] or " ")
+    total = int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+    if total < 1000:
+        raise ValueError("That is less than 1 kB. Give it a unit, as in 100MB.")
+    return total
+
+
 def node_range(value: Any) -> str:
     parts = text(value).split(":")
     counts = [integer(part, 1, MAX_WORLD_SIZE) for part in parts]

@@ -22,7 +22,8 @@ from launcher.shipping.order import Order
 
 LINE_LIMIT = 512 << 20  # an order holds the arguments of a function
 MIRRORED = re.compile(
-    r"attempt_\d+/(plan\.json|evidence\.json|filtered_\w+\.log|(dumps|\d+)/\w[\w.-]*)", re.ASCII
+    r"attempt_\d+/(plan\.json|evidence\.json|filtered_\w+\.log|(dumps|live|\d+)/\w[\w.-]*)",
+    re.ASCII,
 )
 """The files that come out. A client writes no others, whatever a node sends."""
 

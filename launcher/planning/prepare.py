@@ -73,7 +73,11 @@ def settle(job: Job, registry: Registry, is_elsewhere: bool = False) -> Job:
 def _check(job: Job, registry: Registry) -> None:
     config = job.config
     chosen = [registry.backend(config.backend.name), registry.store(config.store.name)]
-    for provider in (*chosen, *map(registry.framework, job.frameworks)):
+    for provider in (
+        *chosen,
+        *map(registry.framework, job.frameworks),
+        *registry.listeners.values(),
+    ):
         provider.check(config)
     if config.accelerator.name != "auto":
         registry.accelerator(config.accelerator.name).check(config)
@@ -119,15 +123,17 @@ def check_runnable(job: Job, registry: Registry) -> None:
     """What `launch plan` can do without, and a run cannot."""
     config, program = job.config, job.config.job
     remote = registry.backend(config.backend.name).remote
-    if config.topology.max_nodes > 1 and not (config.store.endpoint or remote):
+    if config.topology.all_nodes > 1 and not (config.store.endpoint or remote):
+        topology = config.topology
+        asked = f"spares={topology.spares}" if topology.spares else f"nodes={topology.nodes}"
         raise LaunchError(
-            f"topology.nodes={config.topology.nodes} needs a place to meet. Run this on each node "
+            f"topology.{asked} needs a place to meet. Run this on each node "
             "with store.endpoint=HOST:PORT, or add a backend: slurm, ssh or kubernetes."
         )
     if not job.shipment or job.shipment.roots:
         check_program(program, is_here=not remote)
     # One node's plan shows up everything that a plugin would refuse.
-    if remote or config.topology.max_nodes == 1:
+    if remote or config.topology.all_nodes == 1:
         preview(job, registry, to_run=True)
     else:
         survey(config, registry, os.environ)
@@ -221,7 +227,7 @@ def _store(config: Config) -> StoreChoice:
         endpoint = _absolute(endpoint)
         if not os.path.isdir(os.path.dirname(endpoint)):
             raise LaunchError(f"the folder for store.endpoint={endpoint} is missing. Create it.")
-    many = config.topology.max_nodes > 1
+    many = config.topology.all_nodes > 1
     if many and endpoint and "/" not in endpoint and endpoint.endswith(":0"):
         raise LaunchError("nodes cannot find each other on port 0. Give store.endpoint a port.")
     return dataclasses.replace(config.store, endpoint=endpoint)

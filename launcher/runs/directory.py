@@ -1,5 +1,6 @@
 """Where things are in a run directory, and how they are written and read."""
 
+import functools
 import json
 import os
 import secrets
@@ -10,6 +11,8 @@ from typing import Any
 from launcher.errors import LaunchError
 from launcher.model import records
 from launcher.model.report import Report
+from launcher.runs import account
+from launcher.runs.log import Log
 from launcher.worker.debug import swallow
 
 FORMAT = 1
@@ -111,6 +114,22 @@ class RunDir:
     def log(self, attempt: int, rank: int, stream: int) -> Path:
         return self.attempt(attempt) / str(rank) / STREAMS[stream]
 
+    @functools.cached_property
+    def log_limit(self) -> int | None:
+        """Only if it has one is a log's folder worth listing for older files."""
+        with swallow(LaunchError):
+            return self.info().get("log_limit")
+        return None
+
+    def open_log(self, name: str | Path) -> Log:
+        """By its path in the run directory."""
+        is_a_stream = os.path.basename(name) in STREAMS.values()
+        return Log(self.path / name, self.log_limit if is_a_stream else None)
+
+    def live_file(self, attempt: int, is_profile: bool) -> Path:
+        """The latest answer to `launch top`, or to `launch profile`."""
+        return self.attempt(attempt) / "live" / ("profile.json" if is_profile else "ranks.json")
+
     def report(self) -> Report | None:
         data = read_json(self.path / "report.json")
         try:
@@ -122,11 +141,15 @@ class RunDir:
         report = self.report()
         return report if report and report.final else None
 
-    def write_report(self, report: Report) -> None:
+    def write_report(self, report: Report) -> Report:
+        """Returns it as it was written, with what the run's events add."""
         self.reserve.unlink(missing_ok=True)  # room for the report, should the disk be full
+        with swallow(LaunchError, KeyError, TypeError):  # a damaged file must not cost the report
+            report = account.completed(report, self.read_events()[0], self.info())
         write_json(self.path / "report.json", records.dump(report))
         if report.final:
             self.job_file.unlink(missing_ok=True)
+        return report
 
     def reopen(self) -> None:
         """Remove what says that the run has ended, and the requests that were meant for it."""

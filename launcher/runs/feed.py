@@ -40,19 +40,14 @@ class Feed:
         return self.run.read_events(offset)
 
     def look(self, log: str) -> Growth:
-        with contextlib.suppress(OSError):
-            status = os.stat(self.run.path / log)
-            return Growth(status.st_size, status.st_mtime_ns)
-        return Growth()
+        return Growth(*self.run.open_log(log).stat())
 
     def read(self, log: str, offset: int, most: int) -> bytes:
-        with contextlib.suppress(OSError), open(self.run.path / log, "rb", buffering=0) as file:
-            return os.pread(file.fileno(), most, offset)
-        return b""
+        return self.run.open_log(log).read(offset, most)
 
     def resumes_at(self, log: str) -> int:
         """After `read` has found nothing before the log's end: where there is something again."""
-        return 0
+        return self.run.open_log(log).start()
 
     def finished_with(self, log: str) -> bool:
         """The console has shown it, and its attempt has ended. False if more may yet turn up."""
@@ -191,7 +186,9 @@ class AgentFeed(Feed):
 
     def resumes_at(self, log: str) -> int:
         with self.lock:
-            return spool.start(self.logs[log].spool) if log in self.logs else 0
+            if log in self.logs:
+                return spool.start(self.logs[log].spool)
+        return super().resumes_at(log)
 
     def finished_with(self, log: str) -> bool:
         with self.lock:

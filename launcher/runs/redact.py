@@ -21,6 +21,7 @@ class Redactor:
         """`code_prefix` is taken out too, which turns a node's paths into the client's."""
         config, self.code_prefix = config or Config(), code_prefix
         given = [*os.environ.items(), *config.job.env.items(), *config.job.args.items()]
+        given += [each for section in config.listeners.values() for each in section.items()]
         # Short values would match innocent text, and a path only says where the secret is.
         self.names = {
             value: name

@@ -42,7 +42,7 @@ class CallLog:
         """Start an empty log, in memory that nobody else sees."""
         self._use(memoryview(bytearray(_TABLE)))
         self.slots = itertools.cycle(range(0, _NEWEST, 3))
-        self.described = 0
+        self.described = self.forwards = 0
         self.kinds.clear()
 
     def _use(self, memory: memoryview) -> None:
@@ -90,6 +90,7 @@ class CallLog:
         return at
 
     def count_passes(self, forwards: int, backwards: int) -> None:
+        self.forwards = forwards
         self.words[_FORWARDS], self.words[_BACKWARDS] = forwards, backwards
 
 

@@ -31,17 +31,21 @@ def is_library(path: str) -> bool:
     return _is_installed(path) or path.startswith((*_STDLIB, "<frozen", "<string>", *OURS))
 
 
+def is_the_users(frame: FrameType) -> bool:
+    """The program that was started is the user's, even if it is installed."""
+    main, path = sys.modules.get("__main__"), frame.f_code.co_filename
+    package = (getattr(main, "__package__", None) or "").partition(".")[0]
+    if package and str(frame.f_globals.get("__name__")).partition(".")[0] == package:
+        return True
+    return path == getattr(main, "__file__", None) or not is_library(path)
+
+
 def _describe(places: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
-    main = getattr(sys.modules.get("__main__"), "__file__", None)
-    package = getattr(sys.modules.get("__main__"), "__package__", None)
     described = []
     for frame, line in places[-100:]:
-        path = frame.f_code.co_filename
-        module = str(frame.f_globals.get("__name__"))
-        own = package and module.partition(".")[0] == package.partition(".")[0]
+        path, function = frame.f_code.co_filename, frame.f_code.co_name
         if not path.startswith(tuple(OURS)):
-            user = path == main or bool(own) or not is_library(path)
-            function = frame.f_code.co_name
+            user = is_the_users(frame)
             described.append({"file": path, "line": line or 0, "function": function, "user": user})
     return described
 

@@ -1,8 +1,4 @@
-"""A rank's connection to its agent.
-
-Programs close descriptors that they did not open, and are then given those numbers for their own
-files. So ours have high numbers, are checked before each use, and are opened again when lost.
-"""
+"""A rank's connection to its agent, and the thread that answers it."""
 
 from __future__ import annotations
 
@@ -14,40 +10,28 @@ import os
 import signal
 import struct
 from collections.abc import Callable
+from select import POLLIN, poll
 
 from .calls import CallLog
 from .debug import swallow
-from .kernel import let_read_our_stacks, memory_file, move_up, send_all
+from .descriptor import Descriptor
+from .kernel import let_read_our_stacks, memory_file, send_all
 
 # Real-time, so that it is none of the signals that scripts and schedulers use.
 STACK_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 11
 ASK_PULSE, ASK_SNAPSHOT, ASK_DUMP, ASK_DUMP_FOR_THE_USER = b"p", b"s", b"d", b"u"
-
-
-class _Descriptor:
-    def __init__(self, fd: int) -> None:
-        self.number = move_up(fd)
-        self._opened = os.fstat(self.number)
-
-    def is_ours(self) -> bool:
-        try:
-            return os.path.samestat(os.fstat(self.number), self._opened)
-        except OSError:
-            return False
-
-    def close(self) -> None:
-        if self.is_ours():
-            os.close(self.number)
+ASK_PACE, ASK_GLANCE = b"a", b"g"
 
 
 class Link:
-    def __init__(self, answer: Callable[[bytes], None]) -> None:
-        """`answer` is called with each of the agent's requests, in a thread of ours."""
+    def __init__(self, answer: Callable[[bytes], None], idle: Callable[[], float | None]) -> None:
+        """In a thread of ours, `answer` is called with each of the agent's requests, and `idle` in
+        between. That returns the seconds until it wants to be called again, if it does."""
         self.calls = CallLog()
         self.lock = _thread.RLock()
-        self._answer = answer
-        self._socket: _Descriptor | None = None
-        self._stacks: _Descriptor | None = None
+        self._answer, self._idle = answer, idle
+        self._socket: Descriptor | None = None
+        self._stacks: Descriptor | None = None
         self._signal_is_ours = True
         self._address = self._folder = ""
         self._agent = 0
@@ -61,7 +45,7 @@ class Link:
         self._folder = os.environ["LAUNCH_RANK_DIR"]
         self._open()
 
-    def _open(self) -> _Descriptor:
+    def _open(self) -> Descriptor:
         sock = _socket.socket(_socket.AF_UNIX)
         calls = self.calls.share()
         try:
@@ -75,7 +59,7 @@ class Link:
             files = [calls] if stacks is None else [calls, stacks]
             rights = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(files)}i", *files)
             sock.sendmsg([json.dumps(hello).encode() + b"\n"], [rights])
-            self._socket = _Descriptor(sock.detach())
+            self._socket = Descriptor(sock.detach())
         finally:
             sock.close()
             os.close(calls)
@@ -93,7 +77,7 @@ class Link:
         if not self._signal_is_ours:
             return None
         if self._stacks is None or not self._stacks.is_ours():
-            self._stacks = _Descriptor(memory_file("launch-stacks"))
+            self._stacks = Descriptor(memory_file("launch-stacks"))
         faulthandler.register(STACK_SIGNAL, self._stacks.number)
         return self._stacks.number
 
@@ -109,9 +93,16 @@ class Link:
                 sock = self._socket if self._socket.is_ours() else self._open()
                 send_all(sock.number, json.dumps({"type": kind, **fields}).encode() + b"\n")
 
-    def _serve(self, sock: _Descriptor) -> None:
+    def _serve(self, sock: Descriptor) -> None:
+        requests = poll()
+        requests.register(sock.number, POLLIN)
         with swallow(OSError):
-            while sock.is_ours() and (request := os.read(sock.number, 1)):
+            while sock.is_ours():
+                pause = self._idle()
+                if pause is not None and not (requests.poll(pause * 1000) and sock.is_ours()):
+                    continue
+                if not (request := os.read(sock.number, 1)):
+                    break
                 with swallow(Exception):  # observing never fails the job
                     self._answer(request)
         if sock is self._socket and not sock.is_ours():

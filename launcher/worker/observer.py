@@ -18,7 +18,8 @@ from . import calls, debugger, frames, ranges, threads
 from .debug import log, swallow
 from .ending import Ending
 from .imports import ImportWatcher
-from .link import ASK_DUMP_FOR_THE_USER, ASK_PULSE, ASK_SNAPSHOT, Link
+from .link import ASK_DUMP_FOR_THE_USER, ASK_GLANCE, ASK_PACE, ASK_PULSE, ASK_SNAPSHOT, Link
+from .sampler import Sampler
 from .standin import StandIn
 
 TYPE_CHECKING = False
@@ -70,7 +71,8 @@ class Observer:
         self.joined = False
         self.failed = False
         """Whether the process is known to be exiting with an error."""
-        self._link = Link(self._answer)
+        self._link = Link(self._answer, self._sample)
+        self._sampler = Sampler(self._link.send, lambda: self._ending.main_thread)
         self._calls = self._link.calls
         self._threads = threads.Threads()
         self._dumps: dict[str, dict[str, Any]] = {}
@@ -169,6 +171,7 @@ class Observer:
     def leave(self) -> None:
         """It will make no more collective calls."""
         self._left_at = time.monotonic()
+        self._sampler.stop()
         self._link.send("leaves")
 
     def report(self) -> None:
@@ -222,6 +225,7 @@ class Observer:
 
     def _in_child(self) -> None:
         self._link.disown()
+        self._sampler.forget()
         self._ending.main_thread, self._threads.dead = None, []
 
     # What the agent is told.
@@ -234,9 +238,22 @@ class Observer:
             self._ending.check()
             if request == ASK_PULSE:
                 self._link.send("pulse", **self._pulse())
+            elif request == ASK_PACE:
+                self._sampler.start()
+            elif request == ASK_GLANCE:
+                self._link.send("glance", **self._sampler.glance())
             else:
                 snapshot = self._snapshot(request != ASK_SNAPSHOT, request == ASK_DUMP_FOR_THE_USER)
                 self._link.send("snapshot", asked=True, **snapshot)
+
+    def _sample(self) -> float | None:
+        """Take a sample if one is due. Returns the seconds until the next."""
+        sampler = self._sampler
+        with self._link.lock, swallow(Exception):
+            if sampler.due_at and not self._closed and time.monotonic() >= sampler.due_at:
+                sampler.sample()
+        due_at = sampler.due_at
+        return None if due_at is None or self._closed else max(0, due_at - time.monotonic())
 
     def _pulse(self) -> dict[str, Any]:
         found = []
@@ -263,7 +280,7 @@ class Observer:
         dumps, self._dumps = self._dumps, {}
         stamp = {"launch": {"time": time.time(), "on_request": on_request}}
         return {
-            "stack": frames.stack(sys._current_frames().get(self._ending.main_thread or 0)),
+            "stack": frames.stack(threads.current_frames().get(self._ending.main_thread or 0)),
             "threads": others,
             "dumps": {name: json.dumps(contents | stamp) for name, contents in dumps.items()},
             "is_blind": self.is_blind,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -39,7 +40,7 @@ class Threads:
 
     def describe(self, main: int | None) -> list[dict[str, Any]]:
         """As the fields of a Thread, the oldest first."""
-        running = sys._current_frames()
+        running = current_frames()
         known = sys.modules["threading"].enumerate() if "threading" in sys.modules else []
         alive = [
             {"name": each.name, "is_daemon": each.daemon, "stack": stack}
@@ -49,11 +50,22 @@ class Threads:
         return [*alive[-_MOST_ALIVE:], *self.dead]
 
 
+def current_frames() -> dict[int, FrameType]:
+    """Early releases of Python 3.11 can deadlock if they collect garbage during this call."""
+    if not ((3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()):
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
+
+
 def any_runs(files: Sequence[str]) -> bool:
     """Whether some thread has a frame in a file whose path ends in one of these."""
     endings = tuple(os.sep + file for file in files)
     frame: FrameType | None
-    for frame in sys._current_frames().values():
+    for frame in current_frames().values():
         while frame is not None:
             if frame.f_code.co_filename.endswith(endings):
                 return True
@@ -63,5 +75,5 @@ def any_runs(files: Sequence[str]) -> bool:
 
 def position(thread: int | None) -> tuple[int, int] | None:
     """A value that stays the same for as long as the thread is in one instruction."""
-    frame = sys._current_frames().get(thread or 0)
+    frame = current_frames().get(thread or 0)
     return None if frame is None else (id(frame.f_code), frame.f_lasti)

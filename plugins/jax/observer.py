@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
     from launcher.hookspecs import Observer
 
+    from .pace import Pacer
+
 _NEWER_ARGUMENTS = {
     "heartbeat_timeout_seconds": "timeouts.heartbeat",
     "shutdown_timeout_seconds": "timeouts.barrier",
@@ -24,9 +26,11 @@ _NEWER_ARGUMENTS = {
 
 def install(observer: Observer) -> None:
     from .dispatches import Dispatches
+    from .pace import Pacer
 
     dispatches = Dispatches(observer)
-    observer.on_import("jax._src.distributed", lambda module: _wrap(observer, module))
+    pacer = Pacer(dispatches)
+    observer.on_import("jax._src.distributed", lambda module: _wrap(observer, module, pacer))
     observer.on_import("jax._src.interpreters.pxla", dispatches.watch)
     observer.probes.append((dispatches.progress, dispatches.operations))
     observer.compilers += [
@@ -36,7 +40,7 @@ def install(observer: Observer) -> None:
     ]
 
 
-def _wrap(observer: Observer, module: Any) -> None:
+def _wrap(observer: Observer, module: Any, pacer: Pacer) -> None:
     import inspect
 
     observer.imported("jax")
@@ -73,7 +77,7 @@ def _wrap(observer: Observer, module: Any) -> None:
             observer.end(call, error)
             raise
         observer.end(call)
-        observer.joined = True
+        observer.joined, observer._sampler.pacer = True, pacer
         atexit.register(before_exit)  # ahead of JAX's own handler, which discards the devices
         if not job["swallow_sigterm"] and on_term is not None:
             with contextlib.suppress(ValueError):  # off the main thread

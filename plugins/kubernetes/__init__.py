@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from launcher.hookspecs import (
     Backend,
@@ -87,7 +87,7 @@ class Kubernetes(Backend):
             _own(kubectl, batch[-1], _create(kubectl, batch), owners)
             options = self.settings(job.config)
             handle = {"name": manifest.name_of(job), "kubectl": kubectl, "folder": options.folder}
-            handle["nodes"] = job.config.topology.max_nodes
+            handle["nodes"] = job.config.topology.all_nodes
             yield cluster.KubernetesJob(handle, options.detach, company)
 
     def _pinned(self, kubectl: list[str]) -> list[str]:
@@ -112,14 +112,17 @@ class Kubernetes(Backend):
         name = environ["LAUNCH_SERVICE"]
         # Pods that have all been replaced at once cannot know how many attempts came before them.
         most = job.config.restart.max + 1
-        most += options.max_replacements if job.config.topology.max_nodes > 1 else 0
+        most += options.max_replacements if job.config.topology.all_nodes > 1 else 0
+        failures = int(environ.get("LAUNCH_FAILURES") or 0)
+        replaces: Literal["node", "job"] = "node" if job.config.topology.all_nodes > 1 else "job"
         return Placement(
             node_rank=index,
             endpoint=f"{name}-0.{name}:{manifest.PORT}",
             serves=index == 0,
             host=environ.get("LAUNCH_MACHINE"),
             replacements=options.max_replacements,
-            first_attempt=int(environ.get("LAUNCH_FAILURES") or 0) * most,
+            first_attempt=failures * most,
+            replaces=replaces if failures < options.max_replacements else "nothing",
             linger=options.linger,
         )
 

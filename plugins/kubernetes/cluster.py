@@ -52,6 +52,7 @@ class KubernetesJob(Submission):
         self.fates: dict[str, tuple[Pod, str]] = {}
         self.pull_failed_at: float | None = None
         self.told: set[str] = set()
+        self.avoided: set[str] = set()
         self.said: list[str] = []
         self.is_unreachable = self.is_deleted = False
 
@@ -179,6 +180,15 @@ class KubernetesJob(Submission):
         """Pods come and go, and `poll` says why."""
         return complaint.rpartition("\n")[2] if "Forbidden" in complaint else None
 
+    def avoid(self, host: str) -> None:
+        pod = next((pod for pod in self.pods.values() if pod.machine == host), None)
+        if pod and host not in self.avoided:
+            self.avoided.add(host)
+            marker = json.dumps(manifest.marker(self.name, pod.raw))
+            done = call(self.kubectl, "create", "-f", "-", text=marker)
+            if done.returncode and "AlreadyExists" not in done.stderr:
+                self.said.append(f"new pods cannot be kept off {host}: {complaint(done)}")
+
     # Its end.
 
     def revise(self, report: Report) -> Report:
@@ -208,5 +218,7 @@ class KubernetesJob(Submission):
         if not self.is_deleted:
             self.said.append(f"{self.label} could not be deleted: {complaint(done)}")
             return
+        markers = f"--selector={manifest.MARKER}={self.name}"
+        call(self.kubectl, "delete", "pods", markers, "--wait=false")
         # A pod on a machine that is lost stays until that has been dealt with.
         call(self.kubectl, "delete", "pods", selector, "--grace-period=1", "--timeout=10s")

@@ -15,7 +15,7 @@ from .options import Options
 
 Object = dict[str, Any]
 
-LABEL = "launch/run"
+LABEL, MARKER = "launch/run", "launch/avoided-by"
 MAIN, RESULTS = "launch", "results"
 PORT = 29400
 _SCRATCH, _SOURCE = "/launch", "/launch-job"
@@ -94,7 +94,7 @@ def _service(name: str) -> Object:
 
 
 def _job(job: Job, options: Options, name: str, secrets: list[str]) -> Object:
-    nodes = job.config.topology.max_nodes
+    nodes = job.config.topology.all_nodes
     labels = {LABEL: name} | ({"kueue.x-k8s.io/queue-name": options.queue} if options.queue else {})
     spec = {
         "completionMode": "Indexed",
@@ -159,6 +159,39 @@ def _pod(job: Job, options: Options, name: str, secrets: list[str]) -> Object:
     }
     annotations = {"kubectl.kubernetes.io/default-container": MAIN}
     return {"metadata": {"labels": {LABEL: name}, "annotations": annotations}, "spec": spec}
+
+
+def marker(name: str, pod: Object) -> Object:
+    """An idle pod that keeps the job's new pods off the machine of `pod`. A Job's template cannot
+    be changed, but the scheduler heeds the anti-affinity of pods that are there already."""
+    spec, mark = pod["spec"], hashlib.sha256(pod["spec"]["nodeName"].encode()).hexdigest()[:6]
+    small = next(each for each in spec["containers"] if each["name"] == RESULTS)
+    container = {
+        key: small[key] for key in ("image", "resources", "securityContext") if key in small
+    }
+    apart = {
+        "labelSelector": {"matchLabels": {LABEL: name}},
+        "topologyKey": "kubernetes.io/hostname",
+    }
+    found = _object("v1", "Pod", f"{name}-avoid-{mark}", {MARKER: name})
+    owners = pod["metadata"]["ownerReferences"]
+    found["metadata"]["ownerReferences"] = [
+        {key: owner[key] for key in ("apiVersion", "kind", "name", "uid")} for owner in owners
+    ]
+    found["spec"] = {
+        **{
+            key: spec[key]
+            for key in ("nodeName", "imagePullSecrets", "securityContext")
+            if key in spec
+        },
+        "affinity": {
+            "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
+        },
+        "tolerations": [{"operator": "Exists"}],
+        "terminationGracePeriodSeconds": 0,
+        "containers": [{"name": "idle", "command": ["sleep", "2000000000"], **container}],
+    }
+    return found
 
 
 def _volume(text: str) -> tuple[Object, Object]:

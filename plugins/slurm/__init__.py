@@ -113,10 +113,15 @@ class Slurm(Backend):
                 "container has cleared its environment. The wrapper must keep the SLURM_* "
                 "variables: leave out options such as --cleanenv."
             )
+        restarts = int(environ.get("SLURM_RESTART_COUNT", 0))
+        is_submitted = os.path.exists(script.script_file(job))
+        may_requeue = is_submitted and restarts < self.settings(job.config).max_requeues
         return Placement(
             node_rank=int(environ["SLURM_PROCID"]),
             nodes=int(environ["SLURM_STEP_NUM_NODES"]),
-            meeting_file=f"{job.run_dir}/.meeting{environ.get('SLURM_RESTART_COUNT', 0)}",
+            meeting_file=f"{job.run_dir}/.meeting{restarts}",
+            host=environ.get("SLURMD_NODENAME"),
+            replaces="job" if may_requeue else "nothing",
         )
 
     def interruption(self, job: Job, warning: bool) -> Interruption | None:

@@ -19,7 +19,7 @@ def srun_flags(job: Job) -> dict[str, Any]:
             f"this allocation has {have} nodes, and topology.nodes is {topology.nodes}. Lower "
             "it, or set backend.new_job=true."
         )
-    nodes = min(have, topology.max_nodes)
+    nodes = min(have, topology.all_nodes)
     return {"nodes": nodes, "ntasks": nodes, "overlap": True, "gres": _gpus_of_all_tasks()}
 
 

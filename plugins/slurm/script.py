@@ -85,9 +85,11 @@ def sbatch_flags(job: Job, options: Options) -> list[str]:
     cpus = processes and processes * options.cpus_per_process
     # Slurm may send the warning a minute early, and at once if the job has less time than that.
     warning = min(options.warning, (options.time or math.inf) / 4)
+    least, most = job.config.topology.min_nodes, job.config.topology.max_nodes
+    spares = job.config.topology.spares
     wanted = {
         "job-name": job.config.job.name,
-        "nodes": job.config.topology.nodes.replace(":", "-"),
+        "nodes": least + spares if least == most else f"{least + spares}-{most + spares}",
         "ntasks-per-node": 1,
         "cpus-per-task": None if "cpus-per-gpu" in given else cpus,
         "gres": _gres(job, options),
@@ -100,7 +102,7 @@ def sbatch_flags(job: Job, options: Options) -> list[str]:
         "exclusive": options.exclusive or processes is None,
         "signal": f"B:USR1@{math.ceil(warning)}" if warning else None,
         "requeue" if options.max_requeues else "no-requeue": True,
-        "no-kill": job.config.topology.min_nodes < job.config.topology.max_nodes,
+        "no-kill": least < most + spares,
         "output": "/dev/null",  # the script opens the log, so % and \ in its path stay text
     }
     return _flags(wanted | given)
@@ -129,14 +131,14 @@ def _agent(job: Job, options: Options) -> list[str]:
 def _srun(job: Job, options: Options, inside: dict[str, Any]) -> list[str]:
     """Shell lines, the last of which runs one agent on each node."""
     limits = job.config.timeouts
-    elastic = job.config.topology.min_nodes < job.config.topology.max_nodes
+    can_lose_nodes = job.config.topology.min_nodes < job.config.topology.all_nodes
     wanted = {
         "ntasks-per-node": 1,
         "whole": True,
         "cpu-bind": "none",
         "kill-on-bad-exit": 0,  # the agents settle among themselves how a job ends
-        "no-kill": elastic,
-        "wait": 0 if elastic else math.ceil(limits.heartbeat + limits.shutdown + 30),
+        "no-kill": can_lose_nodes,
+        "wait": 0 if can_lose_nodes else math.ceil(limits.heartbeat + limits.shutdown + 30),
         "export": "ALL",
     }
     srun = shlex.join(["srun", *_flags(wanted | inside | _named(options.srun))])
@@ -186,7 +188,7 @@ def array(jobs: Sequence[Job], options: Options) -> str:
 
 
 def batch(job: Job, options: Options) -> str:
-    quote = shlex.quote
+    quote, needed = shlex.quote, job.config.topology.min_nodes + job.config.topology.spares
     *before, srun = _srun(job, options, {})
     lines = [
         *_header(sbatch_flags(job, options)),
@@ -203,9 +205,18 @@ def batch(job: Job, options: Options) -> str:
         "# A signal cuts `wait` short, so wait until srun has really gone.",
         'step=$!; until wait "$step"; status=$?; ! kill -0 "$step" 2>/dev/null; do :; done',
         "# After a TERM, it is Slurm that decides whether the job runs again.",
-        'if [ -n "$warned" ] && [ -z "$stopped" ] && [ -e "$requeue" ]; then',
-        "    element=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}",
-        '    scontrol requeue "${element:-$SLURM_JOB_ID}"',
+        '[ -z "$stopped" ] && [ -e "$requeue" ] || exit "$status"',
+        "element=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}",
+        "id=${element:-$SLURM_JOB_ID}",
+        'if [ -s "$requeue" ]; then # it lists the nodes that were left out',
+        """    scontrol show job "$id" | sed -n 's/.* ExcNodeList=\\([^ (]*\\).*/\\1/p' |""",
+        '        xargs -r scontrol show hostnames | sort -u - "$requeue" -o "$requeue"',
+        """    left=$(sinfo -hN -p "$SLURM_JOB_PARTITION" -o %N | grep -cvxFf "$requeue")""",
+        f'    [ "$left" -ge {needed} ] || exit "$status"',
+        '    scontrol update JobId="$id" ExcNodeList="$(paste -sd, "$requeue")" &&',
+        '        scontrol requeue "$id"',
+        'elif [ -n "$warned" ]; then',
+        '    scontrol requeue "$id"',
         "fi",
         'exit "$status"',
     ]

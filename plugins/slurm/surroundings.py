@@ -33,9 +33,10 @@ def config_values(environ: Mapping[str, str], given: Mapping[str, Any]) -> dict[
             "topology.nodes and store.endpoint."
         )
     job, step = int(environ["SLURM_JOB_ID"]), int(environ["SLURM_STEP_ID"])
+    spares = str(given.get("topology.spares", 0))
     host = first_host(environ["SLURM_STEP_NODELIST"])
     found |= {
-        "topology.nodes": nodes,
+        "topology.nodes": nodes - int(spares) if spares.isdecimal() else nodes,
         "topology.node_rank": int(environ["SLURM_NODEID"]),
         # Below the ports that the kernel hands out, and different for jobs that share a node.
         "store.endpoint": f"{host}:{15000 + (job * 17 + step) % 14000}",

@@ -78,7 +78,7 @@ class SshJob(Submission):
                 [*handle["ssh"], node["host"], "exec bash"],
                 node["run_dir"],
                 handle["script"],
-                Placement(processes=node["slots"], replacements=handle["spares"]),
+                Placement(processes=node["slots"], replaces="nothing"),
             )
             for node in handle["nodes"]
         ]
@@ -123,12 +123,18 @@ class Ssh(Backend):
                 "backend.tpu."
             )
         if "topology.nodes" not in given:
-            topology = dataclasses.replace(topology, nodes=str(len(found)))
-        if len(found) < topology.min_nodes:
-            raise LaunchError(
-                f"topology.nodes is {topology.nodes}, and there are {len(found)} hosts. Add hosts, "
-                "or leave topology.nodes out."
+            topology = dataclasses.replace(
+                topology, nodes=str(max(1, len(found) - topology.spares))
             )
+        if len(found) < topology.min_nodes + topology.spares:
+            spares = f" with topology.spares={topology.spares}" if topology.spares else ""
+            raise LaunchError(
+                f"topology.nodes is {topology.nodes}{spares}, and there are {len(found)} hosts. "
+                "Add hosts, or ask for fewer."
+            )
+        if "topology.spares" not in given:
+            topology = dataclasses.replace(topology, spares=max(0, len(found) - topology.max_nodes))
+        found = found[: topology.all_nodes]
         if "topology.processes_per_node" in given:
             found = [hosts.Host(each.name) for each in found]
         elif found[0].slots:
@@ -157,8 +163,7 @@ class Ssh(Backend):
             run_dir = f"{options.folder.rstrip('/')}/runs/{stem}-{mark}.{number}"
             nodes.append({"host": host.name, "slots": host.slots, "run_dir": run_dir})
         script = shipping.route_script(job, options.setup, options.folder)
-        spares = max(0, len(nodes) - job.config.topology.max_nodes)
-        return {"ssh": ssh, "nodes": nodes, "script": script, "spares": spares}
+        return {"ssh": ssh, "nodes": nodes, "script": script}
 
     def describe(self, job: Job) -> str:
         routes = SshJob(self._handle(job)).routes()

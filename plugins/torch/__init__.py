@@ -51,6 +51,8 @@ class Torch(Framework):
         r"is setting up NCCL communicator.*got error"
     )
 
+    hardware_errors = rf"(CUDA|NPU|ACL|NCCL|HCCL)(?s:.){{0,2000}}({watchdog.HARDWARE})"
+
     def detect(self, modules: frozenset[str]) -> bool:
         return True  # even behind a shell script: it does nothing until torch is imported
 

@@ -96,7 +96,7 @@ class Collectives:
         """When each call began, by the clock that the flight recorder uses."""
         self.works: Any = weakref.WeakKeyDictionary()
         self.wrappers: set[object] = set()
-        self.after_init: Callable[[], None] = lambda: None
+        self.after_init: list[Callable[[], None]] = []
         self.wrap_all(c10d)
         self.wrap_wait(c10d.Work)
 
@@ -294,7 +294,8 @@ class Collectives:
         if name == "init_process_group":
             self.observer.joined = True
             self.meeting.after_init()
-            self.after_init()
+            for callback in self.after_init:
+                callback()
         elif call and call.count and call.group.name == "new_group":
             made = {"name": name, "group": name, "members": call.group.members, "size": call.size}
             made |= {"site": call.sites[0]}

@@ -72,10 +72,10 @@ class Groups:
         found = {}
         for group, name in list(self.c10d._world.pg_names.items()):
             with self.observer.swallow(RuntimeError, AttributeError, ValueError):
-                found[name] = group._get_sequence_number_for_group(), self._is_queued(group)
+                found[name] = group._get_sequence_number_for_group(), self.is_queued(group)
         return found
 
-    def _is_queued(self, group: Any) -> bool:
+    def is_queued(self, group: Any) -> bool:
         return not self.backends(group) <= {"gloo", "mpi"}
 
     # torch names a new group by counting the calls of `new_group`. Ranks that disagree about one

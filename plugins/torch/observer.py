@@ -15,6 +15,7 @@ def install(observer: Observer) -> None:
     from . import captured, ddp
     from .collectives import Collectives
     from .meeting import Meeting
+    from .pace import Pacer
     from .probe import Probe
 
     meeting = Meeting(observer)
@@ -25,7 +26,9 @@ def install(observer: Observer) -> None:
         meeting.separate_groups(c10d)
         collectives = Collectives(observer, c10d, meeting)
         probe = Probe(observer, collectives)
-        collectives.after_init = probe.say_if_unrecorded
+        pacer = Pacer(observer, probe)
+        collectives.after_init += [probe.say_if_unrecorded, pacer.begin]
+        observer.on_import("torch.optim.optimizer", pacer.count_optimizer_steps)
         observer.probes.append((probe.progress, probe.operations))
         observer.released = collectives.groups.are_all_freed
         observer.on_import("torch.cuda.graphs", probe.graphs.watch)

@@ -46,6 +46,7 @@ class Probe:
         self.is_recorded, self.observer.is_blind = False, True
         self.observer.notice(
             f"{why}, so a wait is judged by how many collectives each rank has made, and by stacks"
+            + ("" if main == "gloo" else ". Stragglers cannot be found")
         )
 
     def progress(self) -> tuple[object, bool | None]:
@@ -99,6 +100,11 @@ class Probe:
             if dump:
                 self.observer.keep_dump(_file_name(backend), trace)
         return [*self.groups.made, *found, *self._counted(counts, found)]
+
+    def device_entries(self) -> list[dict[str, Any]]:
+        with self.graphs.lock:
+            traces = [] if self.graphs.capture else list(_traces(True, leave_out="gloo"))
+        return [e for _, trace in traces for e in trace.get("entries") or () if self._is_current(e)]
 
     def _is_current(self, entry: dict[str, Any]) -> bool:
         return entry["time_created_ns"] >= self.groups.since and not self.graphs.was_captured(entry)
@@ -175,9 +181,9 @@ def _dump_function(backend: str) -> Any:
     return None
 
 
-def _traces(with_entries: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+def _traces(with_entries: bool, leave_out: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
     for backend in _RECORDERS:
-        if dump := _dump_function(backend):
+        if backend != leave_out and (dump := _dump_function(backend)):
             with contextlib.suppress(RuntimeError, ValueError):
                 yield backend, json.loads(dump(includeCollectives=with_entries))
 

@@ -13,7 +13,7 @@ _LAST_WORDS = re.compile(
     r"(?P<monitor>ProcessGroup[NH]CCL's watchdog (got stuck|detected).*)"
 )
 _FROM_A_PEER = r"ncclRemoteError|remote process exit|communicator was aborted|SUSPECT REMOTE ERROR"
-_HARDWARE = (
+HARDWARE = (
     r"\bECC\b|\bUCE\b|uncorrectable|fallen off the bus|GPU is lost|NVLink error|device mem error|"
     r"contained error|Invalid access of peer GPU memory over nvlink"
 )
@@ -35,7 +35,7 @@ def read_abort(stderr: str) -> Abort | None:
     return Abort(
         message=message.partition(". This typically")[0].strip(),
         blame=blame,
-        is_hardware=blame == "own" and bool(re.search(_HARDWARE, details)),
+        is_hardware=blame == "own" and bool(re.search(HARDWARE, details)),
         backend="hccl" if "HCCL" in line else "nccl",
         group=group and group[1],
         call=call and call[1].lower(),

@@ -1,0 +1,47 @@
+"""`launch profile`"""
+
+import math
+import sys
+from pathlib import Path
+
+from launcher.cli.parsers import Parser
+from launcher.client import flames
+from launcher.client.run import Run
+from launcher.diagnosis import overview, render
+from launcher.errors import LaunchError
+from launcher.runs import account
+from launcher.worker.ranges import named
+
+_MOST_ON_EACH_SIDE = 8
+_LONGEST = 3600
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("profile", run_dir=True)
+    parser.add_argument("--seconds", type=float, default=10, metavar="N", help="default: 10")
+    parser.add_argument("--output", "-o", metavar="FILE", help="default: RUN_DIR/profile.html")
+    options = parser.parse_args(arguments)
+    if not 0 < options.seconds <= _LONGEST:
+        raise LaunchError(f"--seconds takes a number from 1 to {_LONGEST}. Try 10.")
+    run, seconds = Run.find(options.run), math.ceil(options.seconds)
+    run.require_running()
+    name, views = render.short(run.directory.path), run.views() or []
+    known = [rank for each in account.current_stragglers(run.events()) for rank in each.ranks]
+    suspects = known or overview.suspects(views)
+    others = [view.rank for view in views if view.rank not in suspects and view.cpu is not None]
+    rest = others[:: math.ceil(len(others) / _MOST_ON_EACH_SIDE) or 1]
+    chosen = [*suspects[:_MOST_ON_EACH_SIDE], *rest]
+    if chosen:
+        print(f"launch: sampling {named(chosen)} for {seconds} s", file=sys.stderr)
+    if not (profiles := chosen and run.profiles(chosen, seconds)):
+        raise LaunchError(f"{name} has no ranks that answer. See `launch status`.")
+    if not any(profile.stacks for profile in profiles):
+        raise LaunchError(f"rank {profiles[0].rank} cannot be sampled: {profiles[0].problem}.")
+    target = Path(options.output or run.directory.path / "profile.html")
+    try:
+        page = flames.page(name, seconds, profiles, suspects, are_stragglers=bool(known))
+        target.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise LaunchError(f"cannot write {target}: {error.strerror}. Use --output FILE.") from None
+    print(render.short(target))
+    return 0

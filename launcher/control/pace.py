@@ -1,0 +1,91 @@
+"""Tell of stragglers when they appear, and when they have caught up. This never ends a job."""
+
+import dataclasses
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from launcher.control.effects import Moment
+from launcher.control.journal import Journal
+from launcher.diagnosis import render, stragglers
+from launcher.model import records
+from launcher.model.evidence import Location
+from launcher.model.live import Pace, Straggler
+from launcher.model.plan import Layout
+from launcher.worker.ranges import named
+
+_FOR_THE_OTHER_NODES = 2
+_RANKS_A_SECOND = 200
+"""Judging a large job takes a while, so it is done less often."""
+
+
+@dataclass
+class _Episode:
+    straggler: Straggler
+    excesses: float
+    looks: int = 1
+    """`excesses` is the sum over these."""
+
+
+class Paces:
+    def __init__(self, layout: Layout, journal: Journal, cwd: str) -> None:
+        self.attempt, self.journal, self.cwd = layout.attempt, journal, cwd
+        self.hosts = {rank: node.host for node, ranks in layout.ranks_by_node() for rank in ranks}
+        self.paces: dict[int, Pace] = {}
+        self.fresh: set[int] = set()
+        self.judged_at = 0.0
+        self.episodes: list[_Episode] = []
+
+    def hear(self, paces: Iterable[Pace]) -> None:
+        for pace in paces:
+            if pace.rank in self.hosts:
+                self.paces[pace.rank] = stragglers.extended(self.paces.get(pace.rank), pace)
+                self.fresh.add(pace.rank)
+
+    def advance(self, now: Moment) -> None:
+        pause = len(self.hosts) / _RANKS_A_SECOND
+        if len(self.fresh) < len(self.paces):
+            pause += _FOR_THE_OTHER_NODES
+        if self.fresh and now.awake - self.judged_at >= pause:
+            self.judged_at = now.awake
+            self._judge(now)
+
+    def finish(self, now: Moment) -> None:
+        """The attempt is over."""
+        if self.fresh:
+            self._judge(now)
+        while self.episodes:
+            self._end(self.episodes[0], None)
+
+    def _judge(self, now: Moment) -> None:
+        self.fresh.clear()
+        known = {rank for episode in self.episodes for rank in episode.straggler.ranks}
+        lags = stragglers.find(self.paces.values(), self.hosts, known)
+        for episode in list(self.episodes):
+            ranks = episode.straggler.ranks
+            if excesses := [lags[rank].excess for rank in ranks if rank in lags]:
+                episode.excesses += statistics.fmean(excesses)
+                episode.looks += 1
+            elif stragglers.can_judge(self.paces.values(), self.hosts).issuperset(ranks):
+                self._end(episode, f"the job no longer waits for {named(ranks)}")
+        by_line: dict[Location | None, list[int]] = defaultdict(list)
+        for rank in sorted(lags.keys() - known):
+            by_line[lags[rank].location].append(rank)
+        for location, new in by_line.items():
+            excess = statistics.fmean(lags[rank].excess for rank in new)
+            hosts = tuple(dict.fromkeys(self.hosts[rank] for rank in new))
+            straggler = Straggler(tuple(new), hosts, stragglers.slowdown(excess), location)
+            self.episodes.append(_Episode(straggler, excess))
+            since = now.wall - (now.real - lags[new[0]].since)
+            text = f"straggler: {render.straggler(straggler, self.cwd)}. The job goes on."
+            self._tell("straggler", straggler, since=since, message=text)
+
+    def _end(self, episode: _Episode, text: str | None) -> None:
+        self.episodes.remove(episode)
+        slowdown = stragglers.slowdown(episode.excesses / episode.looks)
+        overall = dataclasses.replace(episode.straggler, slowdown=slowdown)
+        self._tell("straggler_ended", overall, message=text)
+
+    def _tell(self, event: str, straggler: Straggler, **fields: object) -> None:
+        self.journal.tell(event, attempt=self.attempt, **records.dump(straggler), **fields)

@@ -1,0 +1,170 @@
+"""Look at a rank's main thread many times a second: where it is, and whether it waits for others.
+
+The agent gets a summary of each training step. diagnosis/stragglers.py compares those.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from types import FrameType
+
+from . import frames, threads
+from .descriptor import Descriptor
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Protocol
+
+    Line = tuple[str, int, str]
+
+    class Pacer(Protocol):
+        """What a framework can tell about the rank. It is asked in the observer's thread."""
+
+        runs_ahead: bool
+        """See `Pace.runs_ahead`."""
+        optimizer_steps: int | None
+
+        def steps(self) -> int:
+            """A count that goes up with each training step."""
+
+        def is_waiting(self, frame: FrameType, is_asleep: Callable[[], bool]) -> bool:
+            """`frame` is the main thread's innermost."""
+
+        def collectives(self) -> dict[str, int]:
+            """How many the rank has made, by the members of their group."""
+
+        def settle(self, steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
+            """Correct `busy` where samples cannot tell it. Steps may be held for a later call."""
+
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.016, 0.25
+_SAMPLES_A_STEP = 25
+_SHORTEST_STEP = 0.05
+_BATCH_STEPS, _BATCH_SECONDS = 3, 0.4
+_LONGEST_BATCH = 2
+_LATELY = 10
+_MOST_LINES = 6
+_GOLDEN_RATIO = 0.6180339887
+
+
+class Sampler:
+    def __init__(self, send: Callable[..., None], main_thread: Callable[[], int | None]) -> None:
+        self.send, self.main_thread = send, main_thread
+        self.pacer: Pacer | None = None
+        """Set by the framework whose group the rank has joined."""
+        self.due_at: float | None = None
+        """None while it is off."""
+        self.is_own: dict[str, bool] = {}
+        self.status: Descriptor | None = None
+        self.phase = self.last_step_took = self.sampled_at = 0.0
+        self.count = 0
+        self.began: float | None = None
+        self.busy = 0.0
+        self.lines: dict[Line, float] = {}
+        self.batch: list[dict[str, Any]] = []
+        self.counted: deque[tuple[float, dict[str, int], float]] = deque()
+        """Of late: a time, the collectives made by then, and the seconds spent waiting."""
+        self.waited = 0.0
+        self.settled: list[dict[str, Any]] = []
+
+    def start(self) -> None:
+        self.due_at = self.sampled_at = time.monotonic()
+
+    def stop(self) -> None:
+        self.due_at = self.began = None
+
+    def sample(self) -> None:
+        now, pacer = time.monotonic(), self.pacer
+        seconds, self.sampled_at = now - self.sampled_at, now
+        self._schedule(now)
+        frame = threads.current_frames().get(self.main_thread() or 0)
+        if pacer is None or frame is None:
+            return
+        line, count = self._line(frame), pacer.steps()
+        is_waiting = pacer.is_waiting(frame, self._is_asleep)
+        if is_waiting:
+            self.waited += seconds
+        else:
+            self.busy += seconds
+        if line and (pacer.runs_ahead or not is_waiting):
+            self.lines[line] = self.lines.get(line, 0) + seconds
+        if count != self.count and (self.began is None or now - self.began >= _SHORTEST_STEP):
+            self._end_step(now, count)
+        is_late = not self.counted or now - self.counted[-1][0] >= _LONGEST_BATCH
+        is_full = len(self.batch) >= _BATCH_STEPS and now - self.batch[0]["start"] >= _BATCH_SECONDS
+        if is_late or is_full:
+            self._send_batch(now, pacer)
+
+    def _schedule(self, now: float) -> None:
+        """The pauses are uneven, or they could fall in with the rhythm of the steps. `random`
+        would be an import that the program has not made."""
+        step = max(self.last_step_took, now - (self.began or now))
+        pause = min(max(step / _SAMPLES_A_STEP, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        self.phase = (self.phase + _GOLDEN_RATIO) % 1
+        self.due_at = now + (pause if self.began else 2 * pause) * (0.75 + self.phase / 2)
+
+    def _end_step(self, now: float, count: int) -> None:
+        if self.began is not None:
+            # One long step, such as the first, says little about the next.
+            self.last_step_took = min(now - self.began, 2 * self.last_step_took or _SHORTEST_STEP)
+            step = {"start": self.began, "end": now, "count": max(1, count - self.count)}
+            lines = sorted(self.lines.items(), key=lambda item: -item[1])[:_MOST_LINES]
+            self.batch.append({**step, "busy": self.busy / (now - self.began), "lines": lines})
+        self.began, self.count, self.busy, self.lines = now, count, 0, {}
+
+    def _send_batch(self, now: float, pacer: Pacer) -> None:
+        counts = pacer.collectives()
+        self.counted.append((now, counts, self.waited))
+        while len(self.counted) > 2 and now - self.counted[1][0] >= _LATELY:
+            self.counted.popleft()
+        batch, self.batch = self.batch, []
+        if steps := pacer.settle(batch):
+            self.settled = steps
+            reach = max(_LONGEST_BATCH, 2 * self.last_step_took)
+            before = next((c for at, c, _ in reversed(self.counted) if now - at > reach), None)
+            before = before or self.counted[0][1]
+            groups = [group for group, count in counts.items() if count != before.get(group, 0)]
+            self.send("pace", steps=steps, groups=groups, runs_ahead=pacer.runs_ahead)
+
+    def _line(self, frame: FrameType | None) -> Line | None:
+        """The innermost that is the user's."""
+        while frame is not None:
+            code = frame.f_code
+            if (is_own := self.is_own.get(code.co_filename)) is None:
+                is_own = self.is_own[code.co_filename] = frames.is_the_users(frame)
+            if is_own:
+                return code.co_filename, frame.f_lineno or 0, code.co_name
+            frame = frame.f_back
+        return None
+
+    def _is_asleep(self) -> bool:
+        if self.status is None or not self.status.is_ours():
+            path = f"/proc/self/task/{os.getpid()}/stat"
+            self.status = Descriptor(os.open(path, os.O_RDONLY))
+        return os.pread(self.status.number, 64, 0).rpartition(b")")[2].startswith(b" S")
+
+    def forget(self) -> None:
+        """In a forked child."""
+        self.stop()
+        if self.status:
+            self.status.close()
+        self.status = None
+
+    def glance(self) -> dict[str, Any]:
+        """For `launch top`."""
+        frame, pacer = threads.current_frames().get(self.main_thread() or 0), self.pacer
+        seen: dict[str, Any] = {"line": self._line(frame)}
+        if pacer is None or frame is None:
+            return seen
+        seen |= {"is_waiting": pacer.is_waiting(frame, self._is_asleep)}
+        seen |= {"steps": pacer.optimizer_steps}
+        if self.due_at and self.counted and (seconds := self.sampled_at - self.counted[0][0]):
+            _, before, waited = self.counted[0]
+            made = sum(pacer.collectives().values()) - sum(before.values())
+            seen |= {"rate": max(0, made) / seconds, "waiting": (self.waited - waited) / seconds}
+            if not self.waited and self.settled:  # it waits on its device
+                seen["waiting"] = 1 - sum(step["busy"] for step in self.settled) / len(self.settled)
+        return seen
