@@ -1,5 +1,6 @@
 """The command line of a rank: how it is put together, and what Python would make of it."""
 
+import json
 import os
 import re
 import shlex
@@ -19,6 +20,7 @@ _READ_AT_START = re.compile(
     r"PYTHON|LD_|LC_|LANG$|TZ$|MALLOC_|GLIBC_|G?OMP_|KMP_|MKL_|OPENBLAS_|ATEN_|(PY)?TORCH_|GLOG_|TF_"
 )
 _VARIES = r"\0(rank|local_rank|node_rank|world_size|attempt)\0"
+_NEEDS_NO_QUOTES = re.compile(r"[\w./:+@%*-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -45,19 +47,47 @@ def assemble(job: Program) -> list[str]:
         if words[0] == "-u":
             del words[0]
         words = [str(job.python), "-u", *words]
-    for name, value in job.args.items():
-        flag = name if name.startswith("-") else f"--{name}"
-        if value is True:
-            words.append(flag)
-        elif value is None or value is False:
-            continue
-        elif isinstance(value, list):
-            words += [flag, *value]
-        elif value.startswith("-") and flag.startswith("--"):
-            words.append(f"{flag}={value}")  # or argparse would take the value for a flag
-        else:
-            words += [flag, value]
-    return words
+    write = {"space": _with_a_space, "equals": _with_equals, "hydra": _for_hydra}[job.arg_style]
+    return words + [word for name, value in job.args.items() for word in write(name, value)]
+
+
+Argument = str | list[str] | bool | None
+
+
+def _flag(name: str) -> str:
+    return name if name.startswith("-") else f"--{name}"
+
+
+def _with_a_space(name: str, value: Argument) -> list[str]:
+    if value is None or isinstance(value, bool):
+        return [_flag(name)] if value else []
+    if isinstance(value, list):
+        return [_flag(name), *value]
+    if value.startswith("-") and _flag(name).startswith("--"):
+        return [f"{_flag(name)}={value}"]  # or argparse would take the value for a flag
+    return [_flag(name), value]
+
+
+def _with_equals(name: str, value: Argument) -> list[str]:
+    """Booleans are spelt as in Python, which suits parsers that evaluate a value, and the rest."""
+    if isinstance(value, list):
+        value = f"[{','.join(value)}]"
+    return [] if value is None else [f"{_flag(name)}={value}"]
+
+
+def _for_hydra(name: str, value: Argument) -> list[str]:
+    if name.startswith("-"):  # one of Hydra's own flags
+        return _with_a_space(name, value)
+    if isinstance(value, list):
+        return [f"{name}=[{','.join(map(_hydra_text, value))}]"]
+    return [f"{name}={_hydra_text(value) if isinstance(value, str) else json.dumps(value)}"]
+
+
+def _hydra_text(text: str) -> str:
+    if _NEEDS_NO_QUOTES.fullmatch(re.sub(_VARIES, "0", text)):
+        return text
+    # Backslashes stand for themselves, except before a quote.
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + (m[2] and "\\'"), text) + "'"
 
 
 def is_python(word: str) -> bool:

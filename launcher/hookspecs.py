@@ -90,6 +90,8 @@ class Finding:
 
     text: str
     fix: str | None = None
+    breaks_jobs: bool = True
+    """If not, it is only a warning."""
 
 
 @dataclass(frozen=True)
@@ -187,6 +189,14 @@ class Accelerator(Provider):
 
     def check_free(self, devices: tuple[Device, ...]) -> None:
         """Raise LaunchError if another process holds a device. Runs just before the job does."""
+
+    def confine(self, ids: Sequence[str]) -> dict[str, str]:
+        """Variables that hide all other devices, from a trial that shares the machine."""
+        return {}
+
+    def why_skip_tests(self, config: Config) -> str | None:
+        """Why the pytest plugin should skip a test that has this config."""
+        return None
 
     def check_health(self, config: Config, devices: tuple[Device, ...]) -> Iterable[Fault]:
         """What is wrong with the devices. Runs in a thread before each attempt, with no rank up."""

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -146,6 +146,9 @@ class Cuda(Accelerator):
         if restriction and restriction.startswith(("GPU-", "MIG-")):
             return Inventory(tuple(map(Device, restriction.split(",")[:count])))
         return _visible([_Gpu(index, "") for index in range(count)], restriction)
+
+    def confine(self, ids: Sequence[str]) -> dict[str, str]:
+        return {VISIBLE: ",".join(ids)}
 
     def check_health(self, config: Config, devices: tuple[Device, ...]) -> Iterator[Fault]:
         import pynvml

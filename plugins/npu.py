@@ -4,7 +4,7 @@ import math
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,6 +101,9 @@ class Npu(Accelerator):
             raise LaunchError(
                 "HCCL takes accelerator.connect_timeout from 120 s to 2 h. Change it."
             )
+
+    def confine(self, ids: Sequence[str]) -> dict[str, str]:
+        return {VISIBLE: ",".join(sorted(ids, key=int))}
 
     def resource(self, config: Config) -> Resource:
         return Resource(kubernetes="huawei.com/Ascend910")

@@ -4,7 +4,7 @@ import contextlib
 import glob
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -173,7 +173,19 @@ class Tpu(Accelerator):
                 "End it, or leave that chip out with TPU_VISIBLE_CHIPS."
             )
 
+    def confine(self, ids: Sequence[str]) -> dict[str, str]:
+        return {"TPU_VISIBLE_CHIPS": ",".join(ids)}
+
+    def why_skip_tests(self, config: Config) -> str | None:
+        generation = self.settings(config).generation
+        generation = generation or self.discover(config, os.environ).facts.get("generation")
+        if generation in ("v4", "v5e") and config.topology.processes_per_node != 1:
+            return f"JAX does not test several processes on one {generation} Cloud TPU VM"
+        return None
+
     def cautions(self, config: Config) -> Iterator[str]:
+        if reason := self.why_skip_tests(config):
+            yield f"{reason}. If they fail to start, give one process all the chips"
         topology = config.topology
         is_split = (
             topology.max_nodes > self.settings(config).slices and topology.processes_per_node != 1

@@ -76,13 +76,7 @@ class Agent:
         self.registry = installed()
         backend = self.registry.backend(job.config.backend.name)
         placement = backend.place(job, os.environ)
-        if placement.processes:
-            topology = dataclasses.replace(
-                job.config.topology, processes_per_node=placement.processes
-            )
-            job = dataclasses.replace(
-                job, config=dataclasses.replace(job.config, topology=topology)
-            )
+        job = describe.as_placed(job, placement)
         self.job, self.config, self.node, self.lifeline = job, job.config, node, lifeline
         self.redact = Redactor(job.config, job.code_prefix)
         self.disk = Disk(job.run_dir, node, lambda text: self.tell(m.Notice(text)), self._moved)
@@ -109,7 +103,8 @@ class Agent:
         self.clock, self.ticked_at = 0.0, time.monotonic()
         self.reading: m.Reading | None = None
 
-        first = max(max(self.disk.run.attempts(), default=-1) + 1, placement.first_attempt)
+        first = max(self.disk.run.attempts(), default=-1) + 1
+        first = max(first, job.first_attempt + placement.first_attempt)
         cwd = render.here().removeprefix(job.code_prefix)
         self.rules = Rules(
             job.config,

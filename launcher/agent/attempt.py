@@ -181,6 +181,8 @@ class Attempt:
             message["type"] == "mismatched" and link is rank.link
         ):
             self.tell(m.RankFailed(self.number))
+        elif message["type"] == "hello" and link is rank.link and rank.plan.rank == 0:
+            self.findings.keep_versions(message["python"], message["path"])
         elif message["type"] == "pace" and link is rank.link:
             self.paces.hear(rank.plan.rank, link.pid, message)
         elif message["type"] == "joins":

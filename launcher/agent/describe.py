@@ -32,6 +32,19 @@ class Arrival:
     """For this node's console, since the node may never reach another."""
 
 
+def as_placed(job: Job, placement: Placement) -> Job:
+    """With this node's own number of ranks, and only the devices that the job was given."""
+    config = job.config
+    if placement.processes:
+        topology = dataclasses.replace(config.topology, processes_per_node=placement.processes)
+        config = dataclasses.replace(config, topology=topology)
+    if job.devices:
+        name = survey(config, installed(), os.environ)[0].accelerator
+        env = config.job.env | installed().accelerator(name).confine(job.devices)
+        config = dataclasses.replace(config, job=dataclasses.replace(config.job, env=env))
+    return dataclasses.replace(job, config=config)
+
+
 def arrival(job: Job, id: str, placement: Placement, rules: Rules, info: dict[str, Any]) -> Arrival:
     """`info` is the run directory's run.json."""
     config, problem = job.config, None
@@ -67,7 +80,7 @@ def arrival(job: Job, id: str, placement: Placement, rules: Rules, info: dict[st
 def _survey(job: Job, id: str) -> tuple[Node, list[str]]:
     """Raises LaunchError if this node cannot run its ranks."""
     config, registry = job.config, installed()
-    node, notes = survey(config, registry, os.environ)
+    node, notes = survey(config, registry, os.environ, job.devices)
     tree.check_room(node.processes)
     accelerator = registry.accelerator(node.accelerator)
     accelerator.check(config)

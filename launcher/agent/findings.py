@@ -1,13 +1,18 @@
 """Files that the agent writes for its ranks, so that a slow disk holds none of them up."""
 
+import contextlib
 import json
 import os
+import re
 import time
 
 from launcher.agent.disk import Disk
 from launcher.model.evidence import Abort
 from launcher.model.plan import RankPlan
-from launcher.runs.directory import FORMAT, write_file
+from launcher.net.handshake import version
+from launcher.runs.directory import FORMAT, write_file, write_json
+
+_INSTALLED = re.compile(r"([^-]+)-([^-]+).*\.(?:dist|egg)-info")
 
 
 class Findings:
@@ -23,6 +28,19 @@ class Findings:
         def write() -> None:
             if newest := self.unwritten.pop(name, None):
                 write_file(self.folder / "dumps" / name, newest.encode())
+
+        self.disk.submit(write)
+
+    def keep_versions(self, python: str, search_path: list[str]) -> None:
+        """Those of the packages that a rank could import, by the names of their folders."""
+
+        def write() -> None:
+            found = {"python": python, "launch": version()}
+            for folder in search_path:
+                with contextlib.suppress(OSError):
+                    for name in filter(None, map(_INSTALLED.fullmatch, sorted(os.listdir(folder)))):
+                        found.setdefault(name[1].lower().replace("_", "-"), name[2])
+            write_json(self.folder / "versions.json", {"versions": found})
 
         self.disk.submit(write)
 

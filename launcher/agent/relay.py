@@ -42,7 +42,8 @@ def _attach(order: stream.Attach) -> None:
         return _send(stream.Over(problem=f"{problem}. Install the same on all."))
     run = RunDir(os.path.abspath(os.path.expanduser(order.run_dir)))
     relay = Relay(run, order.sizes, _send)
-    if not presence.is_anyone_at_work(run) and not run.report():
+    is_outdated = len(run.info().get("resumed", ())) < order.resumed
+    if not presence.is_anyone_at_work(run) and (is_outdated or not run.report()):
         way_in = run.path / shipping.RELAY_FILE
         if way_in.exists():  # we have come by that, and so without the setup lines
             way_in.unlink()

@@ -12,6 +12,7 @@ from typing import IO
 
 from launcher import shipping
 from launcher.agent import tree
+from launcher.agent.here import start_in_the_background
 from launcher.errors import LaunchError
 from launcher.model import records
 from launcher.model.job import Job, Shipment
@@ -20,10 +21,10 @@ from launcher.model.schema import Program
 from launcher.planning import prepare
 from launcher.planning.survey import survey
 from launcher.registry import installed
-from launcher.runs import presence
-from launcher.runs.directory import RunDir, write_file, write_json
+from launcher.runs.directory import RunDir, write_file
 from launcher.shipping.agent import shipped_copy
 from launcher.shipping.order import Order, as_bytes
+from launcher.worker import relocation
 
 
 def stage(run: RunDir, order: Order, code: IO[bytes]) -> Job:
@@ -54,6 +55,7 @@ def _write_files(run: RunDir, order: Order) -> None:
             data = json.dumps(info).encode()
         (run.path / name).parent.mkdir(exist_ok=True)
         write_file(run.path / name, data, private=name.startswith("call/"))
+    run.note_resumption()
 
 
 def _settle(job: Job, shipment: Shipment) -> Job:
@@ -86,6 +88,8 @@ def _as_here(program: Program, shipment: Shipment, prefix: str) -> Program:
     env = {
         k: v and os.pathsep.join(map(moved, v.split(os.pathsep))) for k, v in program.env.items()
     }
+    if shipment.roots:  # a node may have an editable install of another checkout at that path
+        env[relocation.VARIABLE] = json.dumps({root: prefix + root for root in shipment.roots})
     if copy := shipped_copy():  # so that ranks can import `launcher`, as they can on the client
         earlier = env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [earlier, str(copy / "lib")]))
@@ -107,17 +111,6 @@ def leave_a_way_in(run: RunDir) -> None:
 
 
 def start(run: RunDir, job: Job) -> "subprocess.Popen[bytes]":
-    """In a session of its own, so that it goes on when the client's stream ends."""
-    write_json(run.job_file, records.dump(job), private=True)
-    with run.agent_log.open("ab") as log:
-        guard = subprocess.Popen(
-            [*AGENT_COMMAND, str(run.path)],
-            cwd=job.config.job.cwd if job.shipment else None,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    presence.arrive(run, presence.STARTING, [guard.pid])
+    guard = start_in_the_background(job, job.config.job.cwd if job.shipment else None)
     leave_a_way_in(run)
     return guard

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from launcher.cli.parsers import Parser
+from launcher.client import finding
 from launcher.diagnosis import dumps, quiet, render
 from launcher.errors import LaunchError
 from launcher.model import records
@@ -28,7 +29,7 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(arguments)
-    folder = Path(options.folder) if options.folder else RunDir.find(None).path
+    folder = Path(options.folder) if options.folder else finding.directory(None).path
     if not folder.is_dir():
         raise LaunchError(f"{folder} is not a folder. Name the one that holds the dumps.")
     attempts = [RunDir(folder).attempt(number) for number in RunDir(folder).attempts()]

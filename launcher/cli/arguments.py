@@ -2,17 +2,22 @@
 
 import os
 import shlex
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from launcher.cli import hydra as hydras_flags
 from launcher.cli import torchrun
 from launcher.cli.main import SUBCOMMANDS
 from launcher.config.overrides import Override, expand, is_override
 from launcher.errors import LaunchError, suggest
 from launcher.model.job import Job
+from launcher.model.schema import Config
 from launcher.planning.prepare import prepare
 from launcher.planning.survey import Shortage
 from launcher.registry import installed
+from launcher.runs import catalog
 
 
 @dataclass
@@ -23,15 +28,43 @@ class Invocation:
     switches: set[str] = field(default_factory=set)
     translated: list[Override] = field(default_factory=list)
     """What torchrun's flags mean."""
+    hydra: hydras_flags.Flags = field(default_factory=hydras_flags.Flags)
 
-    def jobs(self) -> list[tuple[list[Override], Job]]:
+    def configs(self) -> Iterator[tuple[list[Override], Config]]:
         from launcher.config.compose import compose
 
-        registry, jobs = installed(), []
+        folders = self.hydra.folders()
+        if "config-name" in self.hydra.given and self.file:
+            folders.append(self.file.parent)
         for overrides in expand(self.words, "--multirun" in self.switches):
-            config = compose(registry, overrides, self.file, self.command, self.translated)
-            jobs.append((overrides, prepare(config, registry)))
+            given = self.file, self.command, self.translated, folders
+            yield overrides, compose(installed(), overrides, *given)
+
+    def jobs(self) -> list[tuple[list[Override], Job]]:
+        jobs = []
+        for overrides, config in self.configs():
+            job = prepare(config, installed())
+            typed = (*self._typed_flags(), *overrides)
+            jobs.append((overrides, replace(job, overrides=tuple(map(str, typed)))))
         return jobs
+
+    def _typed_flags(self) -> list[Override]:
+        """What torchrun's flags have changed, without what their style always implies."""
+        implied = torchrun.Flags({}).translate([])[0] if self.translated else []
+        return [each for each in self.translated if each not in implied]
+
+    def config_text(self) -> str:
+        """For --cfg: a document for each job."""
+        import yaml
+
+        from launcher.client.stored import as_tree
+
+        trees: list[Any] = [as_tree(config) for _, config in self.configs()]
+        for key in self.hydra.given["package"].split(".") if "package" in self.hydra.given else ():
+            if not isinstance(trees[0], dict) or key not in trees[0]:
+                raise LaunchError(f"the config has no section {key}. `launch help` lists them.")
+            trees = [tree[key] for tree in trees]
+        return yaml.safe_dump_all(trees, sort_keys=False, allow_unicode=True)
 
 
 def parse(arguments: list[str], switches: tuple[str, ...]) -> Invocation:
@@ -47,7 +80,8 @@ def parse(arguments: list[str], switches: tuple[str, ...]) -> Invocation:
         if word in switches:
             found.switches.add(rest.pop(0))
         elif word.startswith("-"):
-            flags.take(rest, switches)
+            if not found.hydra.take(rest):
+                flags.take(rest, (*switches, *hydras_flags.FLAGS))
         elif is_override(word) and not os.path.isfile(word):
             found.words.append(rest.pop(0))
         elif word.lower().endswith((".yaml", ".yml")) and not flags.given:
@@ -56,16 +90,30 @@ def parse(arguments: list[str], switches: tuple[str, ...]) -> Invocation:
             found.file = Path(rest.pop(0))
         else:
             break
+    if rest:
+        _refuse_a_run(rest[0])
+    if found.file and "config-name" in found.hydra.given:
+        raise LaunchError(f"{found.file} and --config-name are two job files. Name one.")
+    found.file = found.file or found.hydra.job_file()
     if rest and not after_dashes and not flags.names_program(rest[0]):
         hint = suggest(rest[0], SUBCOMMANDS, f"To run a program, write `launch -- {rest[0]}`.")
         raise LaunchError(f"{rest[0]} is not a subcommand, a KEY=VALUE or a file. {hint}")
     found.command = rest
-    ours = found.words or found.file or after_dashes
+    ours = found.words or found.file or found.hydra.given or after_dashes
     if flags.given or (rest and not ours):
         found.translated, found.command = flags.translate(rest)
     elif flags.inherited:  # an operator's variables hold, whatever else is asked for
         found.translated = flags.translate([])[0]
     return found
+
+
+def _refuse_a_run(word: str) -> None:
+    if catalog.is_a_run(Path(word)) or catalog.is_a_sweep(Path(word)):
+        name = shlex.quote(word)
+        raise LaunchError(
+            f"{word} is a run directory, not a program. `launch resume {name}` goes on with it, "
+            f"and `launch report {name}` says how it ended."
+        )
 
 
 def with_ways_out(shortage: Shortage, arguments: list[str]) -> LaunchError:

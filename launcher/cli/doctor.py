@@ -1,5 +1,6 @@
 """`launch doctor`"""
 
+import dataclasses
 import os
 import resource
 import shutil
@@ -13,7 +14,7 @@ from launcher.config.compose import compose
 from launcher.config.interpolate import EXAMPLES
 from launcher.config.overrides import expand
 from launcher.errors import LaunchError
-from launcher.hookspecs import Accelerator, Finding
+from launcher.hookspecs import Accelerator, Finding, Provider
 from launcher.model.schema import Config
 from launcher.model.values import is_loopback
 from launcher.net import addresses as network
@@ -32,10 +33,12 @@ def main(arguments: list[str]) -> int:
     config, problems = prepare(config, installed()).config, 0
     for check in (_plugins(config), _network(), _limits(), _collective(overrides)):
         for finding in check:
-            print(f"{'PROBLEM' if finding.fix else 'ok':<8} {finding.text}", flush=True)
+            is_a_problem = bool(finding.fix) and finding.breaks_jobs
+            label = "PROBLEM" if is_a_problem else "warning" if finding.fix else "ok"
+            print(f"{label:<8} {finding.text}", flush=True)
             if finding.fix:
-                problems += 1
                 print(f"{'':<8} fix: {finding.fix}")
+            problems += is_a_problem
     return int(problems > 0)
 
 
@@ -43,20 +46,30 @@ def _plugins(config: Config) -> Iterator[Finding]:
     registry = installed()
     yield Finding(f"plugins: {', '.join(name for name, _ in registry.manager.list_name_plugin())}")
     for name, why in registry.broken.items():
-        yield Finding(f"the plugin {name} failed to load: {why}", "Repair or uninstall it.")
+        yield Finding(f"the plugin {name} failed to load: {why}", "Repair or uninstall it.", False)
     for provider in registry.all():
-        try:
-            if isinstance(provider, Accelerator):
-                found = provider.discover(config, os.environ)
-                why = f" ({found.missing})" if found.missing else ""
-                yield Finding(f"{provider.unit}s: {len(found.devices)}{why}")
-                provider.check_free(found.devices)
-            yield from provider.examine(config)
-        except Exception as error:
-            fix = (
-                "Do as it says." if isinstance(error, LaunchError) else "Tell the plugin's authors."
-            )
-            yield Finding(f"{provider.group}={provider.name}: {error}", fix)
+        chosen = getattr(config, provider.group).name
+        for finding in _examine(provider, config):
+            is_used = chosen in (provider.name, "auto")
+            yield finding if is_used else dataclasses.replace(finding, breaks_jobs=False)
+
+
+def _examine(provider: Provider, config: Config) -> Iterator[Finding]:
+    try:
+        if isinstance(provider, Accelerator):
+            found = provider.discover(config, os.environ)
+            why = f" ({found.missing})" if found.missing else ""
+            yield Finding(f"{provider.unit}s: {len(found.devices)}{why}")
+            provider.check_free(found.devices)
+            for fault in provider.check_health(config, found.devices) if found.devices else ():
+                yield Finding(fault.text, "Free, reset or avoid that device.", fault.is_certain)
+        yield from provider.examine(config)
+    except LaunchError as error:
+        yield Finding(f"{provider.group}={provider.name}: {error}", "Do as it says.")
+    except Exception as error:  # `auto` passes over such a plugin
+        is_named = getattr(config, provider.group).name == provider.name
+        text = f"{provider.group}={provider.name}: {error}"
+        yield Finding(text, "Tell the plugin's authors.", is_named)
 
 
 def _network() -> Iterator[Finding]:
@@ -74,6 +87,7 @@ def _network() -> Iterator[Finding]:
         yield Finding(
             f"the host name {name} {trouble}; launch copes, but other programs may not",
             f"Add `{outward[0]} {name}` to /etc/hosts, or give store.endpoint as an address.",
+            breaks_jobs=False,
         )
     else:
         yield Finding(f"host name: {name}")
@@ -88,13 +102,13 @@ def _network() -> Iterator[Finding]:
 def _limits() -> Iterator[Finding]:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     fix = "Raise it with `ulimit -n 65536`: gloo opens a socket to every other rank."
-    yield Finding(
-        f"open files: {soft} (hard limit {hard})", fix if min(soft, hard) < 1024 else None
-    )
+    is_low = 0 <= soft < 1024
+    yield Finding(f"open files: {soft} (hard limit {hard})", fix if is_low else None, soft < 256)
     if os.path.isdir("/dev/shm"):
         free = shutil.disk_usage("/dev/shm").free
-        fix = "DataLoader workers and NCCL need more: start the container with --shm-size=8g."
-        yield Finding(f"shared memory: {free / 2**30:.1f} GiB free", fix if free < 2**30 else None)
+        fix = "DataLoader workers and NCCL may need more: start the container with --shm-size=8g."
+        text = f"shared memory: {free / 2**30:.1f} GiB free"
+        yield Finding(text, fix if free < 2**30 else None, breaks_jobs=False)
 
 
 def _collective(overrides: list[str]) -> Iterator[Finding]:

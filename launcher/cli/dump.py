@@ -3,13 +3,13 @@
 import time
 
 from launcher.cli.parsers import Parser
-from launcher.client.run import Run
+from launcher.client import finding
 from launcher.diagnosis import render
 from launcher.errors import LaunchError
 
 
 def main(arguments: list[str]) -> int:
-    run = Run.find(Parser("dump", run_dir=True).parse_args(arguments).run)
+    run = finding.going_on(Parser("dump", run_dir=True).parse_args(arguments).run)
     path = run.directory.path
     run.require_running()
     if not (answer := run.dump()):

@@ -4,9 +4,9 @@ import dataclasses
 import time
 
 from launcher.cli.parsers import Parser
+from launcher.client import finding
 from launcher.client.console import Console
 from launcher.client.follow import Follower
-from launcher.client.run import Run
 from launcher.errors import LaunchError
 from launcher.model.schema import Logs
 from launcher.runs.feed import Feed
@@ -17,8 +17,13 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--rank", type=int, help="one rank, without a prefix")
     parser.add_argument("--attempt", type=int, help="one attempt; default: all, in order")
     parser.add_argument("--follow", "-f", action="store_true", help="until the run ends")
+    parser.add_argument(
+        "--tail", "-n", type=int, metavar="N", help="of each log of the last attempt"
+    )
     options = parser.parse_args(arguments)
-    run, logs = Run.find(options.run), Logs()
+    if options.tail is not None and options.tail < 0:
+        raise LaunchError("--tail takes a number of lines. Try --tail 20.")
+    run, logs = finding.latest(options.run), Logs()
     attempts = run.directory.attempts()
     started = [event for event in run.events() if event["event"] == "attempt_started"]
     if options.rank is not None:
@@ -34,6 +39,10 @@ def main(arguments: list[str]) -> int:
     console.quiet_when_closed = True
     follower = Follower(Feed(run.directory), console, logs, narrate=options.rank is None)
     follower.only_attempt = options.attempt
+    if options.tail is not None and started:
+        number = started[-1]["attempt"] if options.attempt is None else options.attempt
+        follower.last_lines_of, follower.last_lines = number, options.tail
+        follower.offset = run.directory.offset_of_attempt(number)
     while options.follow and console.sinks[1] and not run.is_over():
         if not follower.step():
             time.sleep(0.1)

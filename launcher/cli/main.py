@@ -10,18 +10,30 @@ from launcher.errors import LaunchError
 
 SUBCOMMANDS = {
     "plan": "Show what would run, and start nothing.",
-    "status": "Say how a run is doing.",
+    "resume": "Run a run that has ended on, or the trials of a sweep that did not succeed.",
+    "status": "Say how a run is doing, or print a sweep's table.",
     "top": "Show what each rank of a running job is doing.",
     "logs": "Print or follow a run's output.",
-    "report": "Print a run's verdict again, or write it as a web page.",
-    "cancel": "End a run.",
     "dump": "Collect stacks and flight-recorder dumps from a running job.",
     "profile": "Draw the slow ranks of a running job beside the rest, as flame graphs.",
+    "cancel": "End a run or a sweep.",
+    "report": "Print a run's verdict again, or write it as a web page.",
+    "runs": "List runs, the newest first.",
+    "diff": "Show how two runs differ in config, code and versions.",
+    "clean": "Remove old runs.",
     "analyze": "Give a verdict from flight-recorder dumps, ours or anyone's.",
     "doctor": "Check that this machine can run jobs.",
     "list": "List recipes and plugins.",
     "completion": "Print a shell completion script.",
+    "help": "Explain a config key, a section of keys, or a subcommand.",
 }
+
+
+def _has_a_working_directory() -> bool:
+    try:
+        return bool(os.getcwd())
+    except FileNotFoundError:
+        return False
 
 
 def main() -> int:
@@ -51,6 +63,11 @@ def main() -> int:
         return 141
     except PermissionError as error:
         print(f"launch: may not use {error.filename}. Check its permissions.", file=sys.stderr)
+        return 2
+    except FileNotFoundError:
+        if _has_a_working_directory():
+            raise
+        print("launch: this folder has been removed. `cd` to one that exists.", file=sys.stderr)
         return 2
     finally:
         gc.freeze()  # spares the interpreter its last collections

@@ -32,6 +32,9 @@ def main(arguments: list[str]) -> int:
     if invocation.switches & {"--help", "-h"}:
         print("usage: launch plan [--json] ARGUMENTS\n\nShows what `launch ARGUMENTS` would run.")
         return 0
+    if invocation.hydra.shows_config:
+        print(invocation.config_text(), end="")
+        return 0
     explainer = Explainer(installed())
     try:
         jobs = invocation.jobs()

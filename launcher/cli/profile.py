@@ -5,8 +5,7 @@ import sys
 from pathlib import Path
 
 from launcher.cli.parsers import Parser
-from launcher.client import flames
-from launcher.client.run import Run
+from launcher.client import finding, flames
 from launcher.diagnosis import overview, render
 from launcher.errors import LaunchError
 from launcher.runs import account
@@ -23,7 +22,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if not 0 < options.seconds <= _LONGEST:
         raise LaunchError(f"--seconds takes a number from 1 to {_LONGEST}. Try 10.")
-    run, seconds = Run.find(options.run), math.ceil(options.seconds)
+    run, seconds = finding.going_on(options.run), math.ceil(options.seconds)
     run.require_running()
     name, views = render.short(run.directory.path), run.views() or []
     known = [rank for each in account.current_stragglers(run.events()) for rank in each.ranks]

@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 
 from launcher.cli.parsers import Parser
-from launcher.client import page
-from launcher.client.run import Run
+from launcher.client import finding, page
 from launcher.diagnosis import render
 from launcher.errors import LaunchError
 from launcher.model import records
@@ -22,7 +21,12 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if options.run is None and options.html and Path(options.html).is_dir():  # --html RUN_DIR
         options.run, options.html = options.html, ""
-    found = Run.find(options.run)
+    if options.html is None and (sweep := finding.sweep_named(options.run)):
+        from launcher.cli.sweep_table import print_sweep
+
+        print_sweep(sweep, options.json)
+        return 0
+    found = finding.latest(options.run)
     run, (state, detail) = found.directory, found.state()
     if not (report := run.report()):
         why = detail if state == "died" else f"it is {state}"

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from launcher.cli.parsers import Parser
+from launcher.client import finding
 from launcher.client.run import Run
 from launcher.diagnosis import render
 from launcher.errors import LaunchError
@@ -20,7 +21,12 @@ def main(arguments: list[str]) -> int:
     parser = Parser("status", run_dir=True)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(arguments)
-    run = Run.find(options.run)
+    if sweep := finding.sweep_named(options.run):
+        from launcher.cli.sweep_table import print_sweep
+
+        print_sweep(sweep, options.json)
+        return 0
+    run = finding.latest(options.run)
     (state, detail), path = run.state(), run.directory.path
     progress = _progress(run) if state == "running" else {}
     events, attempt, elapsed = run.events(), run.latest_attempt(), run.elapsed()

@@ -1,18 +1,20 @@
 """Tables for the terminal. Cells are text: nothing in them is read as markup."""
 
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from launcher.diagnosis.render import printable
 
-from launcher.diagnosis.render import short
-from launcher.model.report import Report
-from launcher.runs.directory import RunDir
+_WIDEST = 60
 
 
 def show(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Long cells are folded, to fit a terminal."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
         table.add_column(heading, overflow="fold")
@@ -24,16 +26,10 @@ def show(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def sweep_table(results: list[tuple[str, RunDir, Report | None]]) -> None:
-    rows = [
-        (
-            label,
-            report.state,
-            report.exit_code,
-            short(run.path),
-            report.cause.summary if report.cause else "",
-        )
-        for label, run, report in results
-        if report
-    ]
-    show(("job", "state", "exit", "run directory", "cause"), rows)
+def show_lines(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """A line for each row, cut at a terminal's edge. rich would take seconds for thousands."""
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+    layout = "  ".join([*(f"{{:<{min(width, _WIDEST)}}}" for width in widths[:-1]), "{}"])
+    edge = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    lines = (layout.format(*row).replace("\n", " ").rstrip()[:edge] for row in (headings, *rows))
+    print(printable("\n".join(lines)))

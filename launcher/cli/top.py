@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from launcher.cli.parsers import Parser
+from launcher.client import finding
 from launcher.client.run import Run
 from launcher.diagnosis import overview, render
 from launcher.errors import LaunchError
@@ -41,7 +42,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--once", action="store_true", help="print one frame; so does a pipe")
     parser.add_argument("--json", action="store_true", help="one frame, with every rank")
     options = parser.parse_args(arguments)
-    run = Run.find(options.run)
+    run = finding.going_on(options.run)
     run.require_running()
     if options.once or options.json or not sys.stdout.isatty():
         _once(run, options.json)

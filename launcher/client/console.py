@@ -3,6 +3,7 @@
 import os
 import re
 import select
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ class Console:
         self.lines = {1: line, 2: line if shared else _Line()}
         self.cut_off: set[object] = set()
         self.quiet_when_closed = False
+        self.lock = threading.RLock()
         self.writing_since: float | None = None
 
     @classmethod
@@ -58,6 +60,10 @@ class Console:
         if len(terminal) == 2 and os.fstat(1).st_rdev != os.fstat(2).st_rdev:
             terminal = (2,)  # two terminals, and bars are drawn on stderr
         return cls(descriptor_sink(1), descriptor_sink(2), shared, terminal)
+
+    def without_a_screen(self) -> "Console":
+        """For several runs at once, whose progress bars one screen could not keep apart."""
+        return Console(descriptor_sink(1), descriptor_sink(2), self.lines[1] is self.lines[2])
 
     def screen_for(self, stream: int) -> Screen | None:
         return self.screen if stream in self.terminal else None
@@ -91,10 +97,11 @@ class Console:
 
     def say(self, text: str) -> None:
         """Our own words. They go to stderr, so that stdout is the ranks' alone."""
-        if screen := self.screen_for(2):
-            screen.say(text)
-        else:
-            self.write(self, 2, b"", f"{text}\n".encode(errors="replace"))
+        with self.lock:
+            if screen := self.screen_for(2):
+                screen.say(text)
+            else:
+                self.write(self, 2, b"", f"{text}\n".encode(errors="replace"))
 
     def _put(self, stream: int, data: bytes) -> None:
         sink = self.sinks[stream]

@@ -22,7 +22,8 @@ class Copies:
         self.run, self.is_of_one_node = run, is_of_one_node
         events = run.read_events()[0]
         self.written = set(map(_identity, events))
-        self.wants_spares = any(event["event"] in _CALL_FOR_SPARES for event in events)
+        since_resumed = events[len(run.before_resumption()[0]) :]
+        self.wants_spares = any(event["event"] in _CALL_FOR_SPARES for event in since_resumed)
         self.waiting: dict[str, tuple[dict[str, Any], float]] = {}
 
     def sizes(self) -> dict[str, int]:

@@ -9,20 +9,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from launcher.config.interpolate import escape
+from launcher.client import resume
+from launcher.client.stored import as_yaml
 from launcher.errors import LaunchError
 from launcher.hookspecs import Backend
 from launcher.model import records
 from launcher.model.job import Job
-from launcher.model.schema import GROUPS, Config
-from launcher.runs import code
+from launcher.runs import catalog, code
 from launcher.runs.directory import RunDir, write_file, write_json
-from launcher.runs.redact import REDACTED, Redactor
+from launcher.runs.redact import Redactor
 from launcher.shipping import CODE_FILE
 
 _RESERVE = 256 * 1024
+_IGNORE_ALL = b"# Written by launch.\n*\n"
 
 
 def check_free(job: Job) -> None:
@@ -38,32 +37,59 @@ def check_free(job: Job) -> None:
         return  # a node that has left may come back
     if os.path.exists(run.path / ("report.json" if shared else "run.json")):
         raise LaunchError(
-            f"{config.run.dir} holds another run. Name a new run.dir, or leave it out to get one."
+            f"{config.run.dir} holds another run. Name a new run.dir, or leave it out to get one. "
+            f"`launch resume {config.run.dir}` goes on with that run."
         )
+
+
+def fresh_name(name: str) -> str:
+    stem = re.sub(r"[^\w.-]+", "_", name).strip("._-")[:40] or "job"
+    return f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+
+
+def make_ignored_by_git(folder: Path) -> None:
+    """The folder above it ignores itself too, unless it has anything else of the user's."""
+    root = folder.parent
+    root.mkdir(parents=True, exist_ok=True)
+    if (root / ".gitignore").exists():
+        is_ours = (root / ".gitignore").read_bytes() == _IGNORE_ALL
+    else:
+        is_ours = all(map(catalog.is_ours, root.iterdir()))
+    folder.mkdir()
+    write_file((root if is_ours else folder) / ".gitignore", _IGNORE_ALL, keep=True)
 
 
 def create(job: Job, backend: Backend, files: Mapping[str, bytes]) -> Job:
     """Returns the job with its directory, id and secret. `files` go into its `call` folder."""
     config, remote = job.config, backend.remote
-    stem = re.sub(r"[^\w.-]+", "_", config.job.name or "").strip("._-")[:40] or "job"
-    fresh = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+    fresh = fresh_name(config.job.name or "")
     run = RunDir(job.run_dir if config.run.dir else Path(job.run_dir).with_name(fresh))
     try:
-        run.requests.mkdir(parents=True, exist_ok=True)
-        if run.left_early.exists() or config.run.reopen:
-            run.reopen()
+        if config.run.dir:
+            run.requests.mkdir(parents=True, exist_ok=True)
+        else:
+            make_ignored_by_git(run.path)
+            run.requests.mkdir()
         state = code.state(config.job, with_changes=remote)
-        info = {
-            "id": config.run.id or fresh,
-            "token": secrets.token_hex(8),  # tells nodes whether they share this directory
+        facts = {
             "name": config.job.name,
-            "created": time.time(),
             "backend": config.backend.name,
             "code": state,
             "queues": backend.queues(job),
             "log_limit": config.logs.max_size,
+            "overrides": Redactor(config)(list(job.overrides)),
         }
-        write_json(run.path / "run.json", info, keep=True)
+        if job.resumed:
+            resume.reopen(run, facts, as_yaml(config))
+        elif run.left_early.exists() or config.run.reopen:
+            run.reopen()
+        info: dict[str, Any] = {
+            "id": config.run.id or fresh,
+            "token": secrets.token_hex(8),  # tells nodes whether they share this directory
+            "created": time.time(),
+            **({"sweep": os.path.relpath(job.sweep, run.path)} if job.sweep else {}),
+        }
+        write_json(run.path / "run.json", info | facts, keep=True)
         write_file(run.path / "config.yaml", as_yaml(config).encode(), keep=True)
         write_file(run.reserve, os.urandom(_RESERVE))
         if job.shipment:
@@ -73,10 +99,9 @@ def create(job: Job, backend: Backend, files: Mapping[str, bytes]) -> Job:
         elif config.job.snapshot:
             config = dataclasses.replace(config, job=code.snapshot(config.job, run.path))
         secret = os.environ.get("LAUNCH_SECRET") or (secrets.token_hex(32) if remote else "")
-        job = dataclasses.replace(
-            job, config=config, run_id=run.info()["id"], run_dir=str(run.path)
-        )
-        job = dataclasses.replace(job, secret=secret, code=state)
+        info = run.info()
+        job = dataclasses.replace(job, config=config, run_id=info["id"], run_dir=str(run.path))
+        job = dataclasses.replace(job, secret=secret, code=state, token=info.get("token", ""))
         for name, data in files.items():
             (run.path / "call").mkdir(exist_ok=True)
             write_file(run.path / "call" / name, data, private=True)
@@ -90,34 +115,3 @@ def create(job: Job, backend: Backend, files: Mapping[str, bytes]) -> Job:
 
 def store_for_nodes(job: Job) -> None:
     write_json(RunDir(job.run_dir).job_file, records.dump(job), private=True)
-
-
-def as_yaml(config: Config) -> str:
-    """A job file that gives this config again. Secrets are read from the environment then."""
-    tree = records.dump(config)
-    for group in GROUPS:
-        tree[group] |= tree[group].pop("extra")
-    tree |= tree.pop("listeners")
-    tree["run"] |= {"dir": None, "reopen": False}
-    redact = Redactor(config)
-
-    def written(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: written(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [written(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        return redact.text(redact.pattern.sub(lookup, escape(value)))
-
-    def lookup(secret: re.Match[str]) -> str:
-        name = redact.names[secret[0]]
-        return f"${{oc.env:{name}}}" if name.isupper() else REDACTED
-
-    prefix, env = config.logs.prefix, tree["job"]["env"]
-    tree = written(tree)
-    tree["logs"]["prefix"] = prefix
-    for name, value in env.items():
-        if (name, value) in redact.short or (value in redact.names and name.isupper()):
-            tree["job"]["env"][name] = f"${{oc.env:{redact.names.get(value, name)}}}"
-    return "# format: 1\n" + yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)

@@ -104,6 +104,11 @@ class Follower:
         self.tails: list[Tail] = []
         self.debugged: int | None = None
         self.only_attempt: int | None = None
+        self.label = ""
+        """Goes before each line, on a console that other followers write to as well."""
+        self.last_lines_of: int | None = None
+        self.last_lines = 0
+        """Of that attempt, only so many of the lines that each log has already are shown."""
 
     @property
     def behind(self) -> bool:
@@ -111,6 +116,10 @@ class Follower:
 
     def step(self, final: bool = False) -> bool:
         """Returns whether there was anything new. `final` shows all that is left."""
+        with self.console.lock:
+            return self._step(final)
+
+    def _step(self, final: bool) -> bool:
         events, self.offset = self.feed.events(self.offset)
         busy = bool(events)
         for event in events:
@@ -120,7 +129,7 @@ class Follower:
                 self._show()
             self._apply(event)
         while self.messages:
-            self.console.say(f"launch: {self.messages.popleft()}")
+            self.console.say(f"{self.label}launch: {self.messages.popleft()}")
         if final:
             self._drain()
         busy |= self._show()
@@ -132,7 +141,7 @@ class Follower:
         if event["event"] == "attempt_started":
             self.tails = self._tails(event) if self.only_attempt in (None, event["attempt"]) else []
         if self.narrate and event.get("message"):
-            self.console.say(f"launch: {event['message']}")
+            self.console.say(f"{self.label}launch: {event['message']}")
         if event["event"] == "debugger":
             here = [tail for tail in self.tails if tail.rank == event["rank"]]
             if event["state"] == "active" and here:
@@ -147,7 +156,9 @@ class Follower:
             for local_rank in range(node["processes"] if self.node in (None, node["id"]) else 0):
                 rank, attempt = first + local_rank, event["attempt"]
                 names = {"rank": rank, "local_rank": local_rank, "node_rank": node_rank}
-                text = prefix_for(self.logs, **names, host=node["host"], attempt=attempt)
+                text = self.label + prefix_for(
+                    self.logs, **names, host=node["host"], attempt=attempt
+                )
                 for stream in STREAMS:
                     prefix = os.fsencode(self.prefixes(rank, stream) if self.prefixes else text)
                     wanted = bool(route(self.logs, rank, local_rank) & stream)
@@ -155,6 +166,8 @@ class Follower:
                     tail = Tail(self.feed, str(log), rank, stream, prefix, wanted)
                     if wanted and stream in self.terminal:
                         tail.log, tail.is_copy = str(terminal_copy(log)), True
+                    if wanted and attempt == self.last_lines_of:
+                        tail.shown = self.feed.run.open_log(log).start_of_last(self.last_lines)
                     tails.append(tail)
             first += node["processes"]
         return tails
@@ -166,7 +179,7 @@ class Follower:
         else:
             tails = [tail for tail in self.tails if tail.wanted]
         # In a pipe, showing half a line risks another rank's line landing in the middle of it.
-        live = len({tail.rank for tail in tails}) == 1
+        live = len({tail.rank for tail in tails}) == 1 and not self.label
         shown = False
         for tail in tails:
             tail.look()

@@ -13,7 +13,9 @@ def start_agent_early() -> None:
 def dismiss_early_agent() -> None:
     if AgentProcess.spare:
         AgentProcess.spare.dismiss()
+    AgentProcess.spare = None
 
 
-def guard_in_this_process() -> None:
-    AgentProcess.guard_here = True
+def guard_in_this_process(is_so: bool = True) -> None:
+    """It can guard one job at a time."""
+    AgentProcess.guard_here = is_so

@@ -279,7 +279,8 @@ class Mirrored(Submission):
             case stream.NeedsAgent() if node.connection:
                 node.connection.send_bytes([b"%d\n" % len(agent.archive()), agent.archive()])
             case stream.Listening():
-                node.send(stream.Attach(version(), node.route.run_dir, self.copies.sizes()))
+                resumed, sizes = len(self.run.info().get("resumed", ())), self.copies.sizes()
+                node.send(stream.Attach(version(), node.route.run_dir, sizes, resumed))
             case stream.TryAgain():
                 node.failures = -1
             case stream.Vacant() if self.is_handing_out:
@@ -324,7 +325,7 @@ class Mirrored(Submission):
         node.state, node.failures = _State.UNREACHED, node.failures + 1
         node.retry_at = time.monotonic() + min(_LONGEST_PAUSE, 0.2 * 2 ** min(node.failures, 10))
         why = self.inner.explain(node.route, complaint)
-        if self.is_handing_out:
+        if self.is_handing_out and node.failures:
             self._dismiss(node, why or complaint)
         elif why and node.failures and not node.is_missed:
             node.is_missed = True

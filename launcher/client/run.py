@@ -42,9 +42,7 @@ class Run:
                 mirrored.catch_up()
 
     @classmethod
-    def find(cls, name: str | None) -> "Run":
-        """By default, the latest one under ./runs."""
-        directory = RunDir.find(name)
+    def open(cls, directory: RunDir) -> "Run":
         info, submission = directory.info(), None
         if "handle" in info and info["backend"] in installed().providers["backend"]:
             submission = installed().backend(info["backend"]).attach(info["handle"])
@@ -62,7 +60,7 @@ class Run:
     def elapsed(self) -> float | None:
         """Since the first attempt started, without any time for which the run had ended."""
         events = self.events()
-        if not self.directory.final_report():
+        if not self.is_over():
             events = [*events, {"event": "now", "time": time.time()}]
         spans = account.timeline(events, {}) if self.latest_attempt() else []
         return sum(span.end - span.start for span in spans) if spans else None

@@ -6,9 +6,11 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
 
 from launcher.agent.guard import OnThisMachine
-from launcher.client import create
+from launcher.client import create, resume
 from launcher.client.console import Console
 from launcher.client.follow import Follower
 from launcher.client.run import Run
@@ -18,11 +20,12 @@ from launcher.model.job import Job, Status, Submission
 from launcher.model.report import Report
 from launcher.planning.prepare import check_runnable
 from launcher.registry import installed
-from launcher.runs import account, presence
-from launcher.runs.directory import STREAMS, RunDir, write_json
+from launcher.runs import account, presence, source
+from launcher.runs.directory import STREAMS, RunDir, write_file, write_json
 from launcher.runs.feed import Feed
 from launcher.runs.routing import streams_for
 from launcher.shipping import CODE_FILE
+from launcher.worker.debug import swallow
 
 _LINGER = 15  # how long a job may stay with its scheduler after its report
 
@@ -46,39 +49,41 @@ def start(
     """
     backend = installed().backend(jobs[0].config.backend.name)
     waiting: list[Job] = []
+    before: dict[str, dict[Path, bytes]] = {}
+    sources = source.Recorder()
     try:
         for job in jobs:
             job = dataclasses.replace(job, terminal=() if backend.remote else terminal)
+            before[job.run_dir] = resume.files_of(job)
             waiting.append(create.create(job, backend, files))
             waiting[-1] = backend.stage_code(waiting[-1])
             if backend.remote:
                 create.store_for_nodes(waiting[-1])
         request = dataclasses.replace(backend.render_request(list(waiting)), wait=wait)
-        for submission in backend.submit_request(request):
+        for submission, asked in zip(backend.submit_request(request), jobs, strict=False):
             job = waiting.pop(0)
             directory = RunDir(job.run_dir)
             if backend.remote:
                 info = directory.info() | {"handle": dict(submission.handle)}
                 write_json(directory.path / "run.json", info)
-            yield StartedRun(job, submission)
+            before.pop(job.run_dir, None)
+            yield StartedRun(job, submission, sources.record(job, asked.config.job))
     finally:
         for job in waiting:
             _take_back(job)
+        for path, data in (each for files in before.values() for each in files.items()):
+            with swallow(OSError):
+                write_file(path, data)
 
 
 def _take_back(job: Job) -> None:
     directory = RunDir(job.run_dir)
     if job.config.run.dir is None:
         shutil.rmtree(directory.path, ignore_errors=True)
-    else:  # the user's folder: only what we put there
-        for name in (
-            "run.json",
-            "config.yaml",
-            CODE_FILE,
-            directory.reserve.name,
-            directory.job_file.name,
-        ):
-            (directory.path / name).unlink(missing_ok=True)
+        return
+    ours = [directory.reserve.name, directory.job_file.name, CODE_FILE]  # it is the user's folder
+    for name in ours if job.config.run.reopen else [*ours, "run.json", "config.yaml"]:
+        (directory.path / name).unlink(missing_ok=True)
 
 
 class StartedRun(Run):
@@ -86,12 +91,14 @@ class StartedRun(Run):
 
     submission: Submission
 
-    def __init__(self, job: Job, submission: Submission) -> None:
+    def __init__(self, job: Job, submission: Submission, recording: Future[None]) -> None:
         super().__init__(RunDir(job.run_dir), submission, is_new=True)
         self.job, self.info = job, self.directory.info()
+        self.recording = recording
+        self.earlier, self.offset = self.directory.before_resumption() if job.resumed else ([], 0)
         self.feed = Feed(self.directory)
         if isinstance(submission, OnThisMachine):
-            self.feed = submission.feed
+            self.feed, self.offset = submission.feed, 0
         self.follower: Follower | None = None
         self.printer: threading.Thread | None = None
         self.status = Status("running")
@@ -102,11 +109,15 @@ class StartedRun(Run):
 
     # Its console, which has a thread of its own because it may block.
 
-    def show(self, console: Console, prefixes: Callable[[int, int], str] | None = None) -> None:
+    def show(
+        self, console: Console, prefixes: Callable[[int, int], str] | None = None, label: str = ""
+    ) -> None:
+        """A `label` tells its lines from those of other runs on the same console."""
         job, node = self.job, self.submission.node
         self.follower = Follower(
             self.feed, console, job.config.logs, node, prefixes=prefixes, terminal=job.terminal
         )
+        self.follower.offset, self.follower.label = self.offset, label
         self.printer = threading.Thread(target=self._print, args=[self.follower], daemon=True)
         try:
             self.printer.start()
@@ -130,6 +141,7 @@ class StartedRun(Run):
         """Once it has ended, wait until the console has shown all."""
         if self.printer:
             self.printer.join()
+        self.recording.result()
         self.feed.close()
 
     # Its end.
@@ -162,7 +174,7 @@ class StartedRun(Run):
     def _from_the_agent(self) -> Report | None:
         if not (report := self.submission.report()):
             return None
-        return account.completed(report, self.feed.events(0)[0], self.info)
+        return account.completed(report, self.earlier + self.feed.events(self.offset)[0], self.info)
 
     def _stopped(self, status: Status) -> Report | None:
         """The report of a job that we have taken out of its queue."""

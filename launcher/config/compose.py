@@ -13,7 +13,7 @@ from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.core.override_parser.types import OverrideType, ValueType
 
-from launcher.config import interpolate, sources, yamlfile
+from launcher.config import interpolate, places, sources, yamlfile
 from launcher.config.overrides import Override
 from launcher.config.validate import Validator
 from launcher.errors import LaunchError
@@ -83,10 +83,12 @@ def compose(
     job_file: Path | None = None,
     command: Sequence[str] = (),
     implied: Sequence[Override] = (),
+    searched: Sequence[Path] = (),
 ) -> Config:
-    """`command` replaces `job.command`, and is not interpolated. `implied` overrides come first."""
+    """`command` replaces `job.command`, and is not interpolated. `implied` overrides come first.
+    `searched` are more folders with recipes and the files of groups."""
     with _LOCK:
-        layers = _merge(registry, [*implied, *overrides], job_file)
+        layers = _merge(sources.Repository(registry, job_file, searched), [*implied, *overrides])
         if command:
             layers.set("job.command", [], "")
         for name in registry.listeners:
@@ -103,8 +105,7 @@ def compose(
     return config
 
 
-def _merge(registry: Registry, overrides: Sequence[Override], job_file: Path | None) -> Layers:
-    repository = sources.Repository(registry, job_file)
+def _merge(repository: sources.Repository, overrides: Sequence[Override]) -> Layers:
     chosen = [
         HydraOverride(
             type=OverrideType.ADD if each.key == "recipe" else OverrideType.CHANGE,
@@ -115,7 +116,7 @@ def _merge(registry: Registry, overrides: Sequence[Override], job_file: Path | N
         for each in {each.key: each for each in overrides}.values()
         if each.key in (*GROUPS, "recipe") and not each.delete
     ]
-    if job_file:
+    if repository.job_file:
         chosen.append(HydraOverride(OverrideType.ADD, sources.JOB_FILE, ValueType.ELEMENT, "_job_"))
     try:
         with warnings.catch_warnings():
@@ -131,9 +132,9 @@ def _merge(registry: Registry, overrides: Sequence[Override], job_file: Path | N
     ours = [entry for entry in found if not str(entry.config_path).startswith(("recipe/", "file/"))]
     for entry in ours:
         layers.add(repository.documents[str(entry.config_path)], entry.package or "")
-    if os.path.isfile(sources.user_defaults()):
+    if os.path.isfile(places.user_defaults()):
         picked = {g: layers.tree[g]["name"] for g in GROUPS if _picked(g, repository)}
-        layers.add(yamlfile.read(sources.user_defaults()))
+        layers.add(yamlfile.read(places.user_defaults()))
         for group, name in picked.items():
             layers.set(group, name, "")
     for entry in found:
@@ -147,11 +148,23 @@ def _merge(registry: Registry, overrides: Sequence[Override], job_file: Path | N
             del branch[name]
             layers.origins.pop(override.key, None)
             layers.values.pop(override.key, None)
+        elif file := _file_of_a_section(override, repository):
+            document = yamlfile.read(file)
+            is_relative = sources.is_of_a_section(document, override.key)
+            layers.add(document, override.key if is_relative else "")
+        elif override.key in GROUPS and repository.users_file(f"{override.key}/{override.value}"):
+            layers.add(repository.find(f"{override.key}/{override.value}"), override.key)
         elif override.key != "recipe":
             layers.set(override.key, copy.deepcopy(override.value), "")
-    for key, value in registry.surroundings(layers.values).items():
+    for key, value in repository.registry.surroundings(layers.values).items():
         layers.set(key, value, "")
     return layers
+
+
+def _file_of_a_section(override: Override, repository: sources.Repository) -> Path | None:
+    """For `+topology=big`, with topology/big.yaml in a folder of the user's."""
+    is_a_section = override.key in schema.sections() and override.key not in GROUPS
+    return repository.users_file(f"{override.key}/{override.value}") if is_a_section else None
 
 
 def _picked(group: str, repository: sources.Repository) -> bool:

@@ -42,6 +42,9 @@ def resolve(tree: dict[str, Any]) -> dict[str, Any]:
     except (OmegaConfBaseException, RecursionError) as error:
         key = str(getattr(error, "full_key", None) or next(iter(pending)))
         problem = str(error).partition("\n")[0]
+        if unset := re.search(r"Environment variable '(.*)' not found", problem):
+            fix = f"Set it, or give {key.partition('[')[0]}=VALUE"
+            raise Unresolved(key, f"it needs the variable {unset[1]}. {fix}") from None
         if missing := re.search(r"Interpolation key '(.*)' not found", problem):
             problem = f"nothing is called {missing[1]}. {suggest(missing[1], [*scope, *leaves])}"
         raise Unresolved(key, f"{problem.rstrip('.')} (write \\${{ for a literal ${{)") from None

@@ -10,7 +10,7 @@ from launcher.config.yamlfile import scalar
 from launcher.errors import LaunchError
 
 MAX_SWEEP = 1000
-OVERRIDE = re.compile(r"(\+{0,2}|~)([\w-][\w.-]*)(?:=(.*))?", re.DOTALL)
+OVERRIDE = re.compile(r"(\+{0,2}|~)([\w-](?:[\w./@-]|(?<=[.+])\+)*)(?:=(.*))?", re.DOTALL)
 _PLAIN = re.compile(r"[^\[\]{}()'\"\\,]*")
 
 
@@ -34,7 +34,9 @@ def _spelt(value: Any) -> str:
 
 def is_override(word: str) -> bool:
     match = OVERRIDE.fullmatch(word)
-    return bool(match and not word.startswith("-") and (match[1] or match[3] is not None))
+    if not match or word.startswith("-") or (not match[1] and match[3] is None):
+        return False
+    return match[2].startswith("job.args.") or not re.search("[/@+]", match[2])
 
 
 def expand(words: list[str], multirun: bool) -> list[list[Override]]:
@@ -52,7 +54,7 @@ def _parse(word: str, multirun: bool) -> list[Override]:
     mark, key, raw = match.groups()
     if mark == "~":
         return [Override(key, delete=True)]
-    found = _values(raw)
+    found = _values(raw, key)
     if len(found) != 1 and not multirun:
         if key.startswith("job.args."):
             raise LaunchError(
@@ -65,12 +67,12 @@ def _parse(word: str, multirun: bool) -> list[Override]:
     return [Override(key, value) for value in found]
 
 
-def _values(raw: str) -> list[Any]:
+def _values(raw: str, key: str) -> list[Any]:
     # Hydra's grammar would turn 1.10 into 1.1 and True into true on the way to a script.
     inner = raw[1:-1] if raw.startswith("[") and raw.endswith("]") else raw
     if all(_PLAIN.fullmatch(part) for part in inner.split(",")):
         if inner is raw:
-            return [scalar(part) if part else "" for part in raw.split(",")]
+            return [scalar(part, key) if part else "" for part in raw.split(",")]
         return [[scalar(part.strip()) for part in inner.split(",") if part.strip()]]
 
     from hydra.core.override_parser.overrides_parser import OverridesParser

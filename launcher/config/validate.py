@@ -46,7 +46,7 @@ class Validator:
     def unknown(self, key: str) -> LaunchError:
         known = [*self.registry.config_keys(), *GROUPS, "recipe"]
         moved = [name for name in known if name.endswith(f".{key.rpartition('.')[2]}")]
-        otherwise = f"`launch --help` lists them; a script's own flag goes in job.args.{key}."
+        otherwise = f"`launch help keys` lists them; a script's own flag goes in job.args.{key}."
         hint = f"Did you mean {moved[0]}?" if len(moved) == 1 else suggest(key, known, otherwise)
         return self.error(key, f"there is no key {key}. {hint}")
 
@@ -74,10 +74,20 @@ class Validator:
         key = f"{section}.{name}"
         if "\\x00" in repr(value) and key not in _PER_RANK:
             raise self.error(key, f"{key} cannot use the rank or run; {', '.join(_PER_RANK)} can.")
+        self.refuse_withheld(key, value)
         try:
             return coerce(hints(kind)[name], value)
         except ValueError as error:
             raise self.error(key, f"{key} cannot be {repr(value)[:80]}. {error}") from None
+
+    def refuse_withheld(self, key: str, value: Any) -> None:
+        if isinstance(value, dict):
+            for name, item in value.items():
+                self.refuse_withheld(f"{key}.{name}", item)
+        elif values.REDACTED in repr(value) and self.origin(key):
+            again = "after `--`" if key == "job.command" else f"as {key}=VALUE"
+            problem = f"{key} has a secret that was withheld from this file"
+            raise self.error(key, f"{problem}. Give it again, {again}.")
 
     def plugin_options(self, group: str, chosen: str, given: dict[str, Any]) -> dict[str, Any]:
         providers = self.registry.providers[group]

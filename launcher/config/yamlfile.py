@@ -27,8 +27,11 @@ class Document:
     origins: dict[str, str] = field(default_factory=dict)  # dotted key -> "file:line"
 
 
-def scalar(word: str) -> Any:
-    """Give unquoted text a type only where printing it again gives the same text."""
+def scalar(word: str, key: str = "") -> Any:
+    """Give unquoted text a type only where printing it again gives the same text. The value of an
+    argument is a boolean in any case of letters, since it decides whether there is a flag."""
+    if re.fullmatch(r"(job\.)?args\..*[^\]]", key) and word.lower() in ("true", "false"):
+        word = word.lower()
     if word in ("", "~", "null", "Null", "NULL"):
         return None
     if word in ("true", "false"):
@@ -134,7 +137,7 @@ class _Reader:
             raise LaunchError(
                 f"{self.at(node)}: this has {_INVISIBLE[found[1]]}. Use plain spaces."
             )
-        return scalar(node.value)
+        return scalar(node.value, key)
 
     def mapping(self, node: yaml.MappingNode, prefix: str, depth: int) -> dict[str, Any]:
         own: dict[str, Any] = {}

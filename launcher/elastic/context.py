@@ -132,6 +132,14 @@ class PContext:
         return self._result
 
 
+class MultiprocessContext(PContext):
+    """That of a function."""
+
+
+class SubprocessContext(PContext):
+    """That of a program."""
+
+
 def _raise(number: int, frame: object) -> None:
     raise SignalException(f"Process {os.getpid()} got signal: {number}", signal.Signals(number))
 
@@ -175,6 +183,7 @@ def start_processes(
     root = tempfile.gettempdir() if temporary else logs_specs.root_log_dir
     keys: dict[str, object] = {
         "backend": "local",
+        "backend.detach": False,
         "accelerator": "cpu",
         "framework": "none",
         "topology.processes_per_node": count,
@@ -203,4 +212,5 @@ def start_processes(
         embedded.configure(command, implied=keys), packed.files, True, prefix
     )
     redirected = {rank: hidden[rank] | teed[rank] for rank in range(count)}
-    return PContext(name, running, redirected, temporary, not callable(entrypoint))
+    context = MultiprocessContext if callable(entrypoint) else SubprocessContext
+    return context(name, running, redirected, temporary, not callable(entrypoint))

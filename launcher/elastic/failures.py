@@ -62,14 +62,34 @@ class ChildFailedError(Exception):
         return min(self.failures.items(), key=lambda item: item[1].timestamp)
 
 
-def record(fn: Callable[_P, _T]) -> Callable[_P, _T | None]:
+class ErrorHandler:
+    """Writes an exception to $TORCHELASTIC_ERROR_FILE. `record` takes a subclass."""
+
+    def initialize(self) -> None:
+        with suppress(RuntimeError, ValueError, OSError):  # stderr may be no file
+            faulthandler.enable()
+
+    def record_exception(self, e: BaseException) -> None:
+        stack = "".join(traceback.format_exception(e))
+        extra = {"py_callstack": stack, "timestamp": str(int(time.time()))}
+        _write({"message": {"message": f"{type(e).__name__}: {e}", "extraInfo": extra}})
+
+
+def _write(data: dict[str, Any]) -> None:
+    with suppress(KeyError, OSError), open(os.environ["TORCHELASTIC_ERROR_FILE"], "w") as file:
+        json.dump(data, file)
+
+
+def record(
+    fn: Callable[_P, _T], error_handler: ErrorHandler | None = None
+) -> Callable[_P, _T | None]:
     """Write an exception to $TORCHELASTIC_ERROR_FILE on its way out. Our ranks need no decorator
     for that; this serves code that may also run under something else."""
+    handler = error_handler or ErrorHandler()
 
     @functools.wraps(fn)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
-        with suppress(Exception):
-            faulthandler.enable()
+        handler.initialize()
         try:
             return fn(*args, **kwargs)
         except SystemExit as leaving:
@@ -77,16 +97,11 @@ def record(fn: Callable[_P, _T]) -> Callable[_P, _T | None]:
                 return None
             raise
         except Exception as error:
-            extra = {"py_callstack": traceback.format_exc(), "timestamp": str(int(time.time()))}
-            data = {"message": {"message": f"{type(error).__name__}: {error}", "extraInfo": extra}}
-            if isinstance(error, ChildFailedError):
-                first = error.get_first_failure()[1]
-                data = data if first.error_file == _UNKNOWN else first.error_file_data
-            with (
-                suppress(KeyError, OSError),
-                open(os.environ["TORCHELASTIC_ERROR_FILE"], "w") as file,
-            ):
-                json.dump(data, file)
+            first = error.get_first_failure()[1] if isinstance(error, ChildFailedError) else None
+            if first and first.error_file != _UNKNOWN:
+                _write(first.error_file_data)
+            else:
+                handler.record_exception(error)
             raise
 
     return wrapper

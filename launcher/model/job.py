@@ -71,6 +71,18 @@ class Job:
     placement: "Placement | None" = None
     """On a node whose route has one."""
 
+    token: str = ""
+    """Tells this run from any other, and stays the same when it is resumed."""
+    resumed: int = 0
+    """How often the run has been resumed."""
+    first_attempt: int = 0
+    devices: tuple[str, ...] = ()
+    """If given, the ids of the only devices that it may use, as one of a local sweep."""
+    overrides: tuple[str, ...] = ()
+    """How it was asked for, as `launch runs` shows it."""
+    sweep: str = ""
+    """The folder of the sweep that it is a trial of."""
+
     @property
     def agent_command(self) -> list[str]:
         """Runs this job's agent on any node that sees the run directory and has us installed."""
@@ -93,11 +105,11 @@ class Job:
         for each host that the scheduler should then avoid."""
         return f"{self.run_dir}/.requeue"
 
-    def start_here(self) -> "Submission":
-        """Run the agent on this machine, for as long as this process lives."""
+    def start_here(self, detach: bool = False) -> "Submission":
+        """Run the agent on this machine, for as long as this process lives unless `detach`."""
         from launcher.agent.here import start_here
 
-        return start_here(self)
+        return start_here(self, detach)
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,10 @@ class Program:
     name: str | None = option(None, "Names the run directory; by default, after the program.")
     command: Words = option([], "A `.py` file, `-m module` or any program, with its arguments.")
     args: dict[str, Annotated[Any, _argument]] = option(
-        {}, "Flags to append: `lr: 0.1` gives `--lr 0.1`, `true` a bare flag, `false` nothing."
+        {}, "Arguments to append, such as `lr: 0.1`. Nested keys are joined with dots."
+    )
+    arg_style: Literal["space", "equals", "hydra"] = option(
+        "space", "How `job.args` are written: `--lr 0.1`, `--lr=0.1` or `lr=0.1`."
     )
     env: dict[str, str | None] = option({}, "Variables for every rank; `null` unsets one.")
     cwd: str = option(".", "The ranks' working directory.")

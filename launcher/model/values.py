@@ -15,6 +15,8 @@ MAX_PROCESSES_PER_NODE = 4096
 # What differs by rank or attempt cannot be resolved with the rest of the config. It is carried as
 # NUL name NUL: no argument or variable can hold a NUL, so no text of the user's looks like one.
 PLACEHOLDERS = ("rank", "local_rank", "node_rank", "world_size", "attempt", "run_dir", "run_id")
+REDACTED = "<redacted>"
+"""Stands for a secret in a stored file."""
 PLACEHOLDER = re.compile(r"\0(\w+)\0")
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}

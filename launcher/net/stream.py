@@ -22,7 +22,8 @@ from launcher.shipping.order import Order
 
 LINE_LIMIT = 512 << 20  # an order holds the arguments of a function
 MIRRORED = re.compile(
-    r"attempt_\d+/(plan\.json|evidence\.json|filtered_\w+\.log|(dumps|live|\d+)/\w[\w.-]*)",
+    r"attempt_\d+/"
+    r"(plan\.json|evidence\.json|versions\.json|filtered_\w+\.log|(dumps|live|\d+)/\w[\w.-]*)",
     re.ASCII,
 )
 """The files that come out. A client writes no others, whatever a node sends."""
@@ -49,6 +50,8 @@ class Attach:
     """On the node."""
     sizes: dict[str, int] = field(default_factory=dict)
     """Of the files that the client has."""
+    resumed: int = 0
+    """How often the run has been. A node that knows of fewer times has only an earlier report."""
 
 
 @dataclass(frozen=True)

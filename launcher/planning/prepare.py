@@ -19,6 +19,10 @@ from launcher.registry import Registry
 
 STAND_IN_ID = "RUN_ID"
 STAND_IN_PORT = 29500
+_RUNNER = re.compile(
+    r"python[\d.]*|uvx?|poetry|pdm|hatch|pipenv|pixi|conda|(micro)?mamba|env|(ba|z|da)?sh|nice|"
+    r"numactl|taskset|time|accelerate|deepspeed|torchrun|apptainer|singularity"
+)
 _IMPORT = re.compile(
     r"(?:^|;)[ \t]*(?:from[ \t]+([\w.]+)[ \t]+import|import[ \t]+([\w., ]+))", re.M
 )
@@ -186,14 +190,24 @@ def _named(program: Program, needs_cwd: bool) -> Program:
     cwd = _absolute(program.cwd) if needs_cwd or program.cwd[:1] != "~" else program.cwd
     if needs_cwd and not os.path.isdir(cwd):
         raise _no_such_cwd(cwd)
-    words = (
-        program.command[1:]
-        if program.command[0] == "-u" and program.command[1:]
-        else program.command
-    )
-    named = words[1] if words[0] == "-m" and words[1:] else Path(words[0]).stem
-    name = program.name or values.PLACEHOLDER.sub("", named)
+    name = program.name or values.PLACEHOLDER.sub("", _program_name(program.command))
     return dataclasses.replace(program, name=name, cwd=cwd)
+
+
+def _program_name(words: list[str]) -> str:
+    """That of the script or the module, behind whatever runs it."""
+    if not (words[0].startswith("-") or _RUNNER.fullmatch(Path(words[0]).name)):
+        return Path(words[0]).stem
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        if word == "-c":
+            break
+        if word == "-m" and following:
+            return following
+        if word.endswith((".py", ".sh", ".pyz")):
+            return Path(word).stem
+    if words[1:2] == ["run"] and words[2:] and not words[2].startswith("-"):
+        return Path(words[2]).stem
+    return Path(words[0]).stem
 
 
 def _with_python(program: Program, is_elsewhere: bool) -> Program:

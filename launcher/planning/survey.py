@@ -3,7 +3,7 @@
 import dataclasses
 import secrets
 import socket
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from launcher.command import environment
 from launcher.errors import LaunchError
@@ -24,13 +24,12 @@ class Shortage(LaunchError):
 
 
 def survey(
-    config: Config, registry: Registry, environ: Mapping[str, str]
+    config: Config, registry: Registry, environ: Mapping[str, str], only: Collection[str] = ()
 ) -> tuple[Node, list[str]]:
-    """This machine as a node, and notices for the user."""
+    """This machine as a node, and notices for the user. `only` are the ids of some devices."""
     accelerator, inventory = _discover(config, registry, environ)
-    count = config.accelerator.count
-    if count is not None:
-        inventory = dataclasses.replace(inventory, devices=inventory.devices[:count])
+    devices = tuple(each for each in inventory.devices if not only or each.id in only)
+    inventory = dataclasses.replace(inventory, devices=devices[: config.accelerator.count])
     return fit(config, accelerator, inventory, socket.gethostname())
 
 

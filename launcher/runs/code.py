@@ -2,30 +2,23 @@
 
 import dataclasses
 import hashlib
+import json
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
+from launcher import git
 from launcher.errors import LaunchError
 from launcher.model.schema import Program
-
-
-def _git(folder: str, *arguments: str) -> bytes | None:
-    try:
-        command = ["git", "--no-optional-locks", "-C", folder, *arguments]
-        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=20)
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return done.stdout if done.returncode == 0 else None
+from launcher.worker import relocation
 
 
 def state(program: Program, with_changes: bool) -> dict[str, str]:
     """The commit, and a digest of the script and of uncommitted changes."""
-    commit = _git(program.cwd, "rev-parse", "HEAD")
+    commit = git.ask(program.cwd, "rev-parse", "HEAD")
     found = {"commit": commit.decode().strip()} if commit else {}
     if with_changes:
-        digest = hashlib.sha256(_git(program.cwd, "diff", "HEAD") or b"" if commit else b"")
+        digest = hashlib.sha256(git.ask(program.cwd, "diff", "HEAD") or b"" if commit else b"")
         for word in program.command:
             if word.endswith(".py") and os.path.isfile(path := os.path.join(program.cwd, word)):
                 digest.update(Path(path).read_bytes())
@@ -47,22 +40,22 @@ def drift(program: Program, submitted: dict[str, str]) -> str | None:
 
 
 def checkout(program: Program) -> Path:
-    top = _git(program.cwd, "rev-parse", "--show-cdup")
+    top = git.top(program.cwd)
     if top is None:
         raise LaunchError(
             f"job.snapshot=true copies a git checkout, and {program.cwd} is not in one. "
             "Run `git init` there, or leave job.snapshot out."
         )
-    return Path(os.path.normpath(os.path.join(program.cwd, os.fsdecode(top).strip())))
+    return Path(top)
 
 
-def snapshot(program: Program, run_dir: Path) -> Program:
+def _copy(root: Path, run_dir: Path, copy: Path) -> None:
     """Copy what git tracks or would track, and link what it ignores, such as data."""
-    root, copy = checkout(program), run_dir / "code"
 
     def listed(*flags: str) -> list[Path]:
-        names = _git(str(root), "ls-files", "-z", "--exclude-standard", *flags) or b""
-        paths = [root / os.fsdecode(name) for name in names.split(b"\0") if name]
+        paths = (
+            root / name for name in git.names(root, "ls-files", "-z", "--exclude-standard", *flags)
+        )
         return [path for path in paths if not run_dir.is_relative_to(path)]
 
     runs = {path.parent for path in (*run_dir.parent.glob("*/run.json"), run_dir / "run.json")}
@@ -80,12 +73,19 @@ def snapshot(program: Program, run_dir: Path) -> Program:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.symlink_to(path)
 
+
+def snapshot(program: Program, run_dir: Path) -> Program:
+    """The program as it runs from the copy. A run that is resumed has its copy already."""
+    root, copy = checkout(program), run_dir / "code"
+    if not (copy.exists() and any(run_dir.glob("attempt_*"))):
+        _copy(root, run_dir, copy)
+
     def moved(word: str) -> str:
         inside = os.path.isabs(word) and Path(word).is_relative_to(root)
         return str(copy / Path(word).relative_to(root)) if inside else word
 
     os.makedirs(moved(program.cwd), exist_ok=True)
-    env = dict(program.env)
+    env = program.env | {relocation.VARIABLE: json.dumps({str(root): str(copy)})}
     if search_path := env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):
         env["PYTHONPATH"] = os.pathsep.join(map(moved, search_path.split(os.pathsep)))
     command = [moved(word) if word.endswith((".py", ".sh")) else word for word in program.command]

@@ -1,5 +1,6 @@
 """Where things are in a run directory, and how they are written and read."""
 
+import contextlib
 import functools
 import json
 import os
@@ -89,18 +90,6 @@ class RunDir:
         self.left_early = self.path / ".left"
         """Exists if the report is that of a node which left a job that may have gone on."""
 
-    @classmethod
-    def find(cls, name: str | None) -> "RunDir":
-        """By default, the latest one under ./runs."""
-        if name is not None:
-            for path in (Path(name), Path("runs", name)):
-                if os.path.exists(path / "run.json") or os.path.exists(path / "report.json"):
-                    return cls(path)
-        found = list(Path(name or "runs").glob("*/run.json"))
-        if not found:
-            raise LaunchError(f"there is no run in {name or './runs'}. Name a run directory.")
-        return cls(max(found, key=lambda path: (read_json(path) or {}).get("created", 0)).parent)
-
     def info(self) -> dict[str, Any]:
         return read_json(self.path / "run.json") or {}
 
@@ -153,9 +142,34 @@ class RunDir:
 
     def reopen(self) -> None:
         """Remove what says that the run has ended, and the requests that were meant for it."""
-        for path in (self.path / "report.json", self.left_early, self.collected):
+        for path in (self.path / "report.json", self.left_early, self.collected, self.requeue_file):
             path.unlink(missing_ok=True)
         self.take_requests()
+
+    def note_resumption(self) -> None:
+        """The event is the same on every node, so that a client which mirrors them keeps one."""
+        info = self.info()
+        for moment in info.get("resumed", ())[-1:]:
+            self.append_event({"time": moment, "event": "resumed", "run_id": info["id"]})
+
+    def before_resumption(self) -> tuple[list[dict[str, Any]], int]:
+        """The events up to the last `resumed`, and the offset of those that follow."""
+        data = b""
+        with contextlib.suppress(OSError):
+            data = self.events.read_bytes()
+        last = data.rfind(b'"event": "resumed"')
+        return parse_events(data[: data.find(b"\n", last) + 1] if last >= 0 else b"")
+
+    def offset_of_attempt(self, number: int) -> int:
+        """That of its `attempt_started` event."""
+        offset = 0
+        with swallow(OSError), self.events.open("rb") as file:
+            for line in file:
+                for event in parse_events(line)[0]:
+                    if event["event"] == "attempt_started" and event["attempt"] == number:
+                        return offset
+                offset += len(line)
+        return 0
 
     def append_event(self, event: dict[str, Any]) -> None:
         with self.events.open("a+b") as file:

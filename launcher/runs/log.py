@@ -62,12 +62,25 @@ class Log:
             if base == self._base():
                 return data
 
-    def tail(self, most: int) -> bytes:
-        data, end = b"", self.stat()[0]
+    def tail(self, most: int, end: int | None = None) -> bytes:
+        data, end = b"", self.stat()[0] if end is None else end
         offset = max(self.start(), end - most)
         while offset + len(data) < end and (more := self.read(offset + len(data), most)):
             data += more
-        return data[:most]
+        return data[: max(0, end - offset)]
+
+    def start_of_last(self, lines: int) -> int:
+        """The offset at which so many lines are left."""
+        first, end, size = self.start(), self.stat()[0], 1 << 12
+        while lines:
+            data = self.tail(size, end)
+            pieces = data.removesuffix(b"\n").rsplit(b"\n", lines)
+            if len(pieces) > lines:
+                return end - len(data) + len(pieces[0]) + 1
+            if size >= end - first:
+                return first
+            size *= 8
+        return end
 
     def chunks_of_lines(self) -> Iterator[bytes]:
         offset = self.start()

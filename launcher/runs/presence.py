@@ -52,6 +52,10 @@ def _files(run: RunDir) -> list[Path]:
     return [file for file in run.nodes.glob("*") if not file.name.startswith(".")]
 
 
+def is_at_work(run: RunDir, node: str) -> bool:
+    return _is_alive(run.nodes / node)
+
+
 def is_anyone_at_work(run: RunDir, besides: str = "") -> bool:
     others = (file for file in _files(run) if file.name != besides)
     return any(map(_is_alive, others)) or _is_locked_by_an_earlier_release(run)

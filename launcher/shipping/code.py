@@ -3,7 +3,6 @@
 import functools
 import io
 import os
-import subprocess
 import sys
 import tarfile
 from collections import Counter
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import pathspec
 
+from launcher import git
 from launcher.errors import LaunchError
 from launcher.model.job import Shipment
 from launcher.model.schema import Program
@@ -21,6 +21,7 @@ _OWN_RULES = ".launchignore"
 _NEVER = (".git", "__pycache__", "node_modules", ".ipynb_checkpoints")
 _MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 """A folder that has one of these is an environment or a cache."""
+_WHAT_GIT_WOULD_TRACK = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
 _MOST_FILES = 100_000
 
 _Rules = tuple[tuple[Path, pathspec.GitIgnoreSpec], ...]
@@ -107,21 +108,8 @@ def _listed(roots: tuple[str, ...], scripts: tuple[str, ...]) -> Iterator[tuple[
     yield from ((path.parent, path) for path in unlisted)
 
 
-def _git(folder: str | Path, *words: str) -> bytes | None:
-    try:
-        command = ["git", "--no-optional-locks", "-C", str(folder), *words]
-        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
-    except OSError:
-        return None
-    return done.stdout if done.returncode == 0 else None
-
-
-@functools.cache
 def _checkout(folder: str) -> str | None:
-    up = _git(folder, "rev-parse", "--show-cdup")
-    if up is None or _git(folder, "check-ignore", "-q", ".") is not None:
-        return None
-    return os.path.normpath(os.path.join(folder, os.fsdecode(up).strip()))
+    return git.top(folder) if git.ask(folder, "check-ignore", "-q", ".") is None else None
 
 
 def _with_rules(rules: _Rules, folder: Path, *names: str) -> _Rules:
@@ -150,7 +138,7 @@ def _is_no_code(folder: Path) -> bool:
 def _files(folder: Path, rules: _Rules) -> Iterator[Path]:
     names = None
     if os.path.exists(folder / ".git"):
-        names = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        names = git.ask(folder, *_WHAT_GIT_WOULD_TRACK, patience=None)
     if names is None:
         rules = _with_rules(rules, folder, ".gitignore", _OWN_RULES)
         paths = sorted(folder.iterdir()) if os.access(folder, os.R_OK) else []

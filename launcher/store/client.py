@@ -4,15 +4,16 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from launcher.model.values import join_endpoint
-from launcher.store import protocol
+from launcher.store import hosting, protocol
 from launcher.store.base import Store, StoreError, StoreTimeout, as_bytes
-from launcher.store.listen import listen, resolve
+from launcher.store.listen import resolve
 from launcher.store.protocol import INT64, Query
 
+_ARRIVALS = b"init/"  # torch's key, which has no prefix
 _REPLY_TIMEOUT = 60  # for queries that do not wait
 
 
@@ -31,18 +32,48 @@ def _value(value: bytes | str) -> bytes:
 
 
 class TCPStore(Store):
-    """With `serve`, this process also hosts the store until it is closed; port 0 picks one."""
+    """With `serve`, this process also hosts the store until it is closed; port 0 picks one.
 
-    def __init__(self, host: str, port: int, timeout: float = 300, serve: bool = False) -> None:
+    As in torch, each client that is given a `world_size` counts itself, and the host waits for so
+    many, unless `wait_for_workers` is false. Hosts in one process that are all `multi_tenant` share
+    one server on one port.
+    """
+
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        timeout: float = 300,
+        serve: bool = False,
+        *,
+        world_size: int | None = None,
+        wait_for_workers: bool = True,
+        multi_tenant: bool = False,
+    ) -> None:
         self.host, self.port, self.timeout = host, port, timeout
         self._lock = threading.RLock()
-        self._stop_serving: Callable[[], None] | None = None
-        if serve:
-            listener = listen(host, port)
-            self.port = listener.getsockname()[1]
-            self._stop_serving = _serve_in_thread(listener)
+        self._server = hosting.serve(host, port, multi_tenant) if serve else None
+        self.port = self._server.port if self._server else port
         self._name = join_endpoint(host, self.port)
-        self._sock = self._connect()
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._stop_serving)
+            self._sock = undo.enter_context(self._connect())
+            if world_size is not None and wait_for_workers:
+                self._wait_for_workers(world_size if serve else 0)
+            undo.pop_all()
+
+    def _wait_for_workers(self, count: int) -> None:
+        deadline, amount = time.monotonic() + self.timeout, 1
+        while True:
+            with self._ask(Query.ADD, _ARRIVALS, amount):
+                arrived, amount = self._number(), 0
+            if arrived >= count:
+                return
+            if time.monotonic() >= deadline:
+                raise StoreTimeout(
+                    f"{arrived} of {count} clients came to {self._name} within {self.timeout:g} s."
+                )
+            time.sleep(0.01)
 
     def _connect(self) -> socket.socket:
         addresses, deadline = resolve(self.host), time.monotonic() + self.timeout
@@ -132,28 +163,9 @@ class TCPStore(Store):
 
     def close(self) -> None:
         self._sock.close()
-        if self._stop_serving:
-            self._stop_serving()
-            self._stop_serving = None
+        self._stop_serving()
 
-
-def _serve_in_thread(listener: socket.socket) -> Callable[[], None]:
-    import asyncio
-
-    from launcher.store.server import StoreServer
-
-    ours, theirs = socket.socketpair()
-
-    async def serve() -> None:
-        theirs.setblocking(False)
-        with theirs, contextlib.closing(StoreServer(listener)):
-            await asyncio.get_running_loop().sock_recv(theirs, 1)
-
-    thread = threading.Thread(target=lambda: asyncio.run(serve()), daemon=True)
-    thread.start()
-
-    def stop() -> None:
-        ours.close()
-        thread.join()
-
-    return stop
+    def _stop_serving(self) -> None:
+        server, self._server = self._server, None
+        if server:
+            server.leave()

@@ -104,6 +104,7 @@ class Pools:
         self._drop_pool()
         root = os.environ.get("TEST_UNDECLARED_OUTPUTS_DIR") or self.scratch
         keys: dict[str, object] = {"backend": "local", "job.name": "tests", "restart.max": 0}
+        keys |= {"backend.detach": False}
         keys |= {"run.root": escape(root), "job.cwd": escape(self.cwd)}
         keys |= {"job.env.PYTHONPATH": escape(embedded.search_path())}
         keys |= {"framework": framework} if framework else {}
@@ -113,6 +114,10 @@ class Pools:
         if request.processes is not None:
             keys["topology.processes_per_node"] = request.processes
         job = embedded.configure([embedded.GENERATED_MAIN], request.overrides, request.recipe, keys)
+        if job.config.accelerator.name != "auto":
+            accelerator = installed().accelerator(job.config.accelerator.name)
+            if reason := accelerator.why_skip_tests(job.config):
+                raise Shortage(reason, 0)
         self.pool, self.key = _Pool(job, self.settings, self.scratch), key
         return self.pool
 

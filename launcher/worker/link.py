@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import struct
+import sys
 from collections.abc import Callable
 from select import POLLIN, poll
 
@@ -55,7 +56,12 @@ class Link:
             self._agent = struct.unpack("3i", credentials)[0]
             let_read_our_stacks(self._agent)
             stacks = self._print_stacks_on_signal()
-            hello = {"type": "hello", "folder": self._folder, "stacks_fd": stacks}
+            hello: dict[str, object] = {
+                "type": "hello",
+                "folder": self._folder,
+                "stacks_fd": stacks,
+            }
+            hello |= {"python": sys.version.split()[0], "path": [*map(str, sys.path)]}
             files = [calls] if stacks is None else [calls, stacks]
             rights = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(files)}i", *files)
             sock.sendmsg([json.dumps(hello).encode() + b"\n"], [rights])

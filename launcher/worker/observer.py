@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from types import ModuleType
 
-from . import calls, debugger, frames, ranges, threads
+from . import calls, debugger, frames, ranges, relocation, threads
 from .debug import log, swallow
 from .ending import Ending
 from .imports import ImportWatcher
@@ -156,6 +156,12 @@ class Observer:
         self._left_at = None
         self._connect()
         self._link.send("joins", rank=rank, size=size, apart=apart)
+        self._check_the_copy()
+
+    def _check_the_copy(self) -> None:
+        with swallow(Exception):
+            if path := relocation.missed():
+                self.notice(f"{path} was imported from the checkout, and not from the job's copy")
 
     def _connect(self) -> None:
         if self._link.connected:
@@ -327,6 +333,7 @@ class Observer:
     def _at_exit(self) -> None:
         with self._link.lock:
             self._closed = True
+            self._check_the_copy()
             self.report()
         if self._error and self._error["type"] == "KeyboardInterrupt":
             # Python ends by SIGINT only if the last source text that it ran raised this, and the

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 
 
 def start(run_sitecustomize: Callable[[], None]) -> None:
+    if "LAUNCH_CODE" in os.environ:
+        from .relocation import redirect
+
+        with swallow(Exception):
+            redirect()
     if "LAUNCH_SCAN" in os.environ:
         from .warm.scan import answer
 

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from launcher.hookspecs import (
     Config,
@@ -23,6 +24,10 @@ from launcher.hookspecs import (
 @dataclass(frozen=True)
 class Options:
     xla_dump: bool = option(False, "JAX: each process dumps its XLA programs into its own folder.")
+    cpu_collectives: Literal["gloo", "mpi", "megascale"] | None = option(
+        None, "JAX: what carries collectives between CPUs; by default inherited, or `gloo`."
+    )
+    megascale: bool = option(False, "JAX: give each process a megascale port, on one host too.")
     preemption_service: bool = option(
         False, "JAX: let it swallow SIGTERM, for scripts that poll for a preemption sync point."
     )
@@ -50,7 +55,11 @@ class Jax(Framework):
             )
 
     def ports(self, config: Config, processes: int) -> int:
-        return 1
+        return 1 + processes if self._has_megascale(config) else 1
+
+    def _has_megascale(self, config: Config) -> bool:
+        settings = self.settings(config)
+        return bool(settings.megascale or settings.cpu_collectives == "megascale")
 
     def env(self, slot: Slot) -> dict[str, str]:
         config, first, settings = slot.config, slot.nodes[0], self.settings(slot.config)
@@ -88,6 +97,12 @@ class Jax(Framework):
                 "JAX_NUM_CPU_DEVICES": each if on_cpu and each > 1 else None,
             }
         )
+        if settings.cpu_collectives:
+            env["JAX_CPU_COLLECTIVES_IMPLEMENTATION"] = settings.cpu_collectives
+        if self._has_megascale(config):  # the first process's port is the coordinator's too
+            coordinator = join_endpoint(first.address, first.ports[self.name][1])
+            env["MEGASCALE_COORDINATOR_ADDRESS"] = coordinator
+            env["MEGASCALE_PORT"] = str(slot.node.ports[self.name][1 + slot.local_rank])
         if settings.xla_dump:
             flag = f"--xla_dump_to={shlex.quote(f'{slot.rank_dir}/xla')}"
             env["XLA_FLAGS"] = f"{slot.inherited.get('XLA_FLAGS', '')} {flag}".strip()

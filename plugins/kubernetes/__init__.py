@@ -40,6 +40,13 @@ class Kubernetes(Backend):
         if not options.folder.startswith("/"):
             raise LaunchError("in a pod, backend.folder must be a whole path, like /data/launch.")
 
+    def cautions(self, config: Config) -> Iterator[str]:
+        if config.run.reopen and self.settings(config).folder == Options().folder:
+            yield (
+                "LAUNCH_RUN_DIR is empty, because the earlier pods' files ended with them. To keep "
+                "checkpoints there, put backend.folder on one of backend.volumes"
+            )
+
     def code_limit(self, config: Config) -> float:
         return float(self.settings(config).max_code_mb)
 

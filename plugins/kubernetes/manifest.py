@@ -28,11 +28,13 @@ _FAILURES = "metadata.annotations['batch.kubernetes.io/job-index-failure-count']
 def name_of(job: Job) -> str:
     stem = re.sub(r"[^a-z0-9]+", "-", (job.config.job.name or "").lower())[:30].strip("-")
     mark = hashlib.sha256(os.fsencode(f"{job.run_dir} {job.run_id}")).hexdigest()[:8]
-    return f"launch-{stem}-{mark}" if stem else f"launch-{mark}"
+    name = f"launch-{stem}-{mark}" if stem else f"launch-{mark}"
+    return f"{name}-r{job.resumed}" if job.resumed else name
 
 
 def run_dir(name: str, folder: str, index: object) -> str:
-    return f"{folder.rstrip('/')}/runs/{name}.{index}"
+    """It stays the same when the run is resumed."""
+    return f"{folder.rstrip('/')}/runs/{re.sub(r'-r[0-9]+$', '', name)}.{index}"
 
 
 def objects(jobs: Sequence[Job], options: Sequence[Options]) -> list[Object]:

@@ -51,6 +51,10 @@ class Slurm(Backend):
             )
 
     def stage_code(self, job: Job) -> Job:
+        if job.resumed:  # these would be taken for news of the new Slurm job
+            Path(script.script_file(job)).unlink(missing_ok=True)
+            if (log := Path(script.log_file(job))).exists():
+                log.rename(log.with_name(f"slurm.{job.resumed}.log"))
         if folder := script.agent_copy(job, self.settings(job.config)):
             shipping.unpack_agent(folder)
         return job

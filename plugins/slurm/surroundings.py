@@ -17,7 +17,7 @@ def config_values(environ: Mapping[str, str], given: Mapping[str, Any]) -> dict[
     if tasks == 1:
         return _one_run(environ, given) if _is_the_tasks_only_run(environ, given) else None
     nodes = int(environ["SLURM_STEP_NUM_NODES"])
-    found: dict[str, Any] = {"backend": "local"}  # srun has already put us on the nodes
+    found: dict[str, Any] = {"backend": "local", "backend.detach": False}  # srun has placed us
     if "store.endpoint" in given:
         most = str(given.get("topology.nodes", 1)).rpartition(":")[2]
         if not most.isdecimal() or int(most) >= tasks:

@@ -1,7 +1,6 @@
 """backend=ssh"""
 
 import dataclasses
-import hashlib
 import os
 import re
 import shlex
@@ -59,9 +58,9 @@ class Options:
     project: str | None = option(None, "ssh: that TPU's project; by default gcloud's.")
     internal_ip: bool = option(False, "ssh: reach that TPU by its internal addresses.")
     ssh: Words = option(["ssh"], "ssh: the command, with any options, like `ssh -p 2222`.")
-    setup: list[str] = option([], "Shell lines to run first on each node.")
-    folder: str = option("~/.launch", "ssh, Kubernetes: where a node keeps the code and its logs.")
-    max_code_mb: float = option(200, "ssh, Kubernetes: the most code to send; 0 runs in job.cwd.")
+    setup: list[str] = option([], "Shell lines to run first, such as `module load cuda`.")
+    folder: str = option("~/.launch", "Where a node keeps the code and its logs.")
+    max_code_mb: float = option(200, "The most code to send; 0 runs in job.cwd.")
     detach: bool = option(False, "Return as soon as the job has been handed over.")
 
 
@@ -135,7 +134,11 @@ class Ssh(Backend):
         if "topology.spares" not in given:
             topology = dataclasses.replace(topology, spares=max(0, len(found) - topology.max_nodes))
         found = found[: topology.all_nodes]
-        if "topology.processes_per_node" in given:
+        # A stored config has both the hosts' own slots, and the first host's as the topology's.
+        is_stored = (
+            list(map(str, found)) == entries and found[0].slots == topology.processes_per_node
+        )
+        if "topology.processes_per_node" in given and not is_stored:
             found = [hosts.Host(each.name) for each in found]
         elif found[0].slots:
             topology = dataclasses.replace(topology, processes_per_node=found[0].slots)
@@ -154,8 +157,7 @@ class Ssh(Backend):
         ssh = [*options.ssh, "-T", *(f"-o{setting}" for setting in _SETTINGS)]
         if options.tpu and os.path.exists(key := os.path.expanduser(_GCLOUD_KEY)):
             ssh += ["-i", key]
-        # The secret is new for each run. Hosts may share a disk, so each has a folder of its own.
-        mark = hashlib.sha256(job.secret.encode()).hexdigest()[:8] if job.secret else "MARK"
+        mark = job.token[:8] or "MARK"  # hosts may share a disk, so each has a folder of its own
         stem = re.sub(r"[^\w.-]", "_", os.path.basename(job.run_dir), flags=re.ASCII)[:100]
         nodes = []
         for number, entry in enumerate(options.hosts):

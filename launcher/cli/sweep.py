@@ -1,0 +1,224 @@
+"""Run the trials of a sweep: in a scheduler's queue, side by side, or one after another."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import shutil
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.cli.session import Session
+from launcher.cli.sweep_table import print_sweep
+from launcher.client import create, local, started
+from launcher.client.leases import Leases
+from launcher.client.started import StartedRun
+from launcher.client.stored import as_yaml
+from launcher.diagnosis.render import short
+from launcher.errors import LaunchError
+from launcher.model.job import Job
+from launcher.registry import installed
+from launcher.runs import presence
+from launcher.runs.redact import Redactor
+from launcher.runs.sweep import SweepDir, Trial
+from launcher.worker.debug import swallow
+
+_BETWEEN_LOOKS = 0.5
+
+
+def new(jobs: Sequence[Job]) -> SweepDir:
+    common = set.intersection(*(set(job.overrides) for job in jobs))
+    trials = []
+    for job in jobs:
+        redact = Redactor(job.config)
+        own = tuple(word for word in job.overrides if word not in common)
+        wanted_dir = job.run_dir if job.config.run.dir else None
+        trials.append(Trial(redact(own), redact(job.overrides), None, wanted_dir))
+    name = f"sweep-{create.fresh_name(jobs[0].config.job.name or '')}"
+    sweep = SweepDir(Path(jobs[0].run_dir).with_name(name))
+    try:
+        create.make_ignored_by_git(sweep.path)
+        sweep.create(trials, [as_yaml(job.config) for job in jobs])
+    except OSError as error:
+        raise LaunchError(
+            f"cannot write {sweep.path}: {error.strerror}. Set run.root to a place that can be "
+            "written."
+        ) from None
+    return sweep
+
+
+def run(sweep: SweepDir, jobs: dict[int, Job]) -> int:
+    """`jobs` are by their number in the sweep."""
+    jobs = {
+        number: dataclasses.replace(job, sweep=str(sweep.path.absolute()))
+        for number, job in jobs.items()
+    }
+    is_queued = all(installed().backend(j.config.backend.name).queues(j) for j in jobs.values())
+    sweep.as_a_run.take_requests()
+    if not is_queued and all(job.config.backend.extra.get("detach") for job in jobs.values()):
+        return _in_the_background(sweep, jobs)
+    runner = _Runner(sweep, jobs)
+    try:
+        return runner.in_a_queue() if is_queued else runner.from_here()
+    finally:
+        with swallow(OSError):
+            presence.leave(sweep.as_a_run, "sweep")
+
+
+def _in_the_background(sweep: SweepDir, jobs: dict[int, Job]) -> int:
+    """No scheduler starts the later trials, so a copy of this process stays to do that."""
+    local.dismiss_early_agent()
+    if child := os.fork():
+        presence.arrive(sweep.as_a_run, "sweep", [child])
+        print(short(sweep.path))
+        return 0
+    os.setsid()
+    with open(os.devnull, "rb") as nothing, (sweep.path / "console.log").open("ab") as log:
+        for fd, file in enumerate((nothing, log, log)):
+            os.dup2(file.fileno(), fd)
+    return run(sweep, {number: _attached(job) for number, job in jobs.items()})
+
+
+def _attached(job: Job) -> Job:
+    backend = job.config.backend
+    if not backend.extra.get("detach"):
+        return job
+    backend = dataclasses.replace(backend, extra=backend.extra | {"detach": False})
+    return dataclasses.replace(job, config=dataclasses.replace(job.config, backend=backend))
+
+
+class _Interrupted(Exception):
+    pass
+
+
+class _Runner:
+    def __init__(self, sweep: SweepDir, jobs: dict[int, Job]) -> None:
+        self.sweep, self.jobs, self.session = sweep, jobs, Session()
+        self.trials = sweep.trials()
+        self.runs: dict[int, StartedRun] = {}
+        self.could_not_start = False
+        self.looked_at = self.shown_at = -float("inf")
+        self.pauses = 0
+        self._look()
+
+    def _say(self, text: str) -> None:
+        self.session.console.say(f"launch: {text}")
+
+    def _left(self) -> list[StartedRun]:
+        return [run for run in self.runs.values() if run.report is None]
+
+    def _started(self, number: int, run: StartedRun) -> None:
+        self.runs[number] = run
+        with swallow(OSError, LaunchError):  # the trial matters more than the table
+            self.sweep.started(number, run.directory)
+
+    def _look(self) -> None:
+        """Show that the sweep is going on, and see whether `launch cancel` has named it."""
+        now, folder = time.monotonic(), self.sweep.as_a_run
+        if now - self.shown_at >= presence.REFRESH_EVERY:
+            self.shown_at = now
+            with swallow(OSError):
+                presence.arrive(folder, "sweep", [os.getpid()])
+        if now - self.looked_at >= _BETWEEN_LOOKS:
+            self.looked_at = now
+            if any(action == "cancel" for action, _ in folder.take_requests()):
+                self.session.stop(signal.SIGTERM, self._left())
+
+    def _end(self) -> int:
+        reports = {number: run.report for number, run in self.runs.items() if run.report}
+        print_sweep(self.sweep, False, reports)
+        sys.stdout.flush()
+        name, codes = short(self.sweep.path), [reports[n].exit_code for n in sorted(reports)]
+        if any(codes) or len(reports) < len(self.jobs):
+            self._say(f"`launch resume {name}` runs the trials that have not succeeded")
+        else:
+            self._say(f"`launch status {name}` prints this table again")
+        if self.session.stopped_by:
+            return 128 + self.session.stopped_by
+        return next(filter(None, codes), 2 if self.could_not_start else 0)
+
+    # Started by this process, each when there is room for it.
+
+    def from_here(self) -> int:
+        session, numbers = self.session, list(self.jobs)
+        leases = Leases([*map(_attached, self.jobs.values())])
+        if leases.are_side_by_side:
+            local.guard_in_this_process(False)
+            local.dismiss_early_agent()
+            session.console = session.console.without_a_screen()
+        waiting = deque(range(len(numbers)))
+        while leases.held or (waiting and not session.stopped_by):
+            while waiting and not session.stopped_by and (job := leases.take(waiting[0])):
+                index = waiting.popleft()
+                if not self._start(numbers[index], job, leases.are_side_by_side):
+                    leases.release(index)
+            if left := self._left():
+                session.poll(left)
+            self._look()
+            for index in [each for each in leases.held if self.runs[numbers[each]].report]:
+                session.finish(self.runs[numbers[index]])
+                leases.release(index)
+        return self._end()
+
+    def _start(self, number: int, job: Job, has_company: bool) -> bool:
+        title = (
+            f"job {number + 1} of {len(self.trials)}: {' '.join(self.trials[number].parameters)}"
+        )
+        self._say(title + (f"; on device {', '.join(job.devices)}" if job.devices else ""))
+        try:
+            run = self.session.start(job, f"[job {number + 1}] " if has_company else "")
+        except LaunchError as error:
+            self.could_not_start = True
+            self._say(str(error))
+            return False
+        self._started(number, run)
+        return True
+
+    # All submitted at once.
+
+    def in_a_queue(self) -> int:
+        try:
+            self._submit()
+        except LaunchError:
+            for run in reversed(self.runs.values()):
+                run.kill()
+            if self.runs:
+                self._say(f"the {len(self.runs)} jobs queued so far are cancelled")
+            elif not any(trial.run_dir for trial in self.trials):
+                shutil.rmtree(self.sweep.path, ignore_errors=True)
+            raise
+        if self.runs and all(run.submission.detached for run in self.runs.values()):
+            print("\n".join(short(run.directory.path) for run in self.runs.values()))
+            self._say(f"`launch status {short(self.sweep.path)}` prints the sweep's table")
+            return 0
+        while left := self._left():
+            self.session.poll(left)
+            self._look()
+        return self._end()
+
+    def _submit(self) -> None:
+        """Unless a signal comes first."""
+        numbers = iter(self.jobs)
+        with contextlib.suppress(_Interrupted):
+            for _, same in itertools.groupby(self.jobs.values(), lambda j: j.config.backend.name):
+                for run in started.start(list(same), wait=self._wait_for_room):
+                    self._started(next(numbers), run)
+                    self.session.announce(run)
+                    if self.session.signals:
+                        return
+
+    def _wait_for_room(self, reason: str) -> None:
+        """The pauses grow from one second to thirty."""
+        if not self.pauses:
+            self._say(f"{reason}; the rest of the sweep waits for room")
+        self.pauses += 1
+        until = time.monotonic() + min(30, 1.3**self.pauses)
+        while time.monotonic() < until:
+            self._look()
+            if self.session.signals or self.session.stopped_by:
+                raise _Interrupted
+            time.sleep(0.1)

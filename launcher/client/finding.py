@@ -1,0 +1,93 @@
+"""Which run a command means, and the state of many."""
+
+import os
+from pathlib import Path
+
+from launcher.client.run import Run
+from launcher.config import places
+from launcher.diagnosis.render import short
+from launcher.errors import LaunchError
+from launcher.registry import installed
+from launcher.runs import catalog
+from launcher.runs.catalog import Entry
+from launcher.runs.directory import RunDir
+from launcher.runs.sweep import SweepDir
+
+GOING_ON = ("running", "pending", "unknown")
+
+
+def default_root() -> str:
+    """./runs, unless the user's defaults say otherwise."""
+    defaults = places.user_defaults()
+    if not (defaults.is_file() and b"root" in defaults.read_bytes().replace(b"\0", b"")):
+        return "runs"
+    from launcher.config.compose import compose
+
+    return os.path.expanduser(compose(installed(), []).run.root)
+
+
+def _candidates(name: str | None) -> list[Path]:
+    if name is None:
+        return []
+    return [Path(name)] if os.path.isdir(name) else [Path(default_root(), name)]
+
+
+def sweep_named(name: str | None) -> SweepDir | None:
+    return next((SweepDir(path) for path in _candidates(name) if catalog.is_a_sweep(path)), None)
+
+
+def _named(name: str | None) -> RunDir | None:
+    if sweep_named(name):
+        raise LaunchError(
+            f"{name} is a sweep. Name one of the runs that `launch status {name}` lists."
+        )
+    return next((RunDir(path) for path in _candidates(name) if catalog.is_a_run(path)), None)
+
+
+def _readable(folder: str | None) -> list[Entry]:
+    root = folder or default_root()
+    found = catalog.entries(root)
+    if readable := [each for each in found if each.created]:
+        return readable
+    what = f"no run in {root} can be read" if found else f"there is no run in {root}"
+    raise LaunchError(f"{what}. Name a run directory.")
+
+
+def directory(name: str | None) -> RunDir:
+    """By default, or if `name` is a folder of runs, the latest."""
+    return _named(name) or RunDir(_readable(name)[0].path)
+
+
+def latest(name: str | None) -> Run:
+    return Run.open(directory(name))
+
+
+def going_on(name: str | None) -> Run:
+    """By default, the one that has not ended. If all have, it is the latest."""
+    if named := _named(name):
+        return Run.open(named)
+    found = _readable(name)
+    active = [(each, run) for each in found if (run := settle(each)) and each.state in GOING_ON]
+    if len(active) > 1:
+        sweeps = {each.sweep for each, _ in active}
+        lines = [f"  {short(each.path)}  {' '.join(each.overrides)}".rstrip() for each, _ in active]
+        if len(lines) > 10:
+            lines[10:] = ["  ..."]
+        if len(sweeps) == 1 and (sweep := sweeps.pop()):
+            lines.append(f"They are trials of the sweep {short(sweep)}.")
+        raise LaunchError("\n".join([f"{len(active)} runs are going on. Name one:", *lines]))
+    return active[0][1] if active else Run.open(RunDir(found[0].path))
+
+
+def settle(entry: Entry) -> Run | None:
+    """Fill in the state of a run that had no report, which may take asking its scheduler."""
+    if entry.state is not None:
+        return None
+    try:
+        run = Run.open(RunDir(entry.path))
+        entry.state, entry.cause = run.state()
+        entry.duration = run.elapsed()
+    except (LaunchError, OSError, KeyError, TypeError) as error:
+        entry.state, entry.cause = "damaged", str(error)
+        return None
+    return run

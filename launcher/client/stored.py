@@ -1,0 +1,45 @@
+"""A config as the job file that a run directory keeps."""
+
+from typing import Any
+
+import yaml
+
+from launcher.config.interpolate import escape
+from launcher.model import records
+from launcher.model.schema import GROUPS, Config
+from launcher.model.values import REDACTED
+from launcher.runs.redact import Redactor
+
+
+def as_tree(config: Config) -> dict[str, Any]:
+    """Secrets are read from the environment when it is used, or else asked for."""
+    tree: dict[str, Any] = records.dump(config)
+    for group in GROUPS:
+        tree[group] |= tree[group].pop("extra")
+    tree |= tree.pop("listeners")
+    tree["run"] |= {"dir": None, "reopen": False}
+    redact = Redactor(config)
+
+    def written(value: Any, name: str = "") -> Any:
+        if isinstance(value, dict):
+            return {key: written(item, key) for key, item in value.items()}
+        if isinstance(value, list):
+            return [written(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        if (name, value) in redact.named:
+            return withheld(redact.names.get(value, name))
+        return redact.text(
+            redact.pattern.sub(lambda m: withheld(redact.names[m[0]]), escape(value))
+        )
+
+    def withheld(name: str) -> str:
+        return f"${{oc.env:{name}}}" if name.isupper() else REDACTED
+
+    tree = dict(written(tree))
+    tree["logs"]["prefix"] = config.logs.prefix
+    return tree
+
+
+def as_yaml(config: Config) -> str:
+    return "# format: 1\n" + yaml.safe_dump(as_tree(config), sort_keys=False, allow_unicode=True)

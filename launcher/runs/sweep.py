@@ -1,0 +1,69 @@
+"""A sweep's folder: which trials it has, and where the run of each is."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.errors import LaunchError
+from launcher.model import records
+from launcher.runs.directory import RunDir, read_json, write_file, write_json
+
+SWEEP_FILE = "sweep.json"
+
+
+@dataclass(frozen=True)
+class Trial:
+    parameters: tuple[str, ...]
+    """The overrides in which it differs from the others."""
+    overrides: tuple[str, ...] = ()
+    run_dir: str | None = None
+    """From the sweep's folder. None until it has been started."""
+    wanted_dir: str | None = None
+    """Its run.dir, if it has one."""
+
+
+@dataclass(frozen=True)
+class _Contents:
+    created: float
+    trials: tuple[Trial, ...]
+
+
+class SweepDir:
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, path / SWEEP_FILE
+        self.as_a_run = RunDir(path)
+        """It takes requests, and shows who is at work in it, as a run directory does."""
+
+    def create(self, trials: Sequence[Trial], configs: Sequence[str]) -> None:
+        self.as_a_run.requests.mkdir()
+        for number, config in enumerate(configs):
+            write_file(self.config(number), config.encode())
+        write_json(self.file, records.dump(_Contents(time.time(), tuple(trials))))
+
+    def _read(self) -> _Contents:
+        try:
+            return records.load(_Contents, read_json(self.file))
+        except TypeError as error:
+            raise LaunchError(f"{self.file} is damaged: {error}.") from None
+
+    def trials(self) -> tuple[Trial, ...]:
+        return self._read().trials
+
+    def config(self, number: int) -> Path:
+        return self.path / f"trial_{number}.yaml"
+
+    def run_of(self, trial: Trial) -> RunDir | None:
+        """None if it has not been started, or has been removed."""
+        if trial.run_dir is None:
+            return None
+        path = Path(os.path.normpath(self.path / trial.run_dir))
+        return RunDir(path) if path.is_dir() else None
+
+    def started(self, number: int, run: RunDir) -> None:
+        contents = self._read()
+        trials, run_dir = list(contents.trials), os.path.relpath(run.path, self.path)
+        trials[number] = dataclasses.replace(trials[number], run_dir=run_dir)
+        write_json(self.file, records.dump(_Contents(contents.created, tuple(trials))))
