@@ -60,8 +60,9 @@ def in_turns(*contenders: Callable[[], float], rounds: int = ROUNDS) -> list[lis
     return [[_measured(contender) for contender in contenders] for _ in range(rounds)]
 
 
-def medians(*contenders: Callable[[], float]) -> list[float]:
-    return [statistics.median(column) for column in zip(*in_turns(*contenders), strict=True)]
+def medians(*contenders: Callable[[], float], rounds: int = ROUNDS) -> list[float]:
+    columns = zip(*in_turns(*contenders, rounds=rounds), strict=True)
+    return [statistics.median(column) for column in columns]
 
 
 def faster(what: str, peer: str, ours: float, theirs: float) -> Row:

@@ -11,7 +11,6 @@ import pickle
 import shlex
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,9 +18,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+from clusters import kubernetes, slurm, ssh
 from control import agents, coordinator
+from daily import runs, spare, sweep
 from measure import (
-    BIN,
     LAUNCH,
     PROGRAMS,
     ROUNDS,
@@ -35,6 +35,7 @@ from measure import (
     seconds,
 )
 from store import store
+from stragglers import stragglers
 
 EIGHT, DDP = "--nproc-per-node=8", PROGRAMS / "ddp.py"
 
@@ -303,44 +304,6 @@ def pytest() -> list[Row]:
     return [faster("Twenty 4-rank gloo tests", "mp.spawn", ours, seconds(*command, "theirs"))]
 
 
-def slurm() -> list[Row]:
-    if os.geteuid() != 0 or not shutil.which("slurmctld", path="/usr/sbin"):
-        return []
-    tool, folder = PROGRAMS.parent.parent / "tests/slurm-cluster", tempfile.mkdtemp(dir="/tmp")
-    Path("first.py").write_text(
-        "import time, torch.distributed as dist\ndist.init_process_group('gloo')\ndist.barrier()\n"
-        "if dist.get_rank() == 0: open('when', 'w').write(str(time.time()))\ndist.destroy_process_group()"
-    )
-    torchrun = f"srun {BIN}/torchrun --nnodes=2 --nproc-per-node=4 --rdzv-backend=c10d --rdzv-endpoint=node1:29400 first.py"
-    env = {"SLURM_CONF": f"{folder}/etc/slurm.conf", "PATH": f"{folder}/bin:{os.environ['PATH']}"}
-
-    def first_collective(*command: object) -> float:
-        time.sleep(2)  # for the last job's nodes to become idle
-        began = time.time()
-        output(*command, **env)
-        return float(Path("when").read_text()) - began
-
-    subprocess.run([tool, "up", folder, "2"], check=True, stdout=subprocess.DEVNULL)
-    try:
-        times = medians(
-            lambda: first_collective(
-                *LAUNCH, "backend=slurm", "--nnodes=2", "--nproc-per-node=4", "first.py"
-            ),
-            lambda: first_collective(
-                "sbatch", "--wait", "-N2", "--ntasks-per-node=1", "-c4", f"--wrap={torchrun}"
-            ),
-        )
-    finally:
-        subprocess.run([tool, "down", folder], check=True)
-    return [
-        faster(
-            "Slurm, 2 nodes x 4 ranks: submission to first collective",
-            "sbatch + srun + torchrun",
-            *times,
-        )
-    ]
-
-
 def main() -> None:
     everything = (
         start,
@@ -349,6 +312,8 @@ def main() -> None:
         jax,
         restart,
         slurm,
+        ssh,
+        kubernetes,
         pytest,
         logs,
         memory,
@@ -359,6 +324,10 @@ def main() -> None:
         coordinator,
         agents,
         analyze,
+        runs,
+        sweep,
+        spare,
+        stragglers,
     )
     known = {benchmark.__name__: benchmark for benchmark in everything}
     if unknown := set(sys.argv[1:]) - known.keys():

@@ -94,6 +94,12 @@ def is_python(word: str) -> bool:
     return bool(re.fullmatch(r"python[\d.]*", os.path.basename(word)))
 
 
+def is_left_to_path(word: str, settled_python: str | None) -> bool:
+    """Whether a settled command still starts with a bare `python`, because job.python was not set.
+    Setting that, as a stored config otherwise would, puts another interpreter in its place."""
+    return is_python(word) and "/" not in word and word != settled_python
+
+
 def as_python(
     words: Sequence[str], python: str | None, shebang: Sequence[str] = ()
 ) -> PythonCommand | None:

@@ -138,6 +138,12 @@ class Launcher:
             path.chmod(0o755)
         return name
 
+    def fake_gpus(self, **state):
+        """Returns the variables with which `launch` finds them. See fake_nvml.py."""
+        self.write("nvml/pynvml.py", (ROOT / "tests/fake_nvml.py").read_text())
+        self.write("nvml.json", json.dumps(state))
+        return {"PYTHONPATH": str(self.folder / "nvml")}
+
     def spawn(self, command, run_dir=None, env=None, **options):
         words = [*map(str, (*self.before, *command))]
         self.runs.append(Run(words, self.folder, run_dir, env or {}, **options))

@@ -118,7 +118,7 @@ class Process:
         self.wires, self.dialled, self.accepted = {}, set(), itertools.count(-1, -1)
         self.state = self.ending = self.ranks = self.stop_at = self.error = None
         self.said, self.postponed, self.wake_at = [], [], 0
-        self.slept_through = None
+        self.slept_through, self.is_sick = None, False
         is_founder = host == 0 and ENDPOINT not in world.listeners and not hello.get("problem")
         self.address = (
             ENDPOINT if is_founder else Address(f"10.0.0.{host}", 40000 + len(world.nodes))
@@ -259,6 +259,9 @@ class Process:
                 self.ranks, self.stop_at, self.error = (self.state.ledger.job, attempt), None, None
                 self.rank = [node.id for node in order.layout.layout.nodes].index(self.id)
                 world.after(world.work, self.finish, self.ranks)
+            case m.Check():
+                verdict = ("it is sick", "unfit") if self.is_sick else ()
+                world.after(0.3, self.step, m.Checked(order.attempt, *verdict))
             case m.Collect():
                 answer = m.Evidence(order.attempt, order.question, self.evidence(None))
                 world.after(0.01, self.step, answer)

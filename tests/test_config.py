@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.client.create import as_yaml
+from launcher.client.stored import as_yaml
 from launcher.config.compose import compose
 from launcher.config.overrides import expand
 from launcher.errors import LaunchError

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from harness import BIN, ROOT
 
+from launcher.cli.main import SUBCOMMANDS
+
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
 
 
@@ -37,13 +39,19 @@ def test_the_table_of_keys_is_current():
 
 
 def test_help_and_completion(launch, monkeypatch):
-    assert "timeouts.hang=null" in launch.cli("--help").out
+    usage = launch.cli("--help").out
+    assert len(usage.splitlines()) < 24 and max(map(len, usage.splitlines())) < 80
+    assert all(name in usage for name in SUBCOMMANDS)
+    assert "timeouts.hang=null" in launch.cli("help", "timeouts").out
+    assert "One of: space, equals, hydra" in launch.cli("help", "job.arg_style").out
+    assert "--seconds" in launch.cli("help", "profile").out
+    assert "Did you mean timeouts.hang?" in launch.refuses("help", "hang")
     monkeypatch.setenv("PATH", str(BIN), prepend=":")
     script = 'eval "$(launch completion)"; COMP_LINE="launch $0"; COMP_POINT=99; _launch; echo "${COMPREPLY[@]}"'
     for word, expected in (
         ("+recipe=tpu_4", "tpu_4chip"),
         ("timeouts.ha", "timeouts.hang="),
-        ("backend=s", "slurm"),
+        ("backend=sl", "slurm"),
     ):
         assert launch.spawn(["bash", "-c", script, word]).wait(0).out.strip().endswith(expected)
 

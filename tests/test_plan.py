@@ -96,24 +96,6 @@ def test_too_few_devices():
     ]
 
 
-FAKE_NVML = """
-import os
-class NVMLError(Exception): pass
-def nvmlInit(): pass
-def nvmlShutdown(): pass
-def nvmlDeviceGetCount(): return 4
-def nvmlDeviceGetHandleByIndex(index): return f"GPU-{index}abc"
-def nvmlDeviceGetUUID(handle): return handle
-def nvmlDeviceGetName(handle): return "H100"
-def nvmlDeviceGetCpuAffinity(handle, words): return [1 << int(handle[4]) % 2]
-def nvmlDeviceGetMigMode(handle): return [int(handle[4] == os.environ.get("MIG")), 0]
-def nvmlDeviceGetMaxMigDeviceCount(handle): return 7
-def nvmlDeviceGetMigDeviceHandleByIndex(handle, slot):
-    if slot > 1: raise NVMLError()
-    return f"MIG-{slot}"
-"""
-
-
 @pytest.mark.parametrize(
     ("env", "words", "devices", "visible"),
     [
@@ -135,7 +117,7 @@ def nvmlDeviceGetMigDeviceHandleByIndex(handle, slot):
     ],
 )
 def test_cuda_devices(launch, env, words, devices, visible):
-    launch.write("nvml/pynvml.py", FAKE_NVML)
+    launch.fake_gpus()
     found = launch.plan(
         "topology.processes_per_node=auto",
         *words.split(),
@@ -152,7 +134,7 @@ def test_cuda_devices(launch, env, words, devices, visible):
 @pytest.mark.skipif(not {0, 1} <= os.sched_getaffinity(0), reason="needs CPUs 0 and 1")
 @pytest.mark.parametrize("warm", ["true", "false"])
 def test_ranks_are_bound_near_their_gpu(launch, warm):
-    launch.write("nvml/pynvml.py", FAKE_NVML)
+    launch.fake_gpus()
     launch.write(
         "t.py",
         "import os; print(os.sched_getaffinity(0), os.environ['TORCH_NCCL_ASYNC_ERROR_HANDLING'])",

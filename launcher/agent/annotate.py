@@ -16,6 +16,7 @@ from launcher.model.report import signal_name
 
 _ABORTED = (-signal.SIGABRT, 128 + signal.SIGABRT)
 _CLOCK_SLACK = 3
+_LAST_LINES = 40
 
 
 class Annotator:
@@ -73,12 +74,15 @@ class Annotator:
         return next(filter(None, readings), None) if code in _ABORTED else None
 
     def last_words(self, rank: RankEvidence, abort: Abort | None, offset: float) -> Error | None:
-        """A watchdog or a coordination service ends a rank from C++, and only stderr says why."""
+        """Only stderr says why a watchdog or a coordination service has ended a rank from C++, or
+        that a program has chosen its exit code after a device gave up waiting for another rank."""
         code = rank.exit_code
-        if not code or not (code in _ABORTED or (code > 0 and not rank.exit_stack)):
+        if not code or (code < 0 and code not in _ABORTED):
             return None
-        blame, line = (abort.blame, abort.message) if abort else self.blame(rank.stderr)
-        if blame == "own":
+        is_chosen = code not in _ABORTED and bool(rank.exit_stack)
+        said = "\n".join(rank.stderr.splitlines()[-_LAST_LINES:]) if is_chosen else rank.stderr
+        blame, line = (abort.blame, abort.message) if abort else self.blame(said)
+        if blame == "own" or (is_chosen and (blame != "timeout" or rank.last_failure)):
             return None
         name = signal_name(-code) if code < 0 else f"exit code {code}"
         when = (rank.ended_at or 0) + offset

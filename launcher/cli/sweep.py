@@ -17,7 +17,7 @@ from launcher.cli.sweep_table import print_sweep
 from launcher.client import create, local, started
 from launcher.client.leases import Leases
 from launcher.client.started import StartedRun
-from launcher.client.stored import as_yaml
+from launcher.client.stored import for_a_rerun
 from launcher.diagnosis.render import short
 from launcher.errors import LaunchError
 from launcher.model.job import Job
@@ -42,7 +42,7 @@ def new(jobs: Sequence[Job]) -> SweepDir:
     sweep = SweepDir(Path(jobs[0].run_dir).with_name(name))
     try:
         create.make_ignored_by_git(sweep.path)
-        sweep.create(trials, [as_yaml(job.config) for job in jobs])
+        sweep.create(trials, [for_a_rerun(job) for job in jobs])
     except OSError as error:
         raise LaunchError(
             f"cannot write {sweep.path}: {error.strerror}. Set run.root to a place that can be "

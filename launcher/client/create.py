@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.client import resume
-from launcher.client.stored import as_yaml
+from launcher.client.stored import for_a_rerun
 from launcher.errors import LaunchError
 from launcher.hookspecs import Backend
 from launcher.model import records
@@ -80,7 +80,7 @@ def create(job: Job, backend: Backend, files: Mapping[str, bytes]) -> Job:
             "overrides": Redactor(config)(list(job.overrides)),
         }
         if job.resumed:
-            resume.reopen(run, facts, as_yaml(config))
+            resume.reopen(run, facts, for_a_rerun(job))
         elif run.left_early.exists() or config.run.reopen:
             run.reopen()
         info: dict[str, Any] = {
@@ -90,7 +90,7 @@ def create(job: Job, backend: Backend, files: Mapping[str, bytes]) -> Job:
             **({"sweep": os.path.relpath(job.sweep, run.path)} if job.sweep else {}),
         }
         write_json(run.path / "run.json", info | facts, keep=True)
-        write_file(run.path / "config.yaml", as_yaml(config).encode(), keep=True)
+        write_file(run.path / "config.yaml", for_a_rerun(job).encode(), keep=True)
         write_file(run.reserve, os.urandom(_RESERVE))
         if job.shipment:
             from launcher.shipping.code import archive

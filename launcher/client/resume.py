@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.client.run import Run
+from launcher.command import is_left_to_path
 from launcher.config.interpolate import escape
 from launcher.config.overrides import Override
 from launcher.diagnosis.render import short
@@ -15,7 +16,7 @@ from launcher.model.job import Job
 from launcher.model.values import placeholder
 from launcher.planning.prepare import prepare
 from launcher.registry import installed
-from launcher.runs.directory import RunDir, write_file, write_json
+from launcher.runs.directory import RunDir, read_json, write_file, write_json
 
 _CHANGED = ("run.json", "config.yaml", "report.json", "events.jsonl")
 _NO_LIMIT = 1 << 62
@@ -33,7 +34,13 @@ def job_for(run: Run, overrides: Sequence[Override], command: Sequence[str]) -> 
         raise LaunchError(f"{name} is still {state}. Wait for it, or run `launch cancel {name}`.")
     if fixed := [each.key for each in overrides if each.key.partition(".")[0] == "run"]:
         raise LaunchError(f"a resumed run keeps its directory and its id. Leave {fixed[0]} out.")
-    same = {"run.dir": escape(str(directory.path.absolute())), "run.reopen": True}
+    same: dict[str, object] = {
+        "run.dir": escape(str(directory.path.absolute())),
+        "run.reopen": True,
+    }
+    plan = read_json(directory.attempt(0) / "plan.json") or {}
+    if "queues" not in info and is_left_to_path(plan.get("python") or "", None):
+        same["job.python"] = None  # which the first release stored though it was not set
     implied = [Override(key, value) for key, value in same.items()]
     config = compose(installed(), overrides, directory.path / "config.yaml", command, implied)
     if f"{placeholder('run_dir')}/call/main.py" in config.job.command:

@@ -1,11 +1,14 @@
 """A config as the job file that a run directory keeps."""
 
+import dataclasses
 from typing import Any
 
 import yaml
 
+from launcher import command
 from launcher.config.interpolate import escape
 from launcher.model import records
+from launcher.model.job import Job
 from launcher.model.schema import GROUPS, Config
 from launcher.model.values import REDACTED
 from launcher.runs.redact import Redactor
@@ -39,6 +42,13 @@ def as_tree(config: Config) -> dict[str, Any]:
     tree = dict(written(tree))
     tree["logs"]["prefix"] = config.logs.prefix
     return tree
+
+
+def for_a_rerun(job: Job) -> str:
+    config, program = job.config, job.config.job
+    if not job.shipment and command.is_left_to_path(program.command[0], program.python):
+        config = dataclasses.replace(config, job=dataclasses.replace(program, python=None))
+    return as_yaml(config)
 
 
 def as_yaml(config: Config) -> str:

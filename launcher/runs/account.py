@@ -112,7 +112,7 @@ def _changes(events: Sequence[Event], info: dict[str, Any]) -> Iterator[tuple[fl
                 if event.get("message"):  # which announces the next attempt
                     phase = "restarting"
             case "finished":
-                phase = "queued" if event["state"] == "requeued" else None
+                phase = "queued" if event.get("state") == "requeued" else None
             case "resumed":
                 phase, has_started = waiting, False
         if phase != before:
