@@ -144,6 +144,13 @@ class Launcher:
         self.write("nvml.json", json.dumps(state))
         return {"PYTHONPATH": str(self.folder / "nvml")}
 
+    def fake_npus(self):
+        """Returns the variables with which `launch` finds four."""
+        rows = "".join(f"  {n}  0  {n}  Ascend 910B3\n  {n}  1  -  Mcu\n" for n in range(4))
+        head = "  NPU ID  Chip ID  Chip Logic ID  Chip Name"
+        self.write("bin/npu-smi", f"#!/bin/sh\ncat <<E\n{head}\n{rows}E\n")
+        return {"PATH": f"{self.folder}/bin:{os.environ['PATH']}"}
+
     def spawn(self, command, run_dir=None, env=None, **options):
         words = [*map(str, (*self.before, *command))]
         self.runs.append(Run(words, self.folder, run_dir, env or {}, **options))

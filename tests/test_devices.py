@@ -192,6 +192,24 @@ def test_a_watchdogs_message_is_the_verdict_and_a_line_in_the_error_log(launch):
     assert "ECC" in line["error"] and "fault of the device" in run.cause["advice"]
 
 
+def test_a_rank_that_exits_with_10_after_hccls_timeout_is_a_victim(launch):
+    source = """
+        import os, sys, time
+        if os.environ["RANK"] == "1": time.sleep(600)
+        print("[ERROR] ERR02011 DIST timeout error", file=sys.stderr)
+        sys.exit(10)
+    """
+    run = launch(
+        "accelerator=npu",
+        "--",
+        launch.write("t.py", source),
+        ranks=2,
+        code=None,
+        env=launch.fake_npus(),
+    )
+    assert run.blame == ("hang", [1])
+
+
 def test_python_calls_give_hccl_its_names_and_the_line_of_a_call_long_past(launch):
     launch.write(
         "torch_npu.py",

@@ -29,6 +29,16 @@ def test_record(monkeypatch):
     assert elastic.ProcessFailure(0, 1, 1, "error.json").message["message"] == "KeyError: 'k'"
 
 
+def test_an_error_handler_and_the_types_of_contexts(launch, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", "error.json")
+    elastic.ErrorHandler().record_exception(KeyError("k"))
+    assert elastic.ProcessFailure(0, 1, 1, "error.json").message["message"] == "KeyError: 'k'"
+    logs = elastic.DefaultLogsSpecs("logs")
+    for entry, kind in ((len, elastic.MultiprocessContext), ("true", elastic.SubprocessContext)):
+        context = elastic.start_processes("n", entry, {0: ("x",)}, {0: {}}, logs)
+        assert isinstance(context, kind) and not context.wait().is_failed()
+
+
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"])
 def test_a_signal_to_the_parent_leaves_nothing(launch, name):
     code = (

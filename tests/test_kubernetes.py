@@ -96,3 +96,25 @@ def test_a_machine_is_powered_off_and_the_weights_are_the_same(launch, kube, ind
     assert "resuming from step" in run.out and calm in run.out
     cause = run.events("attempt_ended")[0]["cause"]
     assert (cause["kind"], cause["hosts"]) == ("node_lost", [nodes[index]["host"]])
+
+
+def test_a_new_pod_avoids_a_machine_that_has_failed_its_check(launch, kube):
+    first = "mkdir /data/$TEST 2>/dev/null && echo $LAUNCH_MACHINE >/data/$TEST/sick"
+    check = f'{first}; test "$LAUNCH_MACHINE" != $(cat /data/$TEST/sick)'
+    job = {"restart": {"check": ["sh", "-c", check.replace("$TEST", launch.mark)]}}
+    words = [launch.write("job.yaml", json.dumps(job)), "backend.volumes=[shared:/data]"]
+    run = launch(*words, *kube.one, "--", "true")
+    sick = (kube.folder / "shared" / launch.mark / "sick").read_text().strip()
+    assert [each["host"] for each in run.report["excluded"]] == [sick]
+    assert run.report["ranks"][0]["host"] != sick
+
+
+@pytest.mark.slow
+def test_a_resumed_run_finds_its_checkpoint_on_a_volume(launch, kube):
+    words = [*kube.one, "backend.volumes=[shared:/data]", "backend.folder=/data/launch"]
+    script = (
+        'cd $LAUNCH_RUN_DIR; echo $LAUNCH_ATTEMPT >>saved; cat saved; test "$LAUNCH_ATTEMPT" = 1'
+    )
+    run = launch(*words, "--", "sh", "-c", script, code=1)
+    launch.cli("resume", run.dir)
+    assert run.report["state"] == "succeeded" and run.log(attempt=1) == "0\n1\n"

@@ -215,6 +215,29 @@ def test_a_multi_host_slice_keeps_its_topology(monkeypatch):
     assert env["TPU_PROCESS_ADDRESSES"].split(",")[6] == f"w1:{env['TPU_PROCESS_PORT']}"
 
 
+def test_megascale_on_one_host_and_on_cpus():
+    ranks = plan(
+        "accelerator=cpu framework=jax framework.cpu_collectives=megascale topology.processes_per_node=2"
+    ).ranks
+    assert len({rank.env["MEGASCALE_PORT"] for rank in ranks}) == 2
+    assert ranks[1].env["MEGASCALE_COORDINATOR_ADDRESS"].endswith(ranks[0].env["MEGASCALE_PORT"])
+    assert ranks[1].env["JAX_CPU_COLLECTIVES_IMPLEMENTATION"] == "megascale"
+
+
+@pytest.mark.parametrize(("generation", "is_noted"), [("v4", True), ("v5e", True), ("v6e", False)])
+def test_several_processes_on_a_tpu_that_jax_does_not_test(generation, is_noted):
+    words = f"accelerator=tpu accelerator.count=4 accelerator.generation={generation}"
+    assert (
+        "JAX does not test" in str(plan(f"{words} topology.processes_per_node=4").notes)
+    ) == is_noted
+
+
+def test_gpus_that_cannot_be_opened_leave_no_gap_in_the_numbers(launch):
+    env = launch.fake_gpus(lost={"0": True, "1": True}) | {"CUDA_VISIBLE_DEVICES": "0,1"}
+    found = launch.plan("topology.processes_per_node=auto", "--", "t.py", env=env)
+    assert [rank["devices"] for rank in found["ranks"]] == [[0], [1]]
+
+
 def test_multi_slice():
     ranks = plan(
         "accelerator=tpu accelerator.count=4 topology.processes_per_node=4 topology.nodes=2 accelerator.slices=2"
@@ -250,11 +273,7 @@ def test_tpu_discovery_and_a_chip_that_is_held(launch, tmp_path, monkeypatch):
 
 
 def test_npu_jobs_get_their_cards_and_their_own_ports(launch):
-    rows = "".join(f"  {card}  0  {card}  Ascend 910B3\n  {card}  1  -  Mcu\n" for card in range(4))
-    launch.write(
-        "bin/npu-smi", f"#!/bin/sh\ncat <<E\n  NPU ID  Chip ID  Chip Logic ID  Chip Name\n{rows}E\n"
-    )
-    env = {"PATH": f"{launch.folder}/bin:{os.environ['PATH']}", "ASCEND_RT_VISIBLE_DEVICES": "1,3"}
+    env = launch.fake_npus() | {"ASCEND_RT_VISIBLE_DEVICES": "1,3"}
     show = "echo $ASCEND_RT_VISIBLE_DEVICES $HCCL_EXEC_TIMEOUT $HCCL_IF_BASE_PORT; until [ -e go ]; do sleep .05; done"
     words = ["accelerator.visibility=own", "timeouts.barrier=5m", "--", "sh", "-c", show]
     runs = [launch.start(*words, ranks="auto", env=env).until(" 270 ", 2) for _ in range(2)]

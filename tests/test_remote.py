@@ -104,6 +104,10 @@ def test_a_client_can_go_away_and_misses_nothing(launch, cluster):
     assert ": running" in launch.cli("status", run.dir).out
     follower = launch.spawn([launch.command, "logs", "-f", "--rank=1", run.dir]).until("19999\n")
     assert "t.py:3" in launch.cli("dump", run.dir).out
+    ranks = json.loads(launch.cli("top", "--json", run.dir).out)["ranks"]
+    assert [rank["location"]["line"] for rank in ranks] == [3, 3]
+    launch.cli("profile", "--seconds=1", run.dir)
+    assert "wait t.py:3" in (run.dir / "profile.html").read_text()
     cluster.touch(f"go-{launch.mark}")
     assert follower.wait(0).out == ALL == run.log(0) and run.report["state"] == "succeeded"
 

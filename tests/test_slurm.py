@@ -422,3 +422,27 @@ def test_conformance(launch):
 def test_a_function_from_python(launch):
     code = f"import launcher, os; print(launcher.run(lambda: os.uname().nodename, overrides={TWO}).values)"
     assert launch.spawn([sys.executable, "-c", code]).wait(0).out == "['node1', 'node2']\n"
+
+
+SICK = "restart.check='test $SLURMD_NODENAME != node1'"
+
+
+def test_a_spare_takes_the_place_of_a_node_that_fails_its_check(launch):
+    run = launch(*TWO, "topology.spares=1", SICK, "--", "true")
+    assert {rank["host"] for rank in run.report["ranks"]} == {"node2", "node3"}
+    assert [each["host"] for each in run.report["excluded"]] == ["node1"]
+
+
+def test_without_a_spare_slurm_is_told_to_avoid_the_node(launch):
+    run = launch(*TWO, SICK, "--", "true")
+    assert {rank["host"] for rank in run.report["ranks"]} == {"node2", "node3"}
+    assert "ExcNodeList=node1" in slurm("scontrol", "show", "job", job_id(run))
+    none_left = launch("backend=slurm", "topology.nodes=3", SICK, "--", "true", code=1)
+    assert "node1 cannot run the job" in none_left.cause["summary"]
+
+
+def test_a_run_is_resumed_as_a_new_job(launch):
+    script = 'echo $LAUNCH_RUN_ID; test "$LAUNCH_ATTEMPT" = 1'
+    run = launch(*TWO, "--", "sh", "-c", script, code=1)
+    launch.cli("resume", run.dir)
+    assert run.report["attempts"] == 2 and run.log(1, attempt=1) == run.log(1)

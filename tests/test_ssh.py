@@ -112,3 +112,26 @@ def test_a_host_that_reboots_is_given_the_job_again(launch, hosts):
     run.until("up", 4)
     hosts.touch(launch.mark)
     assert run.wait(0).report["attempts"] == 2
+
+
+def test_a_resumed_run_finds_its_checkpoint_on_the_host(launch, hosts):
+    script = (
+        'cd $LAUNCH_RUN_DIR; echo $LAUNCH_ATTEMPT >>saved; cat saved; test "$LAUNCH_ATTEMPT" = 1'
+    )
+    run = launch(*hosts.two, "--", "sh", "-c", script, code=1)
+    launch.cli("resume", run.dir)
+    assert run.report["state"] == "succeeded" and run.log(0, attempt=1).endswith("0\n1\n")
+
+
+@pytest.mark.parametrize("sick", ["node1", "node2"])
+def test_a_spare_replaces_a_host_that_fails_its_check(launch, hosts, sick):
+    check = f"restart.check='test $(hostname) != {sick}'"
+    run = launch(*hosts.two, "topology.nodes=1", check, "--", "hostname")
+    assert run.log().strip() == ({"node1", "node2"} - {sick}).pop()
+    assert [each["host"] for each in run.report["excluded"]] == [sick]
+
+
+def test_rotated_logs_are_mirrored(launch, hosts):
+    run = launch(*hosts.one, "logs.max_size=10kB", "--", "seq", "99999")
+    assert run.out.endswith("99999\n")
+    assert sum(path.stat().st_size for path in run.dir.glob("attempt_0/0/stdout*")) <= 10_000

@@ -3,6 +3,7 @@ import ctypes
 import random
 import socket
 import struct
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -139,6 +140,30 @@ def test_every_query_gets_the_answer_that_torchs_server_gives(our_server, seed):
 
 
 @pytest.mark.skipif(not hasattr(dist.TCPStore, "barrier"), reason="this torch has no such query")
+def test_a_host_waits_for_its_world_as_torchs_does():
+    port = free_port()
+    with ThreadPoolExecutor() as pool:
+        host = pool.submit(store.TCPStore, LOCAL, port, 60, serve=True, world_size=3)
+        with store.TCPStore(LOCAL, port, 60, world_size=3):
+            assert not host.done()
+            join = f"import torch.distributed as d; d.TCPStore('{LOCAL}', {port}, 3, False)"
+            subprocess.run([sys.executable, "-c", join], check=True)
+            host.result().close()
+    with pytest.raises(store.StoreTimeout, match="1 of 2 clients"):
+        store.TCPStore(LOCAL, 0, 0.05, serve=True, world_size=2)
+
+
+def test_tenants_share_a_server_until_the_last_leaves():
+    port = free_port()
+    first, second = (store.TCPStore(LOCAL, port, serve=True, multi_tenant=True) for _ in range(2))
+    first.set("k", "v")
+    first.close()
+    assert second.get("k") == b"v"
+    second.close()
+    with store.TCPStore(LOCAL, port, serve=True) as again:
+        assert not again.check(["k"])
+
+
 def test_a_barrier_releases_everyone(our_server):
     with ThreadPoolExecutor(4) as pool:
         assert (
