@@ -56,7 +56,8 @@ def test_every_recipe_plans(recipe):
         "npu_8card": 8,
         "slurm_2node_8gpu": 16,
     }
-    found = launcher.plan(recipe=recipe, overrides=["accelerator.count=8"])
+    hosts = ["backend.hosts=w[0-3]", "accelerator.count=4"] if recipe == "tpu_pod" else []
+    found = launcher.plan(recipe=recipe, overrides=["accelerator.count=8", *hosts])
     assert found.world_size == sizes.get(recipe, 4)
     assert os.path.isfile(found.ranks[0].command[2])
 

@@ -62,12 +62,12 @@ def test_what_cannot_be_resumed_is_left_as_it_was(launch):
     run = launch.start("--", "sh", "-c", "echo up; until [ -e go ]; do sleep .05; done").until("up")
     assert "is still running" in launch.refuses("resume", run.dir)
     launch.write("go", "")
-    before = {path: path.read_bytes() for path in run.wait(0).dir.glob("*.*")}
+    before = {path: path.read_bytes() for path in run.wait(0).dir.glob("[!.]*.*")}
     assert "keeps its directory" in launch.refuses("resume", run.dir, "run.id=x")
     assert "there is no key" in launch.refuses("resume", run.dir, "job.nonesuch=1")
     no_slurm = {"PATH": str(launch.folder)}
-    assert "needs sbatch" in launch.refuses("resume", run.dir, "backend=slurm", env=no_slurm)
-    assert {path: path.read_bytes() for path in run.dir.glob("*.*")} == before
+    assert "needs sbatch" in launch.cli("resume", run.dir, "backend=slurm", env=no_slurm, code=2).err
+    assert {path: path.read_bytes() for path in run.dir.glob("[!.]*.*")} == before
 
 
 def test_a_run_of_the_first_release_is_resumed(launch):

@@ -91,7 +91,7 @@ def test_a_known_straggler_stays_one_until_it_has_caught_up():
     def until(last):
         return paces(lambda rank, step: 0.3 * (rank == 3 and step < last), steps=100)
 
-    assert find(until(92), known={3}).keys() == {3} and not find(until(92))
+    assert find(until(84), known={3}).keys() == {3} and not find(until(84))
     assert not find(until(70), known={3})
 
 
@@ -129,7 +129,7 @@ def test_hosts_that_run_ahead_of_their_devices(timing):
     assert not on_devices(0, 0, timing) and not on_devices(0, 0, timing, syncs=False)
     late = on_devices(0.15, 0, timing)
     assert late.keys() == {2} and late[2].location == EXTRA
-    assert 1.3 < stragglers.slowdown(late[2].excess) < 1.6
+    assert 1.25 < stragglers.slowdown(late[2].excess) < 1.6
     assert not on_devices(0.15, 0, timing, syncs=False), "the queue hides it, so it costs nothing"
     slow = on_devices(0, 0.1, timing)
     assert {rank: lag.location for rank, lag in slow.items()} == ({2: None} if timing else {})

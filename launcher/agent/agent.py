@@ -321,4 +321,7 @@ class Agent:
             state = ending.report.state
             self.lifeline.say(f"the job has ended ({state}); waiting for the run directory")
         await self.driver_finished.wait()
+        while not self.orders.empty():
+            if isinstance(effect := self.orders.get_nowait(), e.Say):
+                self.lifeline.say(effect.text)
         await self.disk.call(lambda: self.files.finish(self.node, ending))

@@ -48,6 +48,7 @@ def main() -> int:
         if arguments and arguments[0] in SUBCOMMANDS:
             name, *arguments = arguments
         elif arguments and arguments[0] not in ("-h", "--help", "--version"):
+            os.getcwd()  # without one, the agent's Python would print its own error
             local.start_agent_early()
         code: int = importlib.import_module(f"launcher.cli.{name}").main(arguments)
         if sys.stdout:

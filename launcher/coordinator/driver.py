@@ -97,9 +97,7 @@ class Driver:
         async with background_tasks() as tasks:
             self.tasks = tasks
             self.connections = Connections(self.endpoint, tasks, self.step)
-            self.listeners = Listeners(
-                installed(), self.rules.config, lambda text: self.step(m.Notice(text, False))
-            )
+            self.listeners = Listeners(installed(), self.rules.config, self._complain)
             meeting = tasks.create_task(self._meet(tasks))
             try:
                 ending = await self.ending
@@ -117,6 +115,12 @@ class Driver:
             goes_on = isinstance(ending, e.EndedAlone) and self.state and self.state.ledger.rosters
             if self.rules.all_nodes > 1 and not (goes_on and self.rules.survives_nodes):
                 await asyncio.to_thread(self.endpoint.withdraw)
+
+    def _complain(self, text: str) -> None:
+        if self.ending.done():
+            self.agent.deliver(e.Say(text))
+        else:
+            self.step(m.Notice(text, False))
 
     async def _meet(self, tasks: TaskGroup) -> None:
         listener = None

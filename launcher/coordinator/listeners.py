@@ -45,7 +45,7 @@ class Listeners:
             except BaseException as error:
                 problem = f": {error}" if isinstance(error, LaunchError) else f" raised {error!r}"
                 if not complained and not self.loop.is_closed():
-                    text = f"{name}{problem}; the job goes on"
+                    text = f"{name}{problem}; the job is not affected"
                     self.loop.call_soon_threadsafe(self.complain, text)
                 complained = True
 
@@ -60,3 +60,4 @@ class Listeners:
             if not any(thread.is_alive() for thread in self.threads):
                 break
             await asyncio.sleep(0.01)
+        await asyncio.sleep(0)  # for a complaint about the last event
