@@ -52,7 +52,9 @@ def main() -> None:
         svg = frame_in_which_the_others_wait().export_svg(title="launch top", unique_id="top")
     finally:
         subprocess.run([*LAUNCH, "cancel"], check=True)
-    PICTURE.write_text(re.sub(r"@font-face \{[^}]*\}\s*", "", svg))  # those are fetched from the web
+    PICTURE.write_text(
+        re.sub(r"@font-face \{[^}]*\}\s*", "", svg)
+    )  # those are fetched from the web
 
 
 if __name__ == "__main__":

@@ -91,6 +91,11 @@ class Run:
         return json.loads((self.dir / "report.json").read_text())
 
     @property
+    def outcome(self):
+        """The report, without what goes by each node's own clock."""
+        return self.report | {"time": None}
+
+    @property
     def cause(self):
         return self.report["cause"]
 

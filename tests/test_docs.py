@@ -1,3 +1,4 @@
+import os
 import re
 import runpy
 import shutil
@@ -29,8 +30,29 @@ def test_what_the_docs_show_works(launch, page, monkeypatch):
         }.get(language)
         if command:
             launch.spawn(command).wait(0)
-    for link in re.findall(r"\]\(([^)#]+)", page.read_text()):
-        assert (page.parent / link).exists(), link
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_worked_backend_and_listener_work(launch, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)
+    for number, code in enumerate(blocks):
+        launch.write(f"site/worked{number}.py", code)
+    points = "".join(f"worked{n} = worked{n}\n" for n in range(len(blocks)))
+    launch.write("site/worked-1.dist-info/METADATA", "Name: worked\nVersion: 1\n")
+    launch.write("site/worked-1.dist-info/entry_points.txt", f"[launch.plugins]\n{points}")
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
+    run = launch("backend=polite", "journal.path=endings.txt", "--", "nice")
+    assert int(run.log(0)) > os.nice(0)
+    assert Path("endings.txt").read_text() == f"{run.dir.absolute()} succeeded\n"
 
 
 def test_the_table_of_keys_is_current():

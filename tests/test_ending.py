@@ -248,7 +248,7 @@ def test_twenty_jobs_at_once_do_not_collide(launch):
         for _ in range(20)
     ]
     assert all(run.wait(0).out.count("we count 3") == 2 for run in runs)
-    assert len(list(Path("runs").iterdir())) == 20
+    assert len(list(Path("runs").glob("hello-*"))) == 20
 
 
 def test_one_node_listens_on_loopback_only(launch):

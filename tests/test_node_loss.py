@@ -21,7 +21,7 @@ def in_order(node, count, *words, **options):
 
 def finish(*runs):
     Path("go").touch()
-    reports = [run.wait(0).report for run in runs]
+    reports = [run.wait(0).outcome for run in runs]
     assert all(report == reports[0] for report in reports)
     return reports[0]
 

@@ -44,7 +44,7 @@ def test_nodes_of_different_sizes_meet_in_any_order(launch, network, endpoint, h
     first = launch.start(*words, ranks=2, before=network.on(1, hosts[0]))
     assert first.wait(0).out.count("sum 3 on node 0 eth0") == 2
     assert second.wait(0).out == "[rank 2] sum 3 on node 1 eth0\n"
-    assert first.report == second.report and not list(Path().glob("meet*"))
+    assert first.outcome == second.outcome and not list(Path().glob("meet*"))
 
 
 def test_every_node_prints_the_same_verdict(launch, network):

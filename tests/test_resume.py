@@ -66,7 +66,9 @@ def test_what_cannot_be_resumed_is_left_as_it_was(launch):
     assert "keeps its directory" in launch.refuses("resume", run.dir, "run.id=x")
     assert "there is no key" in launch.refuses("resume", run.dir, "job.nonesuch=1")
     no_slurm = {"PATH": str(launch.folder)}
-    assert "needs sbatch" in launch.cli("resume", run.dir, "backend=slurm", env=no_slurm, code=2).err
+    assert (
+        "needs sbatch" in launch.cli("resume", run.dir, "backend=slurm", env=no_slurm, code=2).err
+    )
     assert {path: path.read_bytes() for path in run.dir.glob("[!.]*.*")} == before
 
 

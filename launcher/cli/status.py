@@ -42,7 +42,8 @@ def main(arguments: list[str]) -> int:
     if attempt:
         hosts = render.hosts([node["host"] for node in attempt["nodes"]])
         took = f"; {render.duration(elapsed)} elapsed" if elapsed else ""
-        lines.append(f"attempt {attempt['attempt']}, {ranks} ranks on {hosts}{took}")
+        size = "1 rank" if ranks == 1 else f"{ranks} ranks"
+        lines.append(f"attempt {attempt['attempt']}, {size} on {hosts}{took}")
     if progress.get("steps"):
         lines.append(f"{progress['steps']:,} optimizer steps in this attempt")
     if progress.get("last_line"):

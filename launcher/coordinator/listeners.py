@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from launcher.errors import LaunchError
+from launcher.errors import NO_MORE_PROCESSES, LaunchError
 from launcher.model.schema import Config
 from launcher.registry import Registry
 
@@ -33,7 +33,10 @@ class Listeners:
         self.queues.append(queue.SimpleQueue())
         arguments = name, hear, self.queues[-1]
         self.threads.append(threading.Thread(target=self._deliver, args=arguments, daemon=True))
-        self.threads[-1].start()
+        try:
+            self.threads[-1].start()
+        except RuntimeError:
+            raise LaunchError(f"{NO_MORE_PROCESSES}.") from None
 
     def _deliver(
         self, name: str, hear: Callable[[Event], None], events: "queue.SimpleQueue[Event | None]"
