@@ -48,6 +48,7 @@ def test_a_hardware_error_needs_no_restarts_and_no_second_time(launch, node):
     assert "hardware error: rank 1 raised" in runs[0].report["excluded"][0]["reason"]
 
 
+@pytest.mark.slow
 def test_a_node_that_keeps_crashing_is_left_out_and_the_weights_are_the_same(launch, node):
     program = ROOT / "examples/resumable.py"
     calm = launch("--", program).log().splitlines()[-1]

@@ -36,11 +36,13 @@ def said(launch):
     ],
     ids=["a package", "a line", "a wrapper", "a misspelt name"],
 )  # fmt: skip
+@pytest.mark.quick_cases("a package")
 def test_what_is_not_preloaded(launch, said, source, words, line):
     launch.write(f"{LIBRARY}/lib.py", "")
     said(line, *words, "--", launch.write("t.py", source), env={"PYTHONPATH": LIBRARY})
 
 
+@pytest.mark.slow
 def test_nothing_is_said_when_all_is_well(launch):
     launch.write("t.py", "import torch")
     assert launch.plan("--", "t.py")["preload"] == ["import torch"]

@@ -65,7 +65,7 @@ def test_help_and_completion(launch, monkeypatch):
     assert len(usage.splitlines()) < 24 and max(map(len, usage.splitlines())) < 80
     assert all(name in usage for name in SUBCOMMANDS)
     assert "timeouts.hang=null" in launch.cli("help", "timeouts").out
-    assert "One of: space, equals, hydra" in launch.cli("help", "job.arg_style").out
+    assert "space, equals, hydra" in " ".join(launch.cli("help", "job.arg_style").out.split())
     assert "--seconds" in launch.cli("help", "profile").out
     assert "Did you mean timeouts.hang?" in launch.refuses("help", "hang")
     monkeypatch.setenv("PATH", str(BIN), prepend=":")

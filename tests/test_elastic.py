@@ -8,6 +8,7 @@ import pytest
 from launcher import elastic
 
 
+@pytest.mark.slow
 def test_the_same_scenarios_give_what_torch_gives(launch):
     script = Path(__file__).with_name("elastic_scenarios.py")
     theirs, ours = (

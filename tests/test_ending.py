@@ -242,6 +242,7 @@ def test_the_limit_on_processes_is_explained(launch, limit):
     assert "Raise `ulimit -u`" in " ".join(run.err.split())
 
 
+@pytest.mark.slow
 def test_twenty_jobs_at_once_do_not_collide(launch):
     runs = [
         launch.spawn([launch.command, "+recipe=hello", "topology.processes_per_node=2"])

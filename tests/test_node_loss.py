@@ -29,6 +29,7 @@ def finish(*runs):
 @pytest.mark.parametrize("endpoint", [{}, {"endpoint": "./meet"}], ids=["address", "file"])
 @pytest.mark.parametrize("how", ["KILL", "TERM"])
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.quick_cases("2-KILL-address", "3-TERM-file")
 def test_the_coordinators_node_is_replaced_like_any_other(node, size, how, endpoint):
     first, *others = in_order(node, size, size, RESTARTS, **endpoint)
     for run in (first, *others):
@@ -62,6 +63,7 @@ def test_a_node_that_has_left_can_return_to_its_directory(node):
     assert finish(first, again)["attempts"] == 3
 
 
+@pytest.mark.slow
 def test_a_cancel_that_ended_a_lone_node_does_not_follow_it_into_the_job(node, launch):
     lone = node("1:2", "store.serve=false").until("waiting for the node that hosts")
     launch.cli("cancel", lone.dir)
@@ -92,6 +94,7 @@ def test_a_signal_to_a_spare_removes_the_spare(node, name):
     assert finish(*active)["attempts"] == 1
 
 
+@pytest.mark.slow
 def test_a_replacement_that_comes_early_waits_for_its_turn(node):
     words = 2, RESTARTS, "timeouts.heartbeat=3", "timeouts.init=20"
     first = node(*words, "topology.node_rank=0")
@@ -152,6 +155,7 @@ RESUMABLE = ["--", ROOT / "examples/resumable.py", "--steps", "90"]
 
 
 @pytest.mark.parametrize("how", ["kill", "cut"])
+@pytest.mark.slow
 def test_each_of_three_nodes_is_lost_in_turn_and_the_weights_are_the_same(launch, network, how):
     calm = launch(*RESUMABLE).log().splitlines()[-1]
     words = [
@@ -200,6 +204,7 @@ def test_each_of_three_nodes_is_lost_in_turn_and_the_weights_are_the_same(launch
     assert [cause["hosts"] for cause in causes] == [["h1"], ["h2"], ["h3"]]
 
 
+@pytest.mark.slow
 def test_a_minority_gives_up_and_says_why(launch, network):
     words = [
         "topology.nodes=1:3",

@@ -34,6 +34,7 @@ def verdict(run):
     ],
     ids=["ipv4", "ipv6", "name is loopback", "name is unknown", "file"],
 )
+@pytest.mark.quick_cases("ipv4", "file")
 def test_nodes_of_different_sizes_meet_in_any_order(launch, network, endpoint, hosts):
     launch.write("t.py", SUM)
     store = "store=file" if "/" in endpoint else "store=tcp"
@@ -89,6 +90,7 @@ def test_a_host_that_does_not_resolve(launch, network):
     assert "nobody does not resolve" in run.err
 
 
+@pytest.mark.slow
 def test_a_name_that_resolves_only_later(launch, network):
     words = ["topology.nodes=2", "store.endpoint=head:29500", "--", "true"]
     late = launch.start(*words, before=network.on(2)).until("does not resolve yet")
@@ -97,6 +99,7 @@ def test_a_name_that_resolves_only_later(launch, network):
     assert launch(*words, before=network.on(1, "10.88.0.1 head")) and late.wait(0)
 
 
+@pytest.mark.slow
 def test_jax_across_nodes(launch, network):
     words = ["+recipe=jax_cpu", "topology.nodes=2", "store.endpoint=10.88.0.1:29500"]
     runs = [launch.start(*words, ranks=1, before=network.on(number)) for number in (1, 2)]

@@ -98,7 +98,7 @@ def test_doctor(launch):
         "PROBLEM  GLOO_SOCKET_IFNAME names nope0" in run.out
         and "PROBLEM  a two-rank collective failed" in run.out
     )
-    assert run.out.count("PROBLEM") == run.out.count("fix: ")
+    assert run.out.count("PROBLEM") + run.out.count("\nwarning ") == run.out.count("fix: ")
     healthy = launch.cli("doctor", code=None).out
     assert "a collective of 2 ranks works, with torch" in healthy and "ok       jax 0." in healthy
 

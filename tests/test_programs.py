@@ -39,6 +39,7 @@ def check_verdict(run, name):
 
 
 @pytest.mark.parametrize("name", VERDICTS)
+@pytest.mark.quick_cases("unused_parameters", "stuck_worker", "checkpoint_fails")
 def test_the_classic_is_recognised(launch, name):
     if TORCH_RELEASE < (2, 8) and name in (
         "unused_parameters",
@@ -73,6 +74,7 @@ def test_without_a_recorder_the_counts_of_collectives_name_the_rank(launch):
 
 
 @pytest.mark.skipif(TORCH_RELEASE < (2, 6), reason="needs fully_shard")
+@pytest.mark.slow
 def test_healthy_parallel_programs_raise_no_alarm(launch):
     run = launch("timeouts.stall=4", "--", PROGRAMS, "healthy", ranks=2)
     assert run.log() == "trained 2.0\n" and not run.events("stall"), run.err
@@ -96,6 +98,7 @@ def test_processes_that_a_rank_spawns(launch, fault, kind):
     assert run.cause["location"]["line"] == line_of("t.py", "# here")
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_that_joins_the_group_again(launch):
     launch.write(
         "t.py",
@@ -211,6 +214,7 @@ def test_a_jax_hang_is_named(launch, size):
 
 
 @needs_jax
+@pytest.mark.slow
 def test_a_long_jax_compilation_and_a_long_program_are_no_hang(launch):
     launch.write(
         "t.py",

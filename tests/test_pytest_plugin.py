@@ -2,6 +2,8 @@ import sys
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
 
+import pytest
+
 SUITE = """
 import os, time, pytest, torch, torch.distributed as dist
 
@@ -98,6 +100,7 @@ def test_ranks_share_a_tests_fate(launch):
     assert any("output of 0" in path.read_text() for path in Path("outputs").rglob("stdout.log"))
 
 
+@pytest.mark.slow
 def test_selection_exitfirst_and_xdist(launch):
     launch.write("test_it.py", SUITE)
     assert "1 failed, 10 deselected" in run_pytest(launch, "-x", "-k", "one_rank", code=1)
@@ -105,6 +108,7 @@ def test_selection_exitfirst_and_xdist(launch):
     assert list(outcomes().values()) == ["passed"] * 4
 
 
+@pytest.mark.slow
 def test_jax(launch):
     launch.write(
         "test_it.py",
@@ -120,6 +124,7 @@ def test_jax(launch):
     assert "2 passed" in run_pytest(launch, code=0)
 
 
+@pytest.mark.slow
 def test_the_unittest_base_class_under_both_runners(launch):
     launch.write(
         "test_it.py",

@@ -96,6 +96,7 @@ def test_ddp_and_jax_across_nodes(launch, cluster):
     assert "process 1 has 2 of 4 devices" in launch("+recipe=jax_cpu", *cluster.two, ranks=1).out
 
 
+@pytest.mark.quick_cases("hosts")
 def test_a_client_can_go_away_and_misses_nothing(launch, cluster):
     run = counting(launch, cluster).until("] 9\n", 2)
     run.send(signal.SIGKILL)
@@ -137,6 +138,7 @@ def test_a_sweep(launch, cluster):
     assert rows == [["job.env.CODE=0", "succeeded", "0"], ["job.env.CODE=5", "failed", "5"]]
 
 
+@pytest.mark.quick_cases("hosts")
 def test_a_functions_results_come_back(launch, cluster):
     launch.write("helper.py", "FACTOR = 7")
     source = f"""

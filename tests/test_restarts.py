@@ -75,6 +75,7 @@ def test_restarts_leak_nothing(launch):
     run.wait(0)
 
 
+@pytest.mark.slow
 def test_killed_at_random_it_ends_with_the_same_weights(launch):
     disturbed, calm = (launch("+recipe=elastic", f"job.args.kill={chance}") for chance in (0.15, 0))
     assert disturbed.report["attempts"] > 1 == calm.report["attempts"]

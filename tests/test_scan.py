@@ -76,6 +76,7 @@ def test_the_users_folder_is_not_the_package_of_that_name(launch, both):
 
 
 @pytest.mark.parametrize("editable", [False, True])
+@pytest.mark.quick_cases("True")
 def test_a_console_script(launch, both, editable):
     """An editable package that is not in a `src` folder is found through an import hook."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "venv"], check=True)

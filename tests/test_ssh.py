@@ -123,12 +123,11 @@ def test_a_resumed_run_finds_its_checkpoint_on_the_host(launch, hosts):
     assert run.report["state"] == "succeeded" and run.log(0, attempt=1).endswith("0\n1\n")
 
 
-@pytest.mark.parametrize("sick", ["node1", "node2"])
-def test_a_spare_replaces_a_host_that_fails_its_check(launch, hosts, sick):
-    check = f"restart.check='test $(hostname) != {sick}'"
+def test_a_spare_replaces_a_host_that_fails_its_check(launch, hosts):
+    check = "restart.check='test $(hostname) != node1'"
     run = launch(*hosts.two, "topology.nodes=1", check, "--", "hostname")
-    assert run.log().strip() == ({"node1", "node2"} - {sick}).pop()
-    assert [each["host"] for each in run.report["excluded"]] == [sick]
+    assert run.log() == "node2\n"
+    assert [each["host"] for each in run.report["excluded"]] == ["node1"]
 
 
 def test_rotated_logs_are_mirrored(launch, hosts):

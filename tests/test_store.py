@@ -335,6 +335,7 @@ def test_scripts_that_bring_their_own_port_store_or_rpc(launch):
 
 
 @pytest.mark.parametrize("kind", ["tcp", "native", "file"])
+@pytest.mark.quick_cases("tcp")
 def test_a_group_can_be_made_again(launch, kind):
     """Rank 0 comes last, so the others look for its address before it has written the new one."""
     launch.write(
@@ -347,6 +348,7 @@ def test_a_group_can_be_made_again(launch, kind):
     assert launch(f"store={kind}", "--", "t.py", ranks=3).log(2) == "sum 3\n" * 3
 
 
+@pytest.mark.slow
 def test_so_can_the_next_program_of_a_shell_script(launch):
     launch.write(
         "t.py",

@@ -47,6 +47,9 @@ def test_jitter_does_not_change_the_verdict(launch, fault, seed):
 
 
 @pytest.mark.parametrize("fault", KINDS)
+@pytest.mark.quick_cases(
+    "spins", "calls_another", "ends_early", "aborts", "holds_the_gil", "never_sends"
+)
 def test_the_culprit_is_named(launch, fault):
     if fault == "skips_its_pair" and not RECORDS_GLOO:
         pytest.skip("the order of a rank's earlier steps comes from the recorder")
@@ -65,6 +68,7 @@ def test_the_culprit_is_named(launch, fault):
 
 
 @pytest.mark.skipif(not RECORDS_GLOO, reason="FSDP's collectives are seen through the recorder")
+@pytest.mark.slow
 def test_a_hang_in_fsdp_is_restarted(launch):
     launch.write(
         "t.py",

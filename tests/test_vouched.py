@@ -77,6 +77,7 @@ def statement(package):
     return IMPORTS.get(package, f"import {package}")
 
 
+@pytest.mark.quick_cases("numpy")
 def test_ranks_get_what_their_own_imports_would_give(launch, both, package):
     launch.write("t.py", f"{statement(package)}\n__import__('portrait').write()")
     shutil.copy(ROOT / "tests/portrait.py", ".")
@@ -95,6 +96,7 @@ def test_ranks_get_what_their_own_imports_would_give(launch, both, package):
     assert not faults
 
 
+@pytest.mark.quick_cases("numpy")
 def test_no_import_opens_a_file_that_a_job_might_write(launch, package):
     """A restart does not import again, so it would not see what the last attempt has written."""
     launch.write(

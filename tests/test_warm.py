@@ -183,6 +183,7 @@ def test_an_import_sees_the_same_program_and_gives_the_same_warnings(launch, bot
 HANGS = "import os, time\nprint('locking')\nwhile not os.path.exists('go'): time.sleep(0.01)"
 
 
+@pytest.mark.slow
 def test_an_import_that_hangs_gets_the_same_verdict(launch):
     launch.write(f"{LIBRARY}/lib.py", HANGS)
     launch.write("t.py", "import json\nimport lib")

@@ -79,6 +79,7 @@ def test_ranks_and_restarts_draw_their_own_random_numbers(launch):
     assert len(set(" ".join(logs).split())) == 12
 
 
+@pytest.mark.slow
 def test_a_late_import_appears_when_it_would_and_captures_what_it_would(launch, both):
     launch.write(
         "t.py",
@@ -133,6 +134,7 @@ COMPILED = "print(torch.compile(lambda x: x + torch.compiler.is_compiling(), bac
     ],
     ids=["variable", "unknown variables", "path", "logging", "unknown package"],
 )  # fmt: skip
+@pytest.mark.quick_cases("path")
 def test_a_program_that_could_change_what_it_reads_imports_it_itself(launch, both, source, why):
     launch.write("src/profile.py", "")
     launch.write(f"{LIBRARY}/lib.py", "import os; os.environ['TORCHDYNAMO_VERBOSE'] = '1'")
@@ -154,6 +156,7 @@ def test_a_change_that_could_not_be_foreseen_is_said_aloud(launch):
     assert said.count("did not see a later change of TORCHDYNAMO_VERBOSE") == 1
 
 
+@pytest.mark.slow
 def test_code_that_torch_generates_is_each_ranks_own(launch, both):
     launch.write(
         "t.py",
@@ -171,6 +174,7 @@ def test_code_that_torch_generates_is_each_ranks_own(launch, both):
     assert not list(launch.folder.glob("scratch/tmp*"))
 
 
+@pytest.mark.slow
 def test_nothing_complains_at_exit(launch, both):
     launch.write(
         "t.py",

@@ -117,6 +117,7 @@ def _collective(overrides: list[str]) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as folder:
         fixed = ["backend=local", "accelerator=cpu", "topology.processes_per_node=2"]
         fixed += [f"run.dir={folder}/run", "timeouts.job=2m", "logs.console=none"]
+        fixed += ["job.warm_start=false"]  # or it would say why that script cannot start warm
         try:
             result = api.run([_CHECK], overrides=[*overrides, *fixed])
             yield Finding((result.run_dir / "attempt_0/0/stdout.log").read_text().splitlines()[-1])

@@ -30,6 +30,7 @@ from launcher.net import stream
 from launcher.registry import installed
 from launcher.runs.directory import RunDir
 from launcher.runs.feed import Feed
+from launcher.shipping import REPLACE_ME
 from launcher.shipping.order import Order
 
 _RESULTS = 9
@@ -54,7 +55,7 @@ def serve(source: str, run_dir: str) -> int:
     if report := run.report():
         node.console.say(render.verdict(report, run.path))
     node.hand_in_results()
-    return 0 if report and report.final and not run.left_early.exists() else 1
+    return 0 if report and report.final and not run.left_early.exists() else REPLACE_ME
 
 
 class _Resident:

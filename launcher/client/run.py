@@ -147,6 +147,9 @@ class Run:
         return None if found is None else [records.load(Profile, each) for each in found]
 
     def _look(self, fields: dict[str, Any], patience: float) -> list[dict[str, Any]] | None:
+        deadline = time.monotonic() + min(patience, _FOR_A_LOOK)  # for a job that is starting
+        while not self.latest_attempt() and time.monotonic() < deadline and not self.is_over():
+            time.sleep(0.05)
         attempt, token = self.latest_attempt().get("attempt"), secrets.token_hex(4)
         if attempt is None:
             return None

@@ -194,7 +194,8 @@ class Members:
         absent = f"{wanted - len(here)} more"
         if None not in given:
             absent = named(set(range(wanted)) - given, "node")
-        return f"{len(here)} of {wanted} have arrived: {names}; missing: {absent}"
+        arrived = f"{len(here)} of {wanted} have arrived{': ' * bool(here)}{names}"
+        return f"{arrived}; missing: {absent}"
 
 
 def _with_rank(member: Member) -> str:

@@ -9,8 +9,17 @@ from pathlib import Path
 
 from launcher.model.job import Job, shell_path
 
-__all__ = ["parcels", "resident_script", "route_script", "unpack_agent", "unpacked_agent"]
+__all__ = [
+    "REPLACE_ME",
+    "parcels",
+    "resident_script",
+    "route_script",
+    "unpack_agent",
+    "unpacked_agent",
+]
 
+REPLACE_ME = os.EX_TEMPFAIL
+"""The exit code of a `resident_script` whose node should be replaced."""
 CODE_FILE = ".code.tar.gz"
 """In the client's run directory, for as long as a node may need it."""
 RELAY_FILE = ".relay"
@@ -30,8 +39,8 @@ def resident_script(job: Job, setup: Sequence[str], folder: str, source: str) ->
 
     The variable `run_dir` must be set. It shows the ranks' output on stdout, and a client reaches
     it with `sh $run_dir/.relay`. As it ends, it writes to descriptor 9 what that client would have
-    been sent. It exits with 1 if another node should take its place, and otherwise with 0, however
-    the job has ended.
+    been sent. It exits with `REPLACE_ME` if another node should take its place, and otherwise with
+    0, however the job has ended. Any other code means that it could not start.
     """
     return "\n".join(_start(job, setup, False, folder, [shell_path(source), '"$run_dir"'])) + "\n"
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.hookspecs import shipping
+
 from .manifest import MAIN, RESULTS
 
 _CANNOT_PULL = ("ErrImagePull", "ImagePullBackOff")
@@ -101,7 +103,8 @@ class Pod:
             return self.why_pending()
         ended = self._state(MAIN, "terminated") or {}
         said = " / ".join(str(ended.get("message", "")).strip().splitlines()[-3:])
-        is_from_the_script = "launch: " not in said and ended.get("exitCode", 0) in range(1, 129)
+        code = ended.get("exitCode", 0)
+        is_from_the_script = code in range(1, 129) and code != shipping.REPLACE_ME
         if is_from_the_script and not (
             self.is_out_of_memory or self.is_being_deleted or self._disruption
         ):
