@@ -72,7 +72,7 @@ def spare() -> list[Row]:
                 *words,
                 f"topology.node_rank={number}",
                 *program,
-                f"--kill={0.1 * (number == 1)}",
+                f"--kill={0.5 * (number == 1)}",
             ],
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
