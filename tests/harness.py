@@ -23,6 +23,14 @@ LIBRARY = "lib/site-packages"
 TORCH_RELEASE = tuple(map(int, metadata.version("torch").split(".")[:2]))
 
 
+def command_line(process):
+    """Empty if it has ended meanwhile."""
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
 def wait_until(condition, what="a condition", timeout=90):
     deadline = time.monotonic() + timeout
     while not (found := condition()):
@@ -121,10 +129,11 @@ class Run:
         return wait_until(found, "the ranks to start")
 
     def agent(self):
-        children = psutil.Process(self.process.pid).children
-        return wait_until(lambda: [c for c in children() if "--agent" in c.cmdline()], "the agent")[
-            0
-        ]
+        def found():
+            children = psutil.Process(self.process.pid).children()
+            return [child for child in children if "--agent" in command_line(child)]
+
+        return wait_until(found, "the agent")[0]
 
 
 class Launcher:

@@ -275,6 +275,17 @@ if (rank, attempt) == ("1", "0"):
 """
 
 
+@pytest.mark.parametrize(("number", "state"), [("TERM", "cancelled"), ("INT", "succeeded")])
+def test_a_rank_that_exits_with_0_on_everyones_term_has_not_succeeded(launch, number, state):
+    """A scheduler's TERM may come to the agent last. Ctrl-C never comes to a rank by itself."""
+    script = "trap 'exit 0' TERM; sleep 600 & echo up; wait"
+    run = launch.start("--", "sh", "-c", script, ranks=1).until("up")
+    os.kill(run.pids()[0], signal.SIGTERM)
+    run.until("left by a finished rank")
+    run.agent().send_signal(signal.Signals[f"SIG{number}"])
+    assert run.wait().report["state"] == state
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_ROUNDS", 25))))
 def test_chaos(launch, seed):
     """Signals at random moments, across start-up, a restart and shutdown."""

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from harness import ROOT, wait_until
+from harness import ROOT, command_line, wait_until
 
 pytestmark = pytest.mark.xdist_group("hosts")
 RESUMABLE = ["--", ROOT / "examples/resumable.py", "--steps", "60"]
@@ -55,7 +55,7 @@ def test_each_problem_with_a_host_has_its_own_message(launch, hosts):
 def test_the_plan_is_what_runs_and_no_command_line_has_the_secret(launch, hosts):
     run = launch.start(*hosts.two, *holding(launch)).until("up", 2)
     secret = json.loads((run.dir / ".job.json").read_text())["secret"]
-    here = [process.cmdline() for process in launch.processes()]
+    here = [command_line(process) for process in launch.processes()]
     assert secret not in str(
         [here, hosts.command_lines("node1"), (run.dir / "run.json").read_text()]
     )

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, free_port, wait_until
+from harness import ROOT, command_line, free_port, wait_until
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="hiding a folder needs root")
 
@@ -42,7 +42,7 @@ def start(launch, source, *words, **options):
 
 
 def relays(launch):
-    return [process for process in launch.processes() if process.cmdline()[-1:] == ["--relay"]]
+    return [each for each in launch.processes() if command_line(each)[-1:] == ["--relay"]]
 
 
 def test_the_job_goes_in_and_its_verdict_comes_out(launch):

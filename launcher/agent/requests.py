@@ -18,6 +18,7 @@ from launcher.worker.debug import swallow
 
 # An eviction or a dropped terminal concerns one node. Ctrl-C is someone ending the job.
 _ABOUT_ONE_NODE = (signal.SIGTERM, signal.SIGHUP)
+_Scope = Literal["job", "node", "job unless spare"]
 
 
 class Requests:
@@ -74,23 +75,26 @@ class Requests:
         summary = f"cancelled by {signal.Signals(number).name}"
         if self.is_one_of_many:
             summary += f" on {os.uname().nodename}"
-        self._cancel(number, summary, "node" if number in _ABOUT_ONE_NODE else "job unless spare")
+        scope: _Scope = "node" if number in _ABOUT_ONE_NODE else "job unless spare"
+        self._cancel(number, summary, scope, may_have_reached_ranks=number == signal.SIGTERM)
 
     def _ask_the_scheduler(self, warning: bool) -> bool:
         """Returns whether it is the scheduler that is stopping the job."""
         if why := self.backend.interruption(self.job, warning):
             code = 124 if why.kind == "timeout" else 1
             request = m.StopRequest(why.kind, why.summary, code, why.signal, why.requeue)
-            self._stop(
-                dataclasses.replace(request, scope="node") if why.only_this_node else request
-            )
+            if why.only_this_node:
+                self._stop(dataclasses.replace(request, scope="node"))
+            else:
+                self._stop(dataclasses.replace(request, may_have_reached_ranks=not warning))
         return why is not None
 
     def _cancel(
-        self, number: int, summary: str, scope: Literal["job", "node", "job unless spare"]
+        self, number: int, summary: str, scope: _Scope, may_have_reached_ranks: bool = False
     ) -> None:
         name = signal.Signals(number).name.removeprefix("SIG")
-        self._stop(m.StopRequest("cancelled", summary, 128 + number, name, scope=scope))
+        request = m.StopRequest("cancelled", summary, 128 + number, name, scope=scope)
+        self._stop(dataclasses.replace(request, may_have_reached_ranks=may_have_reached_ranks))
 
     def _orphaned(self) -> None:
         """To the other nodes of a job, one whose `launch` was killed is a node that died."""

@@ -341,6 +341,8 @@ class Attempt:
                 return cause
             case Interrupted(first):
                 return causes.requested(first, self._when_interrupted(first))
+            case Succeeded() if request and request.may_have_reached_ranks:
+                return causes.requested(request)
         return None
 
     def _when_interrupted(self, request: StopRequest) -> list[RankEvidence]:

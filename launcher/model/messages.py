@@ -169,6 +169,9 @@ class StopRequest:
     signal: str = "TERM"
     requeue: bool = False
     scope: Literal["job", "node", "job unless spare"] = "job"
+    may_have_reached_ranks: bool = False
+    """Slurm and systemd send TERM to every process at once. A rank that saves and exits with 0
+    may then be gone before its agent hears of the signal, and that is no success."""
 
     def __post_init__(self) -> None:
         if f"SIG{self.signal}" not in signal.Signals.__members__:
