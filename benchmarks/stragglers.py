@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 from measure import LAUNCH, PROGRAMS, Row, output
 
-PROGRAM = PROGRAMS / "paced.py"
+PACE = PROGRAMS / "paced.py"
 KINDS = {"ddp": "DDP", "fsdp": "FSDP2", "pipeline": "pipeline", "jax": "JAX"}
 JOBS, WITHIN = int(os.environ.get("JOBS", 40)), 30
 SLOW_LINE = next(
-    n for n, line in enumerate(PROGRAM.read_text().split("\n"), 1) if "# the slow line" in line
+    n for n, line in enumerate(PACE.read_text().split("\n"), 1) if "# the slow line" in line
 )
 
 
@@ -53,7 +53,14 @@ def run(case: Case) -> Outcome:
         f"topology.processes_per_node={case.ranks}",
         f"framework={framework}",
     ]
-    words += ["accelerator=cpu", "--", PROGRAM, case.kind, case.seed, *fault]
+    words += [
+        "accelerator=cpu",
+        "--",
+        PROGRAMS / f"paced_{framework}.py",
+        case.kind,
+        case.seed,
+        *fault,
+    ]
     stepped = [
         float(line.split()[-1]) for line in output(*LAUNCH, *words).splitlines() if "] step" in line
     ]

@@ -166,15 +166,10 @@ def test_a_straggler_is_told_once_and_so_is_its_end(launch):
     "kind", ["jax", *(pytest.param(k, marks=pytest.mark.slow) for k in ("ddp", "fsdp", "pipeline"))]
 )
 def test_in_real_training(launch, kind):
-    program = ROOT / "benchmarks/programs/paced.py"
-    words = [
-        "accelerator=cpu",
-        f"framework={'jax' if kind == 'jax' else 'torch'}",
-        "--",
-        program,
-        kind,
-    ]
+    pace = ROOT / "benchmarks/programs/paced.py"
+    program = pace.with_stem("paced_jax" if kind == "jax" else "paced_torch")
+    words = ["accelerator=cpu", "--", program, kind]
     run = launch.start(*words, 1, 2, 1.0, ranks=3, env={"STEPS": "10000"}).until("straggler:")
     run.send(15)
     (slow,) = run.wait(143).report["stragglers"]
-    assert slow["ranks"] == [2] and slow["location"]["line"] == line_of(program, "# the slow line")
+    assert slow["ranks"] == [2] and slow["location"]["line"] == line_of(pace, "# the slow line")
