@@ -237,6 +237,7 @@ def test_python_calls_give_hccl_its_names_and_the_line_of_a_call_long_past(launc
 
 
 @pytest.mark.skipif("+cpu" not in metadata.version("torch"), reason="needs torch's CPU build")
+@pytest.mark.slow
 def test_cuda_graphs_are_progress_and_a_hang_in_one_is_found_by_the_stacks(launch):
     run = run_recorded(
         launch,

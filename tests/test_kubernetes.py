@@ -98,6 +98,7 @@ def test_a_machine_is_powered_off_and_the_weights_are_the_same(launch, kube, ind
     assert (cause["kind"], cause["hosts"]) == ("node_lost", [nodes[index]["host"]])
 
 
+@pytest.mark.slow
 def test_a_new_pod_avoids_a_machine_that_has_failed_its_check(launch, kube):
     first = "mkdir /data/$TEST 2>/dev/null && echo $LAUNCH_MACHINE >/data/$TEST/sick"
     check = f'{first}; test "$LAUNCH_MACHINE" != $(cat /data/$TEST/sick)'

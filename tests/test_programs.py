@@ -127,16 +127,17 @@ def test_the_innermost_cause_gives_the_line(launch, source, shown):
 
 
 LINGERS = """
-import ctypes, os
+import ctypes, os; pipe, byte, read = os.open("go", os.O_RDWR), ctypes.create_string_buffer(1), ctypes.PyDLL(None).read
 if os.environ["RANK"] == "1":
-    while not os.path.exists("go"): ctypes.PyDLL(None).sleep(1)
+    while read(pipe, byte, 1) != 1: pass
 """
 
 
 def test_a_rank_that_lingers_is_shown_with_its_native_frames_and_is_not_ended(launch):
     words = "timeouts.stall=1", "timeouts.hang=1", "--", launch.write("t.py", LINGERS)
+    os.mkfifo("go")
     run = launch.start(*words, ranks=2).until("stalled for")
-    Path("go").touch()
+    Path("go").write_text(".")
     (stall,) = run.wait(0).events("stall")
     assert stall["cause"]["ranks"] == [1] and "t.py:3" in run.err and "Native libc.so" in run.err
 

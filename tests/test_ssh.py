@@ -114,6 +114,7 @@ def test_a_host_that_reboots_is_given_the_job_again(launch, hosts):
     assert run.wait(0).report["attempts"] == 2
 
 
+@pytest.mark.slow
 def test_a_resumed_run_finds_its_checkpoint_on_the_host(launch, hosts):
     script = (
         'cd $LAUNCH_RUN_DIR; echo $LAUNCH_ATTEMPT >>saved; cat saved; test "$LAUNCH_ATTEMPT" = 1'
