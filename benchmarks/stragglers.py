@@ -52,8 +52,6 @@ def run(case: Case) -> Outcome:
         f"run.dir={folder}",
         f"topology.processes_per_node={case.ranks}",
         f"framework={framework}",
-    ]
-    words += [
         "accelerator=cpu",
         "--",
         PROGRAMS / f"paced_{framework}.py",

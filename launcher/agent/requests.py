@@ -5,7 +5,7 @@ import dataclasses
 import os
 import signal
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from launcher.agent.attempt import Attempt
 from launcher.agent.lifeline import Lifeline
@@ -18,7 +18,6 @@ from launcher.worker.debug import swallow
 
 # An eviction or a dropped terminal concerns one node. Ctrl-C is someone ending the job.
 _ABOUT_ONE_NODE = (signal.SIGTERM, signal.SIGHUP)
-_Scope = Literal["job", "node", "job unless spare"]
 
 
 class Requests:
@@ -75,7 +74,7 @@ class Requests:
         summary = f"cancelled by {signal.Signals(number).name}"
         if self.is_one_of_many:
             summary += f" on {os.uname().nodename}"
-        scope: _Scope = "node" if number in _ABOUT_ONE_NODE else "job unless spare"
+        scope: m.StopScope = "node" if number in _ABOUT_ONE_NODE else "job unless spare"
         self._cancel(number, summary, scope, may_have_reached_ranks=number == signal.SIGTERM)
 
     def _ask_the_scheduler(self, warning: bool) -> bool:
@@ -90,11 +89,18 @@ class Requests:
         return why is not None
 
     def _cancel(
-        self, number: int, summary: str, scope: _Scope, may_have_reached_ranks: bool = False
+        self, number: int, summary: str, scope: m.StopScope, may_have_reached_ranks: bool = False
     ) -> None:
         name = signal.Signals(number).name.removeprefix("SIG")
-        request = m.StopRequest("cancelled", summary, 128 + number, name, scope=scope)
-        self._stop(dataclasses.replace(request, may_have_reached_ranks=may_have_reached_ranks))
+        request = m.StopRequest(
+            "cancelled",
+            summary,
+            128 + number,
+            name,
+            scope=scope,
+            may_have_reached_ranks=may_have_reached_ranks,
+        )
+        self._stop(request)
 
     def _orphaned(self) -> None:
         """To the other nodes of a job, one whose `launch` was killed is a node that died."""

@@ -159,6 +159,9 @@ class Collect:
     """It is `launch dump` that asks, and the job has not stalled."""
 
 
+StopScope = Literal["job", "node", "job unless spare"]
+
+
 @dataclass(frozen=True)
 class StopRequest:
     """Someone or something wants the job, or one node, to stop."""
@@ -168,7 +171,7 @@ class StopRequest:
     exit_code: int
     signal: str = "TERM"
     requeue: bool = False
-    scope: Literal["job", "node", "job unless spare"] = "job"
+    scope: StopScope = "job"
     may_have_reached_ranks: bool = False
     """Slurm and systemd send TERM to every process at once. A rank that saves and exits with 0
     may then be gone before its agent hears of the signal, and that is no success."""
