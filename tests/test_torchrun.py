@@ -1,13 +1,13 @@
 import json
-import re
 import shlex
-import subprocess
+import socket
 from pathlib import Path
 
 import pytest
 from harness import BIN, free_port
 
-from launcher.cli import torchrun
+from launcher.cli import arguments, torchrun
+from launcher.errors import LaunchError
 
 SHOW = """#!/usr/bin/env python3
 import json, os, sys
@@ -61,14 +61,66 @@ def test_ranks_get_what_torchrun_gives_them(launch, line, env):
         assert "--master-port" not in line or ours["env"]["MASTER_PORT"] == port
 
 
-def test_every_flag_of_torchrun_is_known():
-    text = subprocess.run([BIN / "torchrun", "--help"], capture_output=True, text=True).stdout
-    flags = {flag.replace("_", "-") for flag in re.findall(r"\[--([\w-]+)", text)} | {
-        "module",
-        "redirects",
-        "tee",
-    }
-    assert flags == set(torchrun.FLAGS)
+@pytest.fixture(scope="module")
+def parser():
+    """The installed torchrun's."""
+    from torch.distributed.run import get_args_parser
+
+    return get_args_parser()
+
+
+def test_every_flag_of_the_installed_torchrun_is_taken_or_refused_by_name(parser):
+    for action in parser._actions:
+        for spelling in {*action.option_strings} - {"-h", "--help"}:
+            for value in action.choices or ["1"]:
+                words = [spelling] if action.nargs == 0 else [spelling, value]
+                flags = torchrun.Flags({})
+                flags.take(words, ())  # raises for a flag that we do not know
+                name = action.dest.replace("_", "-")
+                assert list(flags.given) == [name] and not words, spelling
+                try:
+                    flags.translate(["t.py"])
+                except LaunchError as refusal:
+                    assert f"--{name}" in str(refusal)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "t.py -- --run x",
+        "--standalone t.py -- -- x",
+        "--standalone t.py x -- y",
+        "--standalone t.py --",
+        "--standalone -- t.py -- x",
+        "--standalone -m t -- --run x -- y",
+    ],
+)
+def test_dashes_after_the_script_are_dropped_as_torchrun_drops_them(parser, line):
+    theirs = parser.parse_args(line.split())
+    command = arguments.parse(line.split(), ()).command
+    assert command[command.index(theirs.training_script) + 1 :] == theirs.training_script_args
+
+
+@pytest.mark.parametrize("head", ["--", "job.name=x --", "job.name=x"])
+def test_our_own_syntax_passes_dashes_on(head):
+    assert arguments.parse([*head.split(), "t.py", "--", "x"], ()).command == ["t.py", "--", "x"]
+
+
+@pytest.mark.parametrize("source", ["flag", "PET_", "TORCHELASTIC_"])
+def test_the_prefix_template_has_all_of_torchruns_macros(launch, source):
+    template = "${hostname} $role_name ${rank}/${local_rank} $$rank: "
+    words, env = ["--role=a", "--tee=1", "--exit-barrier-timeout=2.5"], {}
+    if source == "flag":
+        words.append(f"--log-line-prefix-template={template}")
+        env["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"] = "the flag wins"
+    else:
+        env[f"{source}LOG_LINE_PREFIX_TEMPLATE"] = template
+    run = launch.cli(*words, "--no-python", "echo", "hello", env=env)
+    assert run.out == f"{socket.gethostname()} a 0/0 $rank: hello\n"
+
+
+def test_print_completion_prints_our_own_script(launch):
+    assert launch.cli("--print-completion", "zsh").out == launch.cli("completion", "zsh").out
 
 
 def test_plan_shows_overrides_that_mean_the_same(launch):
@@ -90,6 +142,7 @@ def test_plan_shows_overrides_that_mean_the_same(launch):
         "--logs-specs=mine",
         "--rdzv-conf=protocol=https",
         "--numa-binding=socket",
+        "--print-completion=tcsh",
     ],
 )
 def test_a_flag_that_cannot_be_honoured_is_refused_by_name(launch, flag):

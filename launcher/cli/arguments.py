@@ -25,6 +25,10 @@ class Invocation:
     words: list[str] = field(default_factory=list)
     file: Path | None = None
     command: list[str] = field(default_factory=list)
+    program_words: int = 0
+    """How many of the words that were typed, at the end, are the program's."""
+    completion_for: str | None = None
+    """The shell that torchrun's --print-completion names."""
     switches: set[str] = field(default_factory=set)
     translated: list[Override] = field(default_factory=list)
     """What torchrun's flags mean."""
@@ -98,9 +102,12 @@ def parse(arguments: list[str], switches: tuple[str, ...]) -> Invocation:
     if rest and not after_dashes and not flags.names_program(rest[0]):
         hint = suggest(rest[0], SUBCOMMANDS, f"To run a program, write `launch -- {rest[0]}`.")
         raise LaunchError(f"{rest[0]} is not a subcommand, a KEY=VALUE or a file. {hint}")
-    found.command = rest
+    found.command, found.program_words = rest, len(rest)
+    found.completion_for = flags.given.get("print-completion")
     ours = found.words or found.file or found.hydra.given or after_dashes
     if flags.given or (rest and not ours):
+        if rest[1:2] == ["--"] and not after_dashes:
+            del rest[1]  # torchrun's parser takes it for the end of its own flags
         found.translated, found.command = flags.translate(rest)
     elif flags.inherited:  # an operator's variables hold, whatever else is asked for
         found.translated = flags.translate([])[0]
@@ -118,8 +125,7 @@ def _refuse_a_run(word: str) -> None:
 
 def with_ways_out(shortage: Shortage, arguments: list[str]) -> LaunchError:
     """The exact commands that work without the hardware."""
-    command = parse(arguments, ("--multirun", "--json")).command
-    end = len(arguments) - len(command)
+    end = len(arguments) - parse(arguments, ("--multirun", "--json")).program_words
     if arguments[end - 1 : end] == ["--"]:
         end -= 1
     head = [word for word in arguments[:end] if word != "--json"]

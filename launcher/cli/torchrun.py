@@ -28,17 +28,20 @@ _ONLY = {
     "event-log-handler": ("null",),
     "logs-specs": ("default",),
     "numa-binding": ("node",),
+    "print-completion": ("bash", "zsh"),
 }
 _INSTEAD = {
     "rdzv-backend": "Use c10d: launch hosts its own store, and needs no etcd.",
     "event-log-handler": "Events are in events.jsonl, and plugins can listen to them.",
     "logs-specs": "Route logs with the logs.* keys.",
     "numa-binding": "Use node, which binds each rank to the CPUs near its GPU.",
+    "print-completion": "There are scripts for bash and zsh.",
 }
 FLAGS = (
     *_SWITCHES, *_DIRECT, *_ONLY, "nproc-per-node", "rdzv-endpoint", "rdzv-id", "rdzv-conf",
     "monitor-interval", "redirects", "tee", "local-ranks-filter", "duplicate-stdout-filters",
     "duplicate-stderr-filters", "node-rank", "master-addr", "master-port",
+    "log-line-prefix-template", "exit-barrier-timeout",
 )  # fmt: skip
 _SHORT = {"-m": "module", "-r": "redirects", "-t": "tee"}
 _RDZV_CONF = {
@@ -60,6 +63,7 @@ class Flags:
             for name in FLAGS
             if (value := environ.get(f"PET_{name.upper().replace('-', '_')}"))
             and not (name in _SWITCHES and value == "0")
+            and name != "print-completion"
         }
 
     def names_program(self, word: str) -> bool:
@@ -107,6 +111,8 @@ class Flags:
                 keys["job.env.CUDA_VISIBLE_DEVICES"] = "${local_rank}"
         try:
             values.duration(flags.get("monitor-interval", 1))
+            # A node whose ranks have finished stays until the job ends, so there is no barrier.
+            values.duration(flags.get("exit-barrier-timeout", 1))
             keys |= _processes(flags) | _rendezvous(flags) | _logs(flags, self.environ)
         except ValueError as error:
             raise LaunchError(f"cannot read torchrun's flags: {error}") from None
@@ -169,6 +175,19 @@ def _rendezvous(flags: dict[str, str]) -> dict[str, Any]:
     return keys
 
 
+def _prefix(flags: dict[str, str], environ: Mapping[str, str]) -> str:
+    """torchrun's template as one for logs.prefix, which has ${rank} and ${local_rank} too."""
+    template = (
+        flags.get("log-line-prefix-template")
+        or environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
+        or "[${role_name}${local_rank}]:"
+    )
+    # The console fills in the rest later, so a literal $ has to stay doubled.
+    role = flags.get("role", "default").replace("$", "$$")
+    kept = string.Template(template.replace("$$", "$$$$"))
+    return kept.safe_substitute(role_name=role, hostname="${host}")
+
+
 def _logs(flags: dict[str, str], environ: Mapping[str, str]) -> dict[str, Any]:
     hidden, teed = (values.routes(flags.get(name) or "0") for name in ("redirects", "tee"))
     only = [values.integer(n) for n in flags.get("local-ranks-filter", "").split(",") if n]
@@ -186,10 +205,7 @@ def _logs(flags: dict[str, str], environ: Mapping[str, str]) -> dict[str, Any]:
     if routing != "*:3":
         keys |= {"logs.console": routing, "logs.by": "local_rank"}
     if any(mask for _, mask in teed):
-        prefix = environ.get(
-            "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "[${role_name}${local_rank}]:"
-        )
-        keys["logs.prefix"] = prefix.replace("${role_name}", flags.get("role", "default"))
+        keys["logs.prefix"] = _prefix(flags, environ)
     for stream in ("stdout", "stderr"):
         if text := flags.get(f"duplicate-{stream}-filters"):
             patterns = text.replace(",,", "\0").split(",")
