@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -54,13 +54,25 @@ def _nvml() -> Iterator[Any]:
         pynvml.nvmlShutdown()
 
 
+def _label(nvml: Any, ask: Callable[[Any], str], handle: Any) -> str:
+    """A GPU's UUID or name, or "" if it does not tell. Raises only if the GPU is lost."""
+    try:
+        return ask(handle)
+    except nvml.NVMLError_GpuIsLost:
+        raise
+    except nvml.NVMLError:
+        return ""
+
+
 def _gpus(nvml: Any) -> Iterator[_Gpu]:
     """NVML also counts GPUs that are lost, or that this job may not use. CUDA numbers the rest."""
-    handles = []
+    usable = []
     for index in range(nvml.nvmlDeviceGetCount()):
         with contextlib.suppress(nvml.NVMLError):
-            handles.append(nvml.nvmlDeviceGetHandleByIndex(index))
-    for index, handle in enumerate(handles):
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            uuid = _label(nvml, nvml.nvmlDeviceGetUUID, handle)
+            usable.append((handle, uuid, _label(nvml, nvml.nvmlDeviceGetName, handle)))
+    for index, (handle, uuid, name) in enumerate(usable):
         cpus, instances = [], []
         with contextlib.suppress(nvml.NVMLError):
             words = nvml.nvmlDeviceGetCpuAffinity(handle, math.ceil((os.cpu_count() or 1) / 64))
@@ -73,7 +85,6 @@ def _gpus(nvml: Any) -> Iterator[_Gpu]:
                     with contextlib.suppress(nvml.NVMLError):
                         instance = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
                         instances.append(nvml.nvmlDeviceGetUUID(instance))
-        uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
         yield _Gpu(index, uuid, name, tuple(cpus), tuple(instances), handle)
 
 
@@ -83,7 +94,8 @@ def _named(gpus: list[_Gpu], entry: str) -> list[_Gpu]:
         for gpu in gpus
         if entry == str(gpu.index)
         or (entry.startswith("GPU-") and gpu.uuid.startswith(entry))
-        or (entry.startswith("MIG-") and (entry in gpu.instances or gpu.uuid in entry))
+        or (entry.startswith("MIG-") and entry in gpu.instances)
+        or (entry.startswith("MIG-") and gpu.uuid and gpu.uuid in entry)
     ]
 
 
@@ -126,10 +138,8 @@ class Cuda(Accelerator):
     options = Options
     timeout_errors = r"Watchdog caught collective operation timeout|Received a dump signal"
     peer_errors = r"ncclRemoteError|NCCL communicator was aborted|remote process exited"
-    hardware_errors = (
-        r"CUDA_ERROR_(ECC_UNCORRECTABLE|NVLINK_UNCORRECTABLE|CONTAINED)|"
-        r"GPU is lost|fallen off the bus"
-    )
+    # Not CUDA_ERROR_CONTAINED, whose first cause is a program's bad access to a peer's memory.
+    hardware_errors = r"CUDA_ERROR_(ECC|NVLINK)_UNCORRECTABLE|GPU is lost|fallen off the bus"
 
     def discover(self, config: Config, environ: Mapping[str, str]) -> Inventory:
         import pynvml
@@ -191,6 +201,8 @@ class Cuda(Accelerator):
             env = {VISIBLE: own}
         if config.accelerator.bind_cpus and VISIBLE not in slot.inherited:
             env |= slot.defaults({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})  # the order that NVML has
+        if config.topology.max_nodes == 1:  # NCCL would listen on the network all the same
+            env |= slot.defaults({"NCCL_SOCKET_IFNAME": "lo"})
         if handling := self.settings(config).nccl_errors:
             env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = str(_ERROR_HANDLING[handling])
         pipe = f"{slot.dump_dir}/nccl_" if recorder.pipe else None

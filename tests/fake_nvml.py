@@ -19,6 +19,10 @@ class NVMLError_NoPermission(NVMLError):
     pass
 
 
+class NVMLError_GpuIsLost(NVMLError):
+    pass
+
+
 def _state(name, handle):
     path = os.environ.get("NVML_STATE", "nvml.json")
     if not os.path.exists(path):
@@ -45,11 +49,18 @@ def nvmlDeviceGetHandleByIndex(index):
     return f"GPU-{index}abc"
 
 
+def _fail_if_told(question, handle):
+    if error := _state(question, handle):
+        raise {"lost": NVMLError_GpuIsLost, "unknown": NVMLError}[error](error)
+
+
 def nvmlDeviceGetUUID(handle):
+    _fail_if_told("uuid", handle)
     return handle
 
 
 def nvmlDeviceGetName(handle):
+    _fail_if_told("name", handle)
     return "H100"
 
 

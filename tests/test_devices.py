@@ -1,4 +1,7 @@
-"""Verdicts where calls return at once: NCCL and HCCL, through models of their recorders."""
+"""Verdicts where calls return at once, through models of what older NCCL and HCCL record.
+
+test_queued.py has the same for the recorder of newer releases, with no model.
+"""
 
 import json
 import pickle
@@ -133,6 +136,9 @@ TIMEOUT = (
         (ENDED + "NCCL error: remote process exited\nncclRemoteError: A call", "NCCL error", "peer", False),
         (PREFIX + "ProcessGroupNCCL's watchdog got stuck for 480 seconds", "ProcessGroupNCCL", "timeout", False),
         ("[Rank 2] HCCL watchdog thread terminated with exception: HBM MULTI BIT ECC ERROR", "HBM", "own", True),
+        (ENDED + "CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error", "CUDA error: Inv", "own", False),
+        ("[E101 00:00:00.0 x.cpp:1] Aborting process on rank 2 due to timeout - timeout watchdog detected operation timeout", "Aborting process", "timeout", False),
+        ("[E101 00:00:00.0 x.cpp:1] Aborting process on rank 2 due to error - ncclRemoteError", "Aborting process", "peer", False),
     ],
 )  # fmt: skip
 def test_a_watchdogs_last_words(stderr, message, blame, is_hardware):
