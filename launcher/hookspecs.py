@@ -8,7 +8,7 @@ The built-in backends, accelerators, frameworks and stores are written the same 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -105,6 +105,15 @@ class Preload:
     warm start looks past them, instead of stopping."""
     observer: Path | None = None
     """A file with `install(observer)` for the template, to fill in `observer.after_fork`."""
+    always_imports: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By package, the late imports that importing it always makes. They are preloaded even if
+    ranks have to be forked before the package comes to them."""
+    warning_signs: Mapping[str, str] = field(default_factory=dict)
+    """Variables that a package looks up, and finds unset, just before it does something that no
+    fork may follow, each with words for what that is. Ranks are forked at the look-up."""
+    changers: Sequence[str] = ()
+    """Patterns for the full names of the packages' functions that change variables or `sys.path`.
+    A program that uses one makes its own late imports."""
 
 
 @dataclass(frozen=True)

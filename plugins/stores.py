@@ -55,11 +55,22 @@ class Native(_BuiltIn):
         return f"tcp://{join_endpoint(*self._address(slot))}"
 
 
-class File(_BuiltIn):
+class _ByTheObserver(_BuiltIn):
+    """A store that torch finds only because the observer takes it there."""
+
+    def check(self, config: Config) -> None:
+        if not config.job.observe:
+            raise LaunchError(
+                f"with job.observe=false, nothing takes torch to store={self.name}. Use store=tcp."
+            )
+
+
+class File(_ByTheObserver):
     name = "file"
     summary = "A file that all ranks see: beside store.endpoint, or in the run directory."
 
     def check(self, config: Config) -> None:
+        super().check(config)
         if config.topology.max_nodes > 1 and "/" not in (config.store.endpoint or "/"):
             raise LaunchError(
                 "store=file on several nodes needs a file that they share. Set store.endpoint to "
@@ -78,7 +89,7 @@ class File(_BuiltIn):
             os.unlink(unquote(url.removeprefix("file://"), errors="surrogateescape"))
 
 
-class Hash(_BuiltIn):
+class Hash(_ByTheObserver):
     name = "hash"
     summary = "In memory, for a job of one process."
 

@@ -105,7 +105,7 @@ class Annotator:
         error = error or self.last_words(rank, abort, offset)
         stack, operations = rank.stack, rank.operations
         if rank.exit_code and not operations and (dumped := self.dumped(rank)):
-            stack, operations = stack or dumped.stack, dumped.operations
+            stack, operations = stack or dumped.stack, _with_sites(dumped.operations, rank.calls)
         return dataclasses.replace(
             rank,
             host=self.host,
@@ -123,3 +123,15 @@ class Annotator:
             left_at=None if rank.left_at is None else rank.left_at + offset,
             stderr="\n".join(line[:300] for line in rank.stderr.splitlines()[-8:]),
         )
+
+
+def _with_sites(dumped: Sequence[Operation], calls: Sequence[Operation]) -> tuple[Operation, ...]:
+    """A dump that a watchdog writes has no lines. The rank's log of calls has them."""
+    made = {(call.group, call.seq, call.name, call.size): call for call in calls if call.seq}
+    found = []
+    for each in dumped:
+        call = made.get((each.group, each.seq, each.name, each.size))
+        if call and not each.site:
+            each = dataclasses.replace(each, site=call.site, callers=call.callers)
+        found.append(each)
+    return tuple(found)

@@ -37,8 +37,11 @@ class Link:
         self.progress = Progress()
         self.is_inspected = False
         """Whether it may be we who have suspended its process."""
+        self.has_nothing_to_save = False
+        """After an uncaught exception: see `Rank.error_if_nothing_is_left_to_save`."""
         self.pulse: dict[str, Any] = {}
         self.snapshot: dict[str, Any] = {}
+        self.calls_at_snapshot: list[int] = []
         self.unanswered = 0
         self.answered = asyncio.Event()
         self.glanced: asyncio.Future[dict[str, Any]] | None = None
@@ -71,13 +74,15 @@ class Link:
             self.process = psutil.Process(self.pid)
         elif message["type"] == "signal_taken":
             self.stacks_fd = None
+        elif message["type"] == "nothing_to_save":
+            self.has_nothing_to_save = True
         elif message["type"] == "pulse":
             self.pulse, self.unanswered = message, 0
         elif message["type"] == "glance" and self.glanced:
             self.glanced.set_result(message)
             self.glanced = None
         elif message["type"] == "snapshot":
-            self.snapshot = message
+            self.snapshot, self.calls_at_snapshot = message, self.calls().ring
             if message.get("asked"):
                 self.answered.set()
         self.on_message(message)

@@ -10,7 +10,7 @@ from typing import Any
 
 from launcher.diagnosis.stragglers import WINDOWS, extended
 from launcher.model.evidence import Location
-from launcher.model.live import Pace, Spot, Step
+from launcher.model.live import Gap, Pace, Queued, Spot, Step
 from launcher.worker.debug import swallow
 
 _FOR_THE_OTHER_RANKS = 0.1
@@ -46,6 +46,14 @@ class _RankPace:
         return tuple(Spot(Location(*line), round(spent / total, 3)) for line, spent in most)
 
 
+def _gap(gap: dict[str, Any], offset: float) -> Gap:
+    before, after = (
+        Queued(end["group"], end["seq"], round(end["time"] + offset, 4))
+        for end in (gap["before"], gap["after"])
+    )
+    return Gap(before, after, gap["was_idle"])
+
+
 class PaceReporter:
     def __init__(
         self, world_size: int, offset: Callable[[], float], tell: Callable[[tuple[Pace, ...]], None]
@@ -68,6 +76,7 @@ class PaceReporter:
                 round(min(step["busy"], 1), 3),
                 step["count"],
                 delay,
+                tuple(_gap(gap, offset) for gap in step.get("gaps", ())),
             )
             for step in message["steps"]
         )

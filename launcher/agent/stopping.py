@@ -28,12 +28,14 @@ class Stopper:
         ranks: Sequence[Rank],
         children: Children,
         processes: Callable[[], list[psutil.Process]],
+        may_be_hurried: Callable[[Rank], bool],
         grace: float,
         tell: Callable[[Notice], None],
     ) -> None:
-        """`processes` lists all that belong to the attempt. `grace` is timeouts.shutdown."""
+        """`processes` lists all that belong to the attempt. `may_be_hurried` says whether a rank
+        that has raised can now be signalled. `grace` is timeouts.shutdown."""
         self.ranks, self.children, self.processes = ranks, children, processes
-        self.grace, self.tell = grace, tell
+        self.may_be_hurried, self.grace, self.tell = may_be_hurried, grace, tell
         self.changed = asyncio.Event()
         self.signalled: list[psutil.Process] = []
         self.cancelled = self.kill_now = False
@@ -71,7 +73,15 @@ class Stopper:
             slow = [rank.plan.rank for rank in raised if rank.running]
             return f"the threads and exit handlers of {named(slow)}" if slow else ""
 
-        await self._wait_and_say(self._ranks_are_gone, slow_to_exit, deadline)
+        def hurry_and_see_if_gone() -> bool:
+            for rank in raised:
+                if rank.process and rank.process not in self.signalled:
+                    if self.may_be_hurried(rank):
+                        self.signalled.append(rank.process)
+                        tree.send([rank.process], number)
+            return self._ranks_are_gone()
+
+        await self._wait_and_say(hurry_and_see_if_gone, slow_to_exit, deadline)
         if slow := slow_to_exit():
             self._say_ended(slow)
 

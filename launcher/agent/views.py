@@ -22,6 +22,7 @@ from launcher.registry import installed
 from launcher.runs.transcript import Transcript, plain
 from launcher.worker.debug import swallow
 
+_HELD_AFTER = 2
 _PATIENCE = 0.7
 _TO_MEASURE_CPU, _STALE_CPU = 0.3, 15
 _MOST_READ_FROM_OUTSIDE = 8
@@ -145,7 +146,9 @@ def _state(rank: Rank, seen: dict[str, Any]) -> str:
         return "stopped"
     if seen.get("is_mute"):
         return "unresponsive"
-    return "waiting" if seen.get("is_waiting") else "running"
+    # On a device, no frame shows a wait. A collective that has been pending for seconds does.
+    is_held = rank.link and rank.link.progress.was_waiting and rank.waited >= _HELD_AFTER
+    return "waiting" if seen.get("is_waiting") or is_held else "running"
 
 
 def _loads(ranks: list[Rank]) -> dict[int, _Load]:

@@ -72,7 +72,7 @@ class Screen:
         if len(rows) == len(self.drawn):
             self._put(self._redraw(rows))
         else:
-            text = _CLIP + "\n".join(rows) + _WRAP if rows else ""
+            text = self._clipped("\n".join(rows), rows)
             self._put(self._erase_live_rows() + self._close_line() + text)
         self.drawn = rows
 
@@ -97,10 +97,21 @@ class Screen:
         """Rewrite the rows from the first that has changed, without scrolling."""
         first = next(index for index, row in enumerate(rows) if row != self.drawn[index])
         if first == len(rows) - 1 and self._continues(rows[-1]):
-            return _CLIP + rows[-1][len(self.drawn[-1]) :] + _WRAP
+            return self._clipped(rows[-1][len(self.drawn[-1]) :], rows[-1:])
         # Erasing comes first: after a row that fills the width, it would take the last character.
         lines = "\x1b[B".join(f"\r{_ERASE_LINE}{row}" for row in rows[first:])
-        return _CLIP + _up(len(rows) - 1 - first) + lines + _WRAP
+        return self._clipped(_up(len(rows) - 1 - first) + lines, rows[first:])
+
+    def _clipped(self, text: str, rows: list[str]) -> str:
+        """Keep the text that draws these rows from wrapping.
+
+        Rows that plainly fit get no escape codes. `print` writes a line in pieces, and codes
+        between the pieces would hide the line from a search of the terminal's recording.
+        """
+        columns = self._size().columns
+        if all(row.isascii() and row.isprintable() and len(row) < columns for row in rows):
+            return text
+        return _CLIP + text + _WRAP
 
     def _continues(self, text: str) -> bool:
         """Whether text only adds to the last live row. That row is then left alone, which keeps

@@ -74,10 +74,13 @@ class Positions:
 
 def settled(ranks: Sequence[RankEvidence]) -> list[RankEvidence]:
     """Decide the state of operations that are only known to have been issued: one that some member
-    has not issued cannot have finished."""
+    has not issued cannot have finished. One without a number says that its rank cannot count the
+    group's collectives, which makes the other members' counts useless."""
     if not any(each.state == "issued" for rank in ranks for each in rank.operations):
         return list(ranks)
     reached = Positions(ranks, recorded).reached
+    issued = (each for rank in ranks for each in rank.operations if each.state == "issued")
+    uncounted = {key(each) for each in issued if not each.seq}
     heard = {rank.rank for rank in ranks if rank.responsive and not rank.error}
 
     @functools.cache
@@ -95,10 +98,13 @@ def settled(ranks: Sequence[RankEvidence]) -> list[RankEvidence]:
     def decided(operation: Operation) -> list[Operation]:
         if operation.state != "issued":
             return [operation]
+        if key(operation) in uncounted:
+            return []
         first = least(key(operation)) + 1
         if operation.seq < first:
             return [dataclasses.replace(operation, state="done")]
-        numbers = sorted({first, operation.seq})
+        # A bare count stands for all the collectives up to it.
+        numbers = [operation.seq] if operation.name else sorted({first, operation.seq})
         return [dataclasses.replace(operation, state="pending", seq=seq) for seq in numbers]
 
     return [

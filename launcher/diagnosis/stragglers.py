@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from launcher.diagnosis import arrivals
 from launcher.model.evidence import Location
 from launcher.model.live import Pace, Step
 
@@ -45,7 +46,7 @@ def find(
 ) -> dict[int, Lag]:
     """By rank. Those that are `known` to be slow stay so until they have clearly caught up."""
     found: dict[int, Lag] = {}
-    for team in _teams(paces):
+    for team in map(arrivals.with_busy, _teams(paces)):
         for length in reversed(WINDOWS):
             if window := _Window.of(team, hosts, length):
                 found |= window.lags()
@@ -89,21 +90,34 @@ class _Shares:
     """Steps per second."""
 
 
-def _shares(steps: Sequence[Step], start: float, end: float) -> _Shares | None:
+def _shares(steps: Sequence[Step], *spans: tuple[float, float]) -> _Shares | None:
     """None unless the steps cover most of that time."""
     covered = busy = delay = count = 0.0
-    for index in range(bisect.bisect(steps, start, key=lambda step: step.end), len(steps)):
-        step = steps[index]
-        if step.start >= end:
-            break
-        overlap = min(end, step.end) - max(start, step.start)
-        covered += overlap
-        busy += overlap * step.busy
-        delay += overlap * step.delay
-        count += overlap * step.count / (step.end - step.start)
-    if covered <= (end - start) / 2:
+    for start, end in spans:
+        for index in range(bisect.bisect(steps, start, key=lambda step: step.end), len(steps)):
+            step = steps[index]
+            if step.start >= end:
+                break
+            overlap = min(end, step.end) - max(start, step.start)
+            covered += overlap
+            busy += overlap * step.busy
+            delay += overlap * step.delay
+            count += overlap * step.count / (step.end - step.start)
+    if covered <= sum(end - start for start, end in spans) / 2:
         return None
     return _Shares(busy / covered, delay / covered, count / covered)
+
+
+def _spans(steps: Sequence[Step]) -> list[tuple[float, float]]:
+    """The stretches of time that they cover. A device's recorder holds only the latest steps
+    whenever it is read, so there can be long gaps."""
+    spans: list[tuple[float, float]] = []
+    for step in steps:
+        if spans and step.start <= spans[-1][1]:
+            spans[-1] = spans[-1][0], step.end
+        else:
+            spans.append((step.start, step.end))
+    return spans
 
 
 class _Window:
@@ -123,7 +137,8 @@ class _Window:
 
     def __init__(self, team: list[Pace], hosts: Mapping[int, str], steps: list[Step]) -> None:
         self.steps, self.hosts = steps, hosts
-        found = {pace.rank: _shares(pace.steps, steps[0].start, steps[-1].end) for pace in team}
+        spans = _spans(steps)
+        found = {pace.rank: _shares(pace.steps, *spans) for pace in team}
         self.shares = {rank: shares for rank, shares in found.items() if shares}
         self.team = [pace for pace in team if pace.rank in self.shares]
         self.busy = {rank: shares.busy for rank, shares in self.shares.items()}
@@ -163,12 +178,12 @@ class _Window:
     def _by_step(self, pace: Pace) -> list[float]:
         if not self.peers_by_step:
             for step in self.steps:
-                found = (_shares(peer.steps, step.start, step.end) for peer in self.peers)
+                found = (_shares(peer.steps, (step.start, step.end)) for peer in self.peers)
                 self.peers_by_step.append([shares for shares in found if shares])
         return [
             own.busy - statistics.fmean(shares.busy for shares in peers)
             for step, peers in zip(self.steps, self.peers_by_step, strict=True)
-            if peers and (own := _shares(pace.steps, step.start, step.end))
+            if peers and (own := _shares(pace.steps, (step.start, step.end)))
         ]
 
     def _is_steady(self, pace: Pace) -> bool:

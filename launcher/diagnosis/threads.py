@@ -38,7 +38,8 @@ def is_of_interest(thread: Thread) -> bool:
 
 def awaited(rank: RankEvidence) -> Thread | None:
     """The thread or child process that holds the rank's main thread up, if one seems to."""
-    if holder := next((thread for thread in rank.threads if thread.holds_gil), None):
+    holder = next((thread for thread in rank.threads if thread.holds_gil), None)
+    if holder and not rank.responsive:  # or else it only happened to be running
         return holder
     if not _is_waiting(rank.stack):
         return None

@@ -46,9 +46,10 @@ _STUCK_DEVICE = (
 )
 _LOST_CONTACT = "The ranks lost their connections while all were alive."
 _NOBODY_MISSING = "Every rank has made the call. Look for a send or a receive that has no partner."
+_NO_PARTNER = "Check the peer of each of these calls: one of them is not the one that was meant."
 _NOBODY_MISSING_ON_DEVICES = (
-    "Every rank has queued it, so a device is held up in it or before it. With "
-    "flight_recorder.timing=true, the verdict can say which."
+    "Every rank has queued it, so a device is held up in it or before it. The recorder does not "
+    "show which has begun it; some backends record that with flight_recorder.timing=true."
 )
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 
@@ -359,6 +360,11 @@ class _Case:
             return self.cleaning_up(map(self.known, sorted(cycle))) or self.deadlock(cycle)
         if not (calls := self.graph.unexplained()):
             return None
+        # The recorder does not say which members of a batch are done, so a partner may be spent.
+        if not any(call.seq for call in calls.values()) and (lone := self.graph.unmatched()):
+            summary = f"{describe.calls(lone)}, and no partner is queued"
+            cause = self.strayed(sorted(lone), calls | lone, summary, _NO_PARTNER)
+            return dataclasses.replace(cause, certain=False)
         summary = f"{describe.calls(calls, 'is in')}, and it does not end"
         on_devices = any(call.queued for call in calls.values())
         advice = _NOBODY_MISSING_ON_DEVICES if on_devices else _NOBODY_MISSING

@@ -221,6 +221,11 @@ class Graph:
         waits = self.waits.items()
         return {n: w.operation for n, w in waits if not w.missing and not w.operation.computes}
 
+    def unmatched(self) -> dict[int, Operation]:
+        """Ranks in a send or a receive for which the peer has queued no partner."""
+        waits = self.waits.items()
+        return {n: w.operation for n, w in waits if w.missing and w.operation.peer is not None}
+
     def lagging(self, among: Iterable[int]) -> set[int]:
         """Those whose host has not issued a collective that most of its group have."""
         found = set()
@@ -240,7 +245,13 @@ class Graph:
 
 
 def _leading_directs(queue: Sequence[Operation]) -> Sequence[Operation]:
-    return queue[: next((index for index, each in enumerate(queue) if each.seq), len(queue))]
+    """The sends and receives at the head of a queue that can make progress at the same time."""
+    for index, each in enumerate(queue):
+        if each.seq:
+            return queue[:index]
+        if each.is_alone:
+            return queue[: index + 1]
+    return queue
 
 
 def at_rest(ranks: Sequence[RankEvidence]) -> bool:

@@ -45,6 +45,8 @@ class Operation:
     """It runs on a device, in order, while the call that issued it returns at once."""
     started: bool = False
     """The device is known to have begun it."""
+    is_alone: bool = False
+    """It is a send or a receive that is in no batch, and that what follows has to wait for."""
     computes: bool = False
     """It is a whole program with collectives in it, which may take any time by itself."""
 

@@ -6,6 +6,25 @@ from launcher.model.evidence import Location
 
 
 @dataclass(frozen=True)
+class Queued:
+    """When a rank's host gave a collective to its device."""
+
+    group: str
+    seq: int
+    time: float
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A stretch in which a host queued no collective."""
+
+    before: Queued
+    after: Queued
+    was_idle: bool
+    """By its end, the group's earlier collectives had completed: the host was not running ahead."""
+
+
+@dataclass(frozen=True)
 class Step:
     """One training step of a rank, or several if they are too short to sample."""
 
@@ -17,6 +36,8 @@ class Step:
     count: int = 1
     delay: float = 0
     """The share in which it was ready to run, and its host had no CPU for it."""
+    gaps: tuple[Gap, ...] = ()
+    """The longest ones, if the rank cannot tell by itself how `busy` it was."""
 
 
 @dataclass(frozen=True)

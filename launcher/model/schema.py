@@ -101,6 +101,7 @@ class Program:
         [], "More packages that warm start may import once for all ranks, on your word."
     )
     snapshot: bool = option(False, "Run a copy of the code, made when the job is submitted.")
+    observe: bool = option(True, "`false`: run nothing of ours inside the ranks, and start cold.")
     find_stragglers: bool = option(True, "Sample the ranks, and tell of any that slow the job.")
     stop_signals: list[SignalName] = option(
         ["TERM", "INT", "HUP", "QUIT"], "Signals that end the job; the others are only passed on."

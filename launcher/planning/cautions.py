@@ -1,6 +1,7 @@
 """What will not work as the user may expect, as far as is known before the job starts."""
 
 import os
+from collections.abc import Iterator
 
 from launcher import command
 from launcher.model.job import Job
@@ -14,6 +15,8 @@ def not_observed(ranks: str, reason: str) -> str:
 def cautions(job: Job, registry: Registry) -> list[str]:
     """Lines for the console, and for `launch plan`."""
     found = [*filter(None, [deaf_python(job), None if job.shipment else _other_environment(job)])]
+    if not job.config.job.observe:
+        found += _left_undone(job)
     found += registry.backend(job.config.backend.name).cautions(job.config)
     if job.config.accelerator.name != "auto":
         found += registry.accelerator(job.config.accelerator.name).cautions(job.config)
@@ -24,10 +27,23 @@ def cautions(job: Job, registry: Registry) -> list[str]:
 
 def deaf_python(job: Job) -> str | None:
     program = job.config.job
+    if not program.observe:
+        return not_observed("ranks are", "job.observe is false")
     python = command.as_python(command.assemble(program), program.python, job.shebang)
     if python and python.deaf_flag:
         return not_observed("ranks are", f"{python.deaf_flag} makes Python skip our start-up hook")
     return None
+
+
+def _left_undone(job: Job) -> Iterator[str]:
+    """What the config asks for, and only the observer can do."""
+    if job.config.timeouts.barrier:
+        yield "with job.observe=false, timeouts.barrier has no effect"
+    if job.config.job.snapshot or job.shipment:
+        yield (
+            "with job.observe=false, a package that is installed as editable is imported from "
+            "where it is installed, and not from the job's copy of the code"
+        )
 
 
 def _other_environment(job: Job) -> str | None:

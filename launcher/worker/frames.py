@@ -31,6 +31,14 @@ def is_library(path: str) -> bool:
     return _is_installed(path) or path.startswith((*_STDLIB, "<frozen", "<string>", *OURS))
 
 
+def hide_from_coverage(package: str) -> None:
+    """Keep a package of ours out of the program's coverage report, wherever we are installed.
+    coverage.py goes by a module's `__file__`, and leaves out one that is not a real path."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{package}.") and getattr(module, "__file__", None):
+            module.__file__ = f"<frozen launch>/{os.path.basename(str(module.__file__))}"
+
+
 def is_the_users(frame: FrameType) -> bool:
     """The program that was started is the user's, even if it is installed."""
     main, path = sys.modules.get("__main__"), frame.f_code.co_filename

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -20,6 +21,16 @@ def find_spec(name: str, path: Any = None, target: Any = None, after: Any = None
     return None
 
 
+def is_gone(name: str) -> bool:
+    """Whether a package that has been imported has no such module. Imports nothing."""
+    package, *inside = name.split(".")
+    folders = getattr(sys.modules[package], "__path__", ())
+    paths = [os.path.join(folder, *inside) for folder in folders]
+    if name in sys.modules or not paths:
+        return False
+    return not any(os.path.exists(path) or os.path.exists(f"{path}.py") for path in paths)
+
+
 class LoaderProxy:
     """Takes the place of a spec's loader. Subclasses override the step that they want."""
 
@@ -32,11 +43,11 @@ class LoaderProxy:
 
 
 class ImportWatcher:
-    def __init__(self, on_failure: Callable[[str, Exception], None]) -> None:
-        self.on_failure = on_failure
+    def __init__(self) -> None:
         self.callbacks: dict[str, list[Callable[[ModuleType], None]]] = {}
 
     def add(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        """The callback runs inside the program's import, so it must not raise."""
         if name in sys.modules:
             callback(sys.modules[name])
             return
@@ -54,10 +65,7 @@ class ImportWatcher:
 
     def notify(self, name: str, module: ModuleType) -> None:
         for callback in self.callbacks[name]:
-            try:
-                callback(module)
-            except Exception as error:  # observing never fails the job
-                self.on_failure(name, error)
+            callback(module)
 
 
 class _Notifying(LoaderProxy):

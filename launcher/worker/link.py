@@ -17,6 +17,7 @@ from .calls import CallLog
 from .debug import swallow
 from .descriptor import Descriptor
 from .kernel import let_read_our_stacks, memory_file, send_all
+from .threads import hide_from_tracers
 
 # Real-time, so that it is none of the signals that scripts and schedulers use.
 STACK_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 11
@@ -100,6 +101,7 @@ class Link:
                 send_all(sock.number, json.dumps({"type": kind, **fields}).encode() + b"\n")
 
     def _serve(self, sock: Descriptor) -> None:
+        hide_from_tracers()
         requests = poll()
         requests.register(sock.number, POLLIN)
         with swallow(OSError):

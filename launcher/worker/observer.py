@@ -11,13 +11,12 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 
-from . import calls, debugger, frames, ranges, relocation, threads
+from . import calls, debugger, frames, imports, ranges, relocation, rich_width, threads
 from .debug import log, swallow
 from .ending import Ending
-from .imports import ImportWatcher
 from .link import ASK_DUMP_FOR_THE_USER, ASK_GLANCE, ASK_PACE, ASK_PULSE, ASK_SNAPSHOT, Link
 from .sampler import Sampler
 from .standin import StandIn
@@ -28,6 +27,8 @@ if TYPE_CHECKING:
 
     Progress = Callable[[], tuple[object, bool | None]]
     Operations = Callable[[bool], list[dict[str, Any]]]
+
+_BY_STACKS = "collectives cannot be followed, so a wait is judged by the ranks' stacks alone"
 
 
 class Observer:
@@ -71,16 +72,20 @@ class Observer:
         self.joined = False
         self.failed = False
         """Whether the process is known to be exiting with an error."""
+        self._has_unawaited_work: Callable[[], bool] = lambda: False
         self._link = Link(self._answer, self._sample)
         self._sampler = Sampler(self._link.send, lambda: self._ending.main_thread)
         self._calls = self._link.calls
         self._threads = threads.Threads()
         self._dumps: dict[str, dict[str, Any]] = {}
         self._ending = Ending(self._raised, self._exited, self.report)
-        self._imports = ImportWatcher(self._probe_failed)
+        self._imports = imports.ImportWatcher()
+        self._losses: set[str] = set()
+        self._failed_once: set[object] = set()
         self._unsent_notices: list[str] = []
         self._plugins = 0
         self._closed = False
+        self._has_nothing_to_finalise = False  # which only a warm rank finds out, as it exits
         self._left_at: float | None = None
         self._error: dict[str, Any] | None = None
         self._last_failure: dict[str, Any] | None = None
@@ -91,9 +96,47 @@ class Observer:
 
     # For plugins.
 
-    def on_import(self, module: str, callback: Callable[[ModuleType], None]) -> None:
-        """Call back once the program has imported a module. If that raises, the user is told."""
-        self._imports.add(module, callback)
+    def on_import(
+        self,
+        module: str,
+        callback: Callable[[ModuleType], None],
+        loss: str = "",
+        blinds: bool = False,
+        is_optional: bool = False,
+    ) -> None:
+        """Call back once the program has imported a module. If that raises, the user is told, as
+        by `lose`. With a `loss`, the same goes for a package that turns out to have no such
+        module, unless it `is_optional`."""
+
+        def attach(imported: ModuleType) -> None:
+            with self.relying(loss or f"{module} is not observed in the ranks", blinds):
+                callback(imported)
+
+        def look_for_it(package: ModuleType) -> None:
+            with self.relying(loss, blinds):
+                if imports.is_gone(module):
+                    raise ModuleNotFoundError(f"there is no {module}")
+
+        self._imports.add(module, attach)
+        if loss and not is_optional and "." in module:
+            self._imports.add(module.partition(".")[0], look_for_it)
+
+    @contextlib.contextmanager
+    def relying(self, loss: str, blinds: bool = False) -> Iterator[None]:
+        """For code that relies on a library's insides. An error in it is passed to `lose`."""
+        try:
+            yield
+        except Exception as error:
+            self.lose(loss, error, blinds)
+
+    def lose(self, loss: str, error: Exception, blinds: bool = False) -> None:
+        """Say once what no longer works, and why. If that `blinds` the rank to some collectives,
+        verdicts fall back on the stacks."""
+        self.is_blind |= blinds
+        if loss not in self._losses:
+            self._losses.add(loss)
+            why = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+            self.notice(f"{loss}. Something that launch relies on has changed ({why})")
 
     def notice(self, message: str) -> None:
         """Put a line on the job's console, once however many ranks send it."""
@@ -141,6 +184,7 @@ class Observer:
         self._link.send("mismatched")
 
     _is_library = staticmethod(frames.is_library)
+    _hide_from_coverage = staticmethod(frames.hide_from_coverage)
 
     @staticmethod
     def members(ranks: list[int]) -> str:
@@ -191,12 +235,22 @@ class Observer:
 
     def install(self) -> None:
         self.load_plugins(json.loads(os.environ.get("LAUNCH_OBSERVERS", "[]")))
-        self.on_import("pdb", lambda pdb: debugger.install(pdb, self._link.send))
+        self.on_import(
+            "pdb",
+            lambda pdb: debugger.install(pdb, self._link.send),
+            "time in pdb counts towards the timeouts, and ranks do not take turns at its prompt",
+        )
+        self.on_import(
+            "rich.console",
+            rich_width.ask_stdout_first,
+            "rich may draw lines too wide for the console",
+        )
         atexit.register(self._at_exit)  # first registered, so last to run
         os.register_at_fork(after_in_child=self._in_child)
         self._ending.install()
         self._threads.install()
         StandIn(_signal, "signal", self._link.before_handler_is_set)
+        frames.hide_from_coverage(__name__.rpartition(".")[0])
 
     def load_plugins(self, paths: list[str]) -> None:
         for path in paths:
@@ -212,7 +266,7 @@ class Observer:
                 self.notice(f"ranks go without {path}, which failed to load: {error!r}")
             prefix = f"{package.__name__}."
             loaded = [module for name, module in sys.modules.items() if name.startswith(prefix)]
-            frames.OURS.extend(str(module.__file__) for module in loaded)
+            frames.OURS.extend(str(module.__spec__.origin) for module in loaded if module.__spec__)
 
     def start(self) -> None:
         """The first Python in a rank's process tree speaks for it, until another calls `join`."""
@@ -222,12 +276,6 @@ class Observer:
         if folder and (spoken_for != folder or replaced_itself):
             os.environ["LAUNCH_OBSERVED"] = f"{os.getpid()} {folder}"
             self._connect()
-
-    def _probe_failed(self, module: str, error: Exception) -> None:
-        self.notice(
-            f"{module} is not observed in the ranks, so timeouts.hang cannot rely on it: "
-            f"attaching to it raised {error!r}"
-        )
 
     def _in_child(self) -> None:
         self._link.disown()
@@ -255,32 +303,53 @@ class Observer:
     def _sample(self) -> float | None:
         """Take a sample if one is due. Returns the seconds until the next."""
         sampler = self._sampler
-        with self._link.lock, swallow(Exception):
+        with self._link.lock:
             if sampler.due_at and not self._closed and time.monotonic() >= sampler.due_at:
-                sampler.sample()
+                with self._asking(sampler, "stragglers may not be found"):
+                    sampler.sample()
         due_at = sampler.due_at
         return None if due_at is None or self._closed else max(0, due_at - time.monotonic())
+
+    @contextlib.contextmanager
+    def _asking(self, probe: object, loss: str, blinds: bool = False) -> Iterator[None]:
+        """Like `relying`, for what reads the program's state while the program changes it. One
+        error may be bad timing, so only two in a row count."""
+        try:
+            yield
+        except Exception as error:
+            log(f"{loss}, because of {error!r}")
+            if probe in self._failed_once:
+                self.lose(loss, error, blinds)
+            self._failed_once.add(probe)
+        else:
+            self._failed_once.discard(probe)
 
     def _pulse(self) -> dict[str, Any]:
         found = []
         for progress, _ in (*self.probes, (self.progress, self.operations)):
-            with swallow(Exception):
+            with self._asking(progress, _BY_STACKS, blinds=True):
                 found.append(progress())
         pending = [each for _, each in found]
+        is_unawaited = self._has_unawaited_work()
+        needs_position = self.is_blind or is_unawaited
         return {
             "progress": str([value for value, _ in found]),
             "pending": any(pending),
             "may_wait": None in pending or self.is_blind,
             "compiling": threads.any_runs(self.compilers),
-            "position": threads.position(self._ending.main_thread) if self.is_blind else None,
+            "debugging": debugger.debugpy_holds(self._ending.main_thread),
+            "position": threads.position(self._ending.main_thread) if needs_position else None,
+            "wakings": threads.wakings() if is_unawaited else None,
             "finished": self.has_finished,
         }
 
     def _snapshot(self, dump: bool, on_request: bool = False) -> dict[str, Any]:
         operations, others = [], []
         for _, probe in (*self.probes, (self.progress, self.operations)):
-            with swallow(Exception):
-                operations += probe(dump)
+            for _ in range(2):  # without them, the rank would seem to have made no collective
+                with self._asking(probe, _BY_STACKS, blinds=True):
+                    operations += probe(dump)
+                    break
         with swallow(Exception):
             others = self._threads.describe(self._ending.main_thread)
         dumps, self._dumps = self._dumps, {}
@@ -335,6 +404,11 @@ class Observer:
             self._closed = True
             self._check_the_copy()
             self.report()
+            if self._error and self._has_nothing_to_finalise:
+                with swallow(Exception):
+                    sys.stdout.flush()  # as Python is about to
+                    sys.stderr.flush()
+                    self._link.send("nothing_to_save")
         if self._error and self._error["type"] == "KeyboardInterrupt":
             # Python ends by SIGINT only if the last source text that it ran raised this, and the
             # imports behind our report have run some since.

@@ -167,4 +167,6 @@ class Sampler:
             seen |= {"rate": max(0, made) / seconds, "waiting": (self.waited - waited) / seconds}
             if not self.waited and self.settled:  # it waits on its device
                 seen["waiting"] = 1 - sum(step["busy"] for step in self.settled) / len(self.settled)
+                if "gaps" in self.settled[0]:  # which say nothing without the other ranks'
+                    seen["waiting"] = None
         return seen

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import ctypes
 import gc
 import os
 import sys
@@ -50,6 +51,18 @@ class Threads:
         return [*alive[-_MOST_ALIVE:], *self.dead]
 
 
+def hide_from_tracers() -> None:
+    """Have profilers and debuggers hear nothing of the calling thread, for the rest of its life.
+
+    From Python 3.12, cProfile hears every thread, and takes their calls for one thread's.
+    """
+    if sys.version_info >= (3, 11):
+        python = ctypes.PyDLL(None)  # not `pythonapi`, whose settings the program shares
+        with swallow(AttributeError):  # an interpreter that is embedded may not export these
+            python.PyThreadState_Get.restype = ctypes.c_void_p
+            python.PyThreadState_EnterTracing(ctypes.c_void_p(python.PyThreadState_Get()))
+
+
 def current_frames() -> dict[int, FrameType]:
     """Early releases of Python 3.11 can deadlock if they collect garbage during this call."""
     if not ((3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()):
@@ -77,3 +90,12 @@ def position(thread: int | None) -> tuple[int, int] | None:
     """A value that stays the same for as long as the thread is in one instruction."""
     frame = current_frames().get(thread or 0)
     return None if frame is None else (id(frame.f_code), frame.f_lasti)
+
+
+def wakings() -> int | None:
+    """How often the first thread has slept and woken. One that is blocked or spins does neither."""
+    with swallow(OSError), open("/proc/self/status", "rb") as status:
+        for line in status:
+            if line.startswith(b"voluntary_ctxt_switches"):
+                return int(line.split()[1])
+    return None

@@ -54,6 +54,13 @@ class Jax(Framework):
                 "have no effect. Leave store at tcp."
             )
 
+    def cautions(self, config: Config) -> Iterator[str]:
+        if not config.job.observe:
+            yield (
+                "with job.observe=false, jax.distributed.initialize() must be given its arguments: "
+                "$JAX_COORDINATOR_ADDRESS, $WORLD_SIZE and $RANK"
+            )
+
     def ports(self, config: Config, processes: int) -> int:
         return 1 + processes if self._has_megascale(config) else 1
 

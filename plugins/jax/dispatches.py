@@ -23,7 +23,10 @@ _COLLECTIVE = re.compile(
     r" (all-reduce|all-gather|all-to-all|reduce-scatter|ragged-all-to-all|collective-\w+)"
     r"(-start)?\(|is_host_transfer=true"
 )
+LOSS = "JAX's programs are not seen, so a wait is judged by the ranks' stacks alone"
 _REMEMBERED = 64
+_PROOF = 3
+"""With this many programs called, one has been run. The others may still be compiling."""
 _RUN_AT_ONCE_BELOW = 10_000  # flops. XLA runs a small program on the CPU in the calling thread.
 
 
@@ -63,6 +66,14 @@ class _Outputs:
         self.program, self.tree = program, tree
 
 
+def _functions_called() -> int:
+    """JAX keeps an entry for each call of a jitted function with new shapes, and none for one that
+    is only compiled ahead of its use."""
+    pjit = sys.modules["jax._src.pjit"]
+    caches = pjit._cpp_pjit_cache_fun_only, pjit._cpp_pjit_cache_explicit_attributes
+    return sum(cache.size() for cache in caches)
+
+
 class Dispatches:
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
@@ -70,6 +81,9 @@ class Dispatches:
         """By the id of an executable, for as long as what runs it is alive."""
         self.counts: dict[str, int] = {}
         self.latest: deque[_Dispatch] = deque(maxlen=_REMEMBERED)
+        self.runs = self.programs_run = 0
+        """Of any kind, through Python."""
+        self.has_seen_a_fast_path = False
 
     def watch(self, pxla: Any) -> None:
         """Patch `jax._src.interpreters.pxla`. A program's first run goes through Python, and so do
@@ -83,7 +97,8 @@ class Dispatches:
         @functools.wraps(execute)
         def call(runner: Any, *args: Any) -> Any:
             dispatch = None
-            with self.observer.swallow(Exception):
+            self.runs += 1
+            with self.observer.relying(LOSS, blinds=True):
                 if program := self._program(runner):
                     dispatch = self._begin(program)
             try:
@@ -93,20 +108,23 @@ class Dispatches:
                     dispatch.has_failed = True
                 error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
                 raise
-            with self.observer.swallow(Exception):
-                if dispatch:
+            if dispatch:
+                with self.observer.relying(LOSS, blinds=True):
                     dispatch.returned(outputs)
             return outputs
 
         def make_fast_path(*args: Any, **kwargs: Any) -> Any:
             data = fast_path(*args, **kwargs)
-            _, program = self.programs.get(id(data.xla_executable), (None, None))
-            if program is None:
-                return data
-            if program.may_block:  # a process that waits in it would never be seen to arrive
-                return None
-            root = _Outputs(program, data.out_pytree_def)
-            return data._replace(out_pytree_def=tree_util.dispatch_registry.flatten(root)[1])
+            self.has_seen_a_fast_path = True
+            with self.observer.relying(LOSS, blinds=True):
+                _, program = self.programs.get(id(data.xla_executable), (None, None))
+                if program and program.may_block:  # a process that waits in it would not be seen
+                    return None
+                if program:
+                    root = _Outputs(program, data.out_pytree_def)
+                    tree = tree_util.dispatch_registry.flatten(root)[1]
+                    return data._replace(out_pytree_def=tree)
+            return data
 
         pxla.ExecuteReplicated.__call__, pxla.MeshExecutableFastpathData = call, make_fast_path
 
@@ -117,6 +135,7 @@ class Dispatches:
     def _program(self, runner: Any) -> _Program | None:
         key = id(runner.xla_executable)
         if key not in self.programs:
+            self.programs_run += 1
             forget = weakref.ref(runner, lambda _: self.programs.pop(key, None))
             self.programs[key] = forget, None
             self.programs[key] = forget, self._examine(runner)
@@ -149,7 +168,22 @@ class Dispatches:
         self.latest.append(dispatch)
         return dispatch
 
+    def _check_that_runs_are_seen(self) -> None:
+        """What we have replaced may still be there, and no longer be what JAX calls."""
+        bridge = sys.modules.get("jax._src.xla_bridge")
+        if bridge and not self.runs:
+            backends = list(getattr(bridge, "_backends", {}).values())
+            compiled = sum(len(backend.live_executables()) for backend in backends)
+            if compiled >= _PROOF and _functions_called() >= _PROOF:
+                raise LookupError("programs have been called, and none was seen to run")
+        # Programs that have no fast path would be seen to run more than once.
+        if self.runs == self.programs_run >= _PROOF and not self.has_seen_a_fast_path:
+            raise LookupError("only the first run of each program is seen")
+
     def progress(self) -> tuple[object, bool]:
+        if not self.observer.is_blind:
+            with self.observer.relying(LOSS, blinds=True):
+                self._check_that_runs_are_seen()
         unfinished = self._unfinished(self.latest.copy())
         return (dict(self.counts), len(unfinished)), any(not e.has_failed for e in unfinished)
 

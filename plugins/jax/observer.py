@@ -22,17 +22,27 @@ _NEWER_ARGUMENTS = {
     "heartbeat_timeout_seconds": "timeouts.heartbeat",
     "shutdown_timeout_seconds": "timeouts.barrier",
 }
+_NEEDED_ARGUMENTS = {"coordinator_address", "num_processes", "process_id"}
+_NO_ARGUMENTS = (
+    "jax.distributed.initialize() must be given its arguments: $JAX_COORDINATOR_ADDRESS, "
+    "$WORLD_SIZE and $RANK"
+)
+_SLOW_EXIT = "a JAX process that has failed may wait in JAX's exit barrier"
+_ANY_INTERFACE = "JAX's collectives between CPUs listen wherever the host's name resolves to"
 
 
 def install(observer: Observer) -> None:
-    from .dispatches import Dispatches
+    from .dispatches import LOSS, Dispatches
     from .pace import Pacer
 
     dispatches = Dispatches(observer)
     pacer = Pacer(dispatches)
-    observer.on_import("jax._src.distributed", lambda module: _wrap(observer, module, pacer))
-    observer.on_import("jax._src.interpreters.pxla", dispatches.watch)
+    observer.on_import(
+        "jax._src.distributed", lambda module: _wrap(observer, module, pacer), _NO_ARGUMENTS
+    )
+    observer.on_import("jax._src.interpreters.pxla", dispatches.watch, LOSS, blinds=True)
     observer.probes.append((dispatches.progress, dispatches.operations))
+    observer._hide_from_coverage(__name__.rpartition(".")[0])
     observer.compilers += [
         "jax/_src/compiler.py",
         "jax/_src/interpreters/mlir.py",
@@ -44,8 +54,10 @@ def _wrap(observer: Observer, module: Any, pacer: Pacer) -> None:
     import inspect
 
     observer.imported("jax")
-    original, shutdown = module.initialize, module.State.shutdown
+    original = module.initialize
     parameters = list(inspect.signature(original).parameters)
+    if missing := _NEEDED_ARGUMENTS - set(parameters):
+        raise TypeError(f"initialize takes no {min(missing)}")
     gloo = _Gloo(observer)
 
     @functools.wraps(original)
@@ -87,24 +99,37 @@ def _wrap(observer: Observer, module: Any, pacer: Pacer) -> None:
     def before_exit() -> None:
         observer.has_finished = not observer.failed
         observer.report()
-        if not observer.failed and module.global_state.client is not None:
-            gloo.finish_dispatched_work()
+        with observer.relying(_SLOW_EXIT):
+            if not observer.failed and module.global_state.client is not None:
+                gloo.finish_dispatched_work()
+
+    module.initialize = initialize
+    with observer.relying(_SLOW_EXIT):
+        _wrap_shutdown(observer, module.State, gloo)
+
+
+def _wrap_shutdown(observer: Observer, state_type: Any, gloo: _Gloo) -> None:
+    shutdown = state_type.shutdown
+
+    def leave(state: Any) -> None:
+        observer.leave()
+        observer.report()
+        if observer.failed:
+            # The exit barrier would hold us until peers that wait for us have come to it.
+            _keep_for_good([state.client, state.service, state.preemption_sync_manager])
+            state.client = state.service = state.preemption_sync_manager = None
+        else:
+            with observer.swallow(Exception):
+                gloo.hang_up()
 
     @functools.wraps(shutdown)
-    def leave(state: Any) -> None:
-        if state.client is not None:
-            observer.leave()
-            observer.report()
-            if observer.failed:
-                # The exit barrier would hold us until peers that wait for us have come to it.
-                _keep_for_good([state.client, state.service, state.preemption_sync_manager])
-                state.client = state.service = state.preemption_sync_manager = None
-            else:
-                with observer.swallow(Exception):
-                    gloo.hang_up()
-        shutdown(state)
+    def leave_and_shut_down(state: Any, *args: Any, **kwargs: Any) -> Any:
+        with observer.relying(_SLOW_EXIT):
+            if state.client is not None:
+                leave(state)
+        return shutdown(state, *args, **kwargs)
 
-    module.initialize, module.State.shutdown = initialize, leave
+    state_type.shutdown = leave_and_shut_down
 
 
 def _keep_for_good(objects: list[object]) -> None:
@@ -140,7 +165,11 @@ class _Gloo:
 
     def watch(self, interface: str) -> None:
         library: Any = sys.modules.get("jaxlib._jax") or sys.modules.get("jaxlib.xla_extension")
-        if not (make := getattr(library, "make_gloo_tcp_collectives", None)):
+        try:
+            make = library.make_gloo_tcp_collectives
+        except AttributeError as error:
+            if os.environ.get("JAX_CPU_COLLECTIVES_IMPLEMENTATION") == "gloo":
+                self.observer.lose(_ANY_INTERFACE, error)
             return
 
         def make_collectives(*args: Any, **kwargs: Any) -> Any:

@@ -59,22 +59,21 @@ class Torch(Framework):
     def adapt(self, config: Config) -> Config:
         version = self.settings(config).version or self.installed_version(config)
         extra = config.framework.extra | {"version": version}
-        config = dataclasses.replace(
+        return dataclasses.replace(
             config, framework=dataclasses.replace(config.framework, extra=extra)
         )
-        if config.store.name == "tcp" and version and not versions.can_use_our_store(version):
-            return dataclasses.replace(
-                config, store=dataclasses.replace(config.store, name="native")
-            )
-        return config
 
     def cautions(self, config: Config) -> Iterator[str]:
-        version = self.settings(config).version
-        if config.store.name == "native" and version and not versions.can_use_our_store(version):
-            yield versions.untested(version)
+        version, recorder = self.settings(config).version, config.flight_recorder
+        if version and not versions.is_tested(version):
+            yield versions.untested(version, config.job.observe)
+        if version and versions.has_nccl2(version) and config.accelerator.name != "npu":
+            for key in ("pipe", "heartbeat"):
+                if getattr(recorder, key):
+                    yield f"flight_recorder.{key} has no effect on the nccl of torch {version}"
 
     def ports(self, config: Config, processes: int) -> int:
-        """One for torch's own store, should the ranks turn out to have an untested torch."""
+        """One for torch's own store, should the ranks' torch be unable to use ours."""
         return 1 if config.store.name == "tcp" else 0
 
     def env(self, slot: Slot) -> dict[str, str]:
@@ -109,10 +108,10 @@ class Torch(Framework):
         version = self.installed_version(config)
         if version is None:
             yield Finding(f"torch is not installed for {config.job.python}")
-        elif versions.can_use_our_store(version):
+        elif versions.is_tested(version):
             yield Finding(f"torch {version}")
         else:
-            yield Finding(versions.untested(version))
+            yield Finding(versions.untested(version, config.job.observe))
 
 
 @hookimpl

@@ -7,13 +7,15 @@ by identity, as torch.compile does, sees only ours.
 from __future__ import annotations
 
 import functools
-import json
 import os
 import sys
 from collections import deque
-from time import time, time_ns
+from time import time_ns
 
+from . import errors
 from .groups import Group, Groups
+from .probe import Probe
+from .works import Works
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,7 +38,8 @@ _DDP_START = "_verify_params_across_processes"  # where NCCL first connects, uns
 _COLLECTIVES = (
     *_SAME_SIZE, "all_gather_coalesced", "all_gather_object", "all_reduce_coalesced", "all_to_all",
     "all_to_all_single", "barrier", "broadcast_object_list", "gather", "gather_object",
-    "reduce_scatter", "scatter", "scatter_object_list", "monitored_barrier", _DDP_START,
+    "gather_single", "gather_into_tensor", "reduce_scatter", "scatter", "scatter_object_list",
+    "monitored_barrier", _DDP_START,
 )  # fmt: skip
 _DIRECT = ("send", "recv", "isend", "irecv", "send_object_list", "recv_object_list")
 _SETUP = ("init_process_group", "new_group", "split_group")
@@ -44,7 +47,9 @@ _OUTER = (
     "batch_isend_irecv", "destroy_process_group", "new_subgroups", "new_subgroups_by_enumeration",
 )  # fmt: skip
 """The calls that these make are the ones that wait, and stand for themselves."""
-_FROM_VARIABLES = {"world_size": "WORLD_SIZE", "global_rank": "RANK", "local_rank": "LOCAL_RANK"}
+_IN_EVERY_RELEASE = ("init_process_group", "new_group", "all_reduce", "barrier", "send", "recv")
+_UNSEEN = "some calls of torch.distributed are left out of verdicts and of c10d.jsonl"
+_IN_SEVERAL_PARTS = (*_SETUP, *_OUTER, "monitored_barrier", _DDP_START)
 _FRAMES = 3
 _STILL_DESCRIBED = 512
 
@@ -66,8 +71,10 @@ class Call:
         self.sites = [f"{each.f_code.co_filename}:{each.f_lineno}" for each in own or frames[:1]]
         self.log = owner.observer._calls
         self.describe()
-        self.count = None if name in _DIRECT else owner.counts.setdefault(group.name, [0])
+        self.count = None if name in _DIRECT else owner.groups.calls.setdefault(group.name, [0])
         """Holds the number of calls that Python has made in the group."""
+        self.is_first = bool(self.count and group.backends)
+        """Whether it is a collective of a real group, of which none has returned yet."""
 
     def describe(self) -> None:
         group = self.group
@@ -85,20 +92,22 @@ class Call:
 
 class Collectives:
     def __init__(self, observer: Observer, c10d: Any, meeting: Meeting) -> None:
-        import weakref
-
         self.observer, self.c10d, self.meeting = observer, c10d, meeting
         self.torch = sys.modules["torch"]
         self.groups = Groups(observer, c10d)
-        self.counts: dict[str, list[int]] = {}
         self.kinds: dict[object, Call] = observer._calls.kinds
         self.history: deque[tuple[int, Call]] = deque(maxlen=1024)
         """When each call began, by the clock that the flight recorder uses."""
-        self.works: Any = weakref.WeakKeyDictionary()
+        self.probe = Probe(observer, self.groups, self.history)
+        self.works = Works(observer, self.failed)
         self.wrappers: set[object] = set()
         self.after_init: list[Callable[[], None]] = []
+        for name in _IN_EVERY_RELEASE:
+            with observer.relying(_UNSEEN, blinds=True):
+                getattr(c10d, name)
         self.wrap_all(c10d)
-        self.wrap_wait(c10d.Work)
+        with observer.relying(_UNSEEN):
+            self.works.watch(c10d.Work)
 
     def wrap_all(self, *modules: Any) -> None:
         """Wrap whichever of the functions in these modules are not ours yet."""
@@ -106,7 +115,9 @@ class Collectives:
         for module in modules:
             for name in (*_COLLECTIVES, *_DIRECT, *_SETUP, *_OUTER):
                 function = getattr(module, name, None)
-                if function and function not in self.wrappers:
+                if function is None or function in self.wrappers:
+                    continue
+                with self.observer.relying(_UNSEEN):
                     if function not in made:
                         made[function] = functools.wraps(function)(self.wrapper(function, name))
                         self.wrappers.add(made[function])
@@ -129,23 +140,28 @@ class Collectives:
         an earlier one from the same line has worked out."""
         observer, kinds, remember = self.observer, self.kinds, self.history.append
         log, torch, get_frame = observer._calls, self.torch, sys._getframe
+        if "group" not in parameters:
+            raise TypeError(f"{name} takes no group")
         group_at = parameters.index("group")
         sized = _SAME_SIZE.get(name) if _SAME_SIZE.get(name) in parameters else None
         sized_at = parameters.index(sized) if sized else 0
         is_direct = name in _DIRECT
+        is_overridden = sys.modules["torch.overrides"].has_torch_function
+        work_type = self.c10d.Work
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            # This is `torch.compiler.is_compiling()`, at a third of the cost.
-            compiler = torch.compiler
-            if compiler.is_dynamo_compiling() or getattr(compiler, "_is_compiling_flag", False):
+            if torch.compiler.is_compiling():
                 return function(*args, **kwargs)
             group = args[group_at] if len(args) > group_at else kwargs.get("group")
-            slot = None
+            call = slot = trouble = None
+            began = time_ns()
             try:
                 detail: Any = None
                 if sized:
                     tensor = args[sized_at] if len(args) > sized_at else kwargs[sized]
-                    detail = tensor.numel(), tensor.dtype
+                    # A subclass or a mode, such as a tracer's, would see us ask.
+                    if type(tensor) is torch.Tensor and not is_overridden((tensor,)):
+                        detail = tensor.numel(), tensor.dtype
                 elif is_direct:
                     detail = self.peer(name, group, dict(zip(parameters, args), **kwargs))
                 caller = get_frame(1)
@@ -154,29 +170,41 @@ class Collectives:
                 lines = id(caller.f_code), caller.f_lasti, second.f_lasti, third.f_lasti
                 key = name, id(group), detail, lines
                 if (call := kinds.get(key)) is None:
-                    is_sparse = bool(sized) and tensor.is_sparse  # those may differ in size
-                    call = self.describe(name, group, caller, None if is_sparse else detail)
-                    kinds[key] = call
-                remember((time_ns(), call))
+                    if sized and detail and tensor.is_sparse:  # those may differ in size
+                        detail = None
+                    call = kinds[key] = self.describe(name, group, caller, detail)
+                remember((began, call))
                 if not call.is_inner:
                     seq = 0
                     if count := call.count:
                         seq = count[0] = count[0] + 1
                     slot = log.begin(call.kind, seq)
-            except Exception as error:  # bad arguments, which torch is about to explain
-                observer.debug(f"{name} is not recorded, because of {error!r}")
+            except Exception as error:  # bad arguments, most likely, which torch will explain
+                trouble = error.with_traceback(None)
             try:
                 result = function(*args, **kwargs)
             except BaseException as error:
-                self.failed(name, group, error, slot, None if slot is None else count)
+                self.failed(name, group, error, slot, None if slot is None else count, began)
                 raise
             if slot is not None:
                 observer.end(slot)
-                if result is not None and isinstance(result, self.c10d.Work):
-                    self.works[result] = call, seq, group
+                assert call
+                if result is not None and isinstance(result, work_type):
+                    self.works.add(result, call, seq, group)
+                if call.is_first:
+                    self.after_first_return(call)
+            elif trouble and not isinstance(group, int):  # which a rank has for another's group
+                observer.lose(_UNSEEN, trouble)
             return result
 
         return wrapper
+
+    def after_first_return(self, call: Call) -> None:
+        call.is_first = False
+        if not call.group.is_checked:
+            call.group.is_checked = True
+            with self.observer.swallow(Exception):
+                self.probe.after_first_return(call.group)
 
     def peer(self, name: str, group: Any, given: dict[str, Any]) -> int:
         side = "dst" if "send" in name else "src"
@@ -186,40 +214,19 @@ class Collectives:
 
     def describe(self, name: str, chosen: Any, caller: FrameType, detail: Any) -> Call:
         group, size, peer = self.groups.get(chosen), "", -1
-        with self.observer.swallow(Exception):
-            self.groups.claim_name(group)
+        self.groups.claim_name(group)
         if name in _DIRECT:
             group.has_direct_calls, peer = True, detail
-        elif name == "all_gather" and self.groups.backends(chosen) != {"gloo"}:
+        elif name == "all_gather" and group.backends.keys() != {"gloo"}:
             pass  # other backends can gather tensors of different sizes
         elif detail:
             size = f"{detail[0]} x {str(detail[1]).removeprefix('torch.')}"
         elif name == "monitored_barrier":
+            group.has_direct_calls = True  # which are what it is made of
             group = Group(f"monitored {group.name}", group.ranks, group.members)
         elif name == _DDP_START:
             name = "DistributedDataParallel"
         return Call(self, name, group, caller, size, peer)
-
-    def wrap_wait(self, work_type: Any) -> None:
-        original, owner, any_works = work_type.wait, self, self.works.data
-
-        # pybind11 tells a subclass's call to its base by this name and first argument.
-        def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-            call = group = slot = None
-            if any_works and not owner.torch.compiler.is_compiling():
-                call, seq, group = owner.works.get(self) or (None, 0, None)
-                slot = call.begin_again(seq) if call else None
-            try:
-                result = original(self, *args, **kwargs)
-            except BaseException as error:
-                owner.failed(call.name if call else "wait", group, error, slot)
-                raise
-            if slot is not None:
-                owner.observer.end(slot)
-            return result
-
-        wait.__doc__ = original.__doc__
-        work_type.wait = wait
 
     # Making and ending groups, and batches.
 
@@ -233,12 +240,14 @@ class Collectives:
                 kwargs.update(_default_timeout())
             if name in _SETUP and _is_inside_a_call(sys._getframe(1)):
                 return function(*args, **kwargs)
-            call, slot, began = None, None, time_ns()
-            with self.observer.swallow(Exception):
+            call, slot, trouble, began = None, None, None, time_ns()
+            try:
                 if call := self.before(name, given, sys._getframe(1)):
                     assert call.count
                     call.count[0] += 1
                     slot = self.observer._calls.begin(call.kind, call.count[0])
+            except Exception as error:  # bad arguments, most likely, which torch will explain
+                trouble = error.with_traceback(None)
             try:
                 result = function(*args, **kwargs)
             except BaseException as error:
@@ -246,9 +255,11 @@ class Collectives:
                 raise
             if slot is not None:
                 self.observer.end(slot)
-            with self.observer.swallow(Exception):
+            with self.observer.relying(_UNSEEN):
+                if trouble:
+                    self.observer.lose(_UNSEEN, trouble)
                 if name == "batch_isend_irecv":
-                    self.after_batch(given["p2p_op_list"], began, sys._getframe(1))
+                    self.after_batch(given["p2p_op_list"], result, began, sys._getframe(1))
                 else:
                     self.after(name, call, result)
             return result
@@ -262,12 +273,13 @@ class Collectives:
             group = self.before_init(given)
         elif name == "new_group":
             world = self.groups.get(None)
-            members = self.observer.members(given.get("ranks") or world.ranks)
+            chosen = given.get("ranks")
+            members = self.observer.members(world.ranks if chosen is None else [*map(int, chosen)])
             if given.get("use_local_synchronization"):
                 group = Group(f"new_group of {members}", [], members)
             else:
                 # With a device bound, every rank takes part in splitting the communicator.
-                is_split = self.c10d._world.default_pg.bound_device_id is not None
+                is_split = self.c10d.GroupMember.WORLD.bound_device_id is not None
                 group = Group(name, [], world.members if is_split else members)
                 size = f"ranks {members}"
         elif name == "split_group":
@@ -282,7 +294,6 @@ class Collectives:
 
     def before_init(self, given: dict[str, Any]) -> Group:
         self.groups.start_again()
-        self.counts = {"init": self.counts.get("init", [0])}
         self.history.clear()
         rank, size, apart = self.meeting.before_init(given)
         self.observer.join(rank, size, apart)
@@ -290,10 +301,12 @@ class Collectives:
 
     def after(self, name: str, call: Call | None, result: Any) -> None:
         self.kinds.clear()  # they go by the ids of groups
-        self.groups.note_those_alive()
-        if name == "init_process_group":
+        if name == "init_process_group":  # first, because it must happen even if the rest fails
             self.observer.joined = True
             self.meeting.after_init()
+        self.groups.note_those_alive()
+        self.probe.after_groups_change()
+        if name == "init_process_group":
             for callback in self.after_init:
                 callback()
         elif call and call.count and call.group.name == "new_group":
@@ -301,17 +314,22 @@ class Collectives:
             made |= {"site": call.sites[0]}
             self.groups.note_new(made | {"seq": call.count[0], "callers": call.sites[1:]}, result)
 
-    def after_batch(self, batch: list[Any], began: int, caller: FrameType) -> None:
-        """Some releases of torch_npu issue a batch as one collective, without `isend`."""
+    def after_batch(
+        self, batch: list[Any], works: list[Any], began: int, caller: FrameType
+    ) -> None:
+        if isinstance(batch[0].group, int):  # this rank is no member
+            return
+        group = self.groups.get(batch[0].group)
+        self.probe.after_batch(group, began, works)
+        # Some releases of torch_npu issue a batch as one collective, without `isend`.
         if not self.history or self.history[-1][0] < began:
-            group = self.groups.get(batch[0].group)
             group.has_direct_calls = True
             group.numbered_batches += 1
             peer = batch[0].peer if len({each.peer for each in batch}) == 1 else -1
             call = Call(self, "batch_isend_irecv", group, caller, "", peer)
             self.history.append((began, call))
 
-    # The error log.
+    # Calls that fail.
 
     def failed(
         self,
@@ -320,37 +338,39 @@ class Collectives:
         error: BaseException,
         slot: int | None,
         count: list[int] | None = None,
+        began: int | None = None,
     ) -> None:
-        """For a wrapper: record and log the error, and take the wrapper out of its traceback."""
+        """For a wrapper: record and log the error, and take the wrapper out of its traceback.
+        `began` is given for a call that the recorder may have seen."""
+        is_refusal = _is_refusal(name, error)
         with self.observer.swallow(Exception):
             if slot is not None:
                 self.observer.end(slot, error)
-            if count and isinstance(error, (TypeError, ValueError)):
-                count[0] -= 1  # it never reached the other ranks
+            if count and is_refusal:
+                count[0] -= 1
             is_logged = error.__dict__.get("_launch_logged") or _is_inside_a_call(sys._getframe(2))
             if isinstance(error, Exception) and not is_logged:
                 error.__dict__["_launch_logged"] = True
-                self.log(name, group, error)
+                errors.log(self.groups, name, group, error)
+        with self.observer.swallow(Exception):  # there may be no such group
+            if slot is not None and is_refusal and began:
+                self.probe.after_refusal(self.groups.get(group), began)
+            elif slot is not None and isinstance(error, RuntimeError) and name not in _SETUP:
+                self.groups.get(group).failed_at = time_ns()
         error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
 
-    def log(self, name: str, group: Any, error: BaseException) -> None:
-        c10d, rank_dir = self.c10d, os.environ["LAUNCH_RANK_DIR"]
-        line: dict[str, Any] = {"format": 1, "time": time(), "host": os.uname().nodename}
-        line |= dict.fromkeys(("pg_name", "backend", "group_size", "group_rank"))
-        line |= {"func_name": name, "error": str(error), "error_type": type(error).__name__}
-        for key, variable in _FROM_VARIABLES.items():
-            line[key] = int(os.environ[variable]) if variable in os.environ else None
-        with self.observer.swallow(Exception):  # there may be no process group, yet or any more
-            line |= {"world_size": c10d.get_world_size(), "global_rank": c10d.get_rank()}
-            line |= {"pg_name": self.groups.get(group).name}
-            line |= {"backend": str(c10d.get_backend(group))}
-            line |= {"group_size": c10d.get_world_size(group), "group_rank": c10d.get_rank(group)}
-            if "nccl" in line["backend"]:
-                line["nccl_version"] = ".".join(map(str, self.torch.cuda.nccl.version()))
-        site = self.observer.call_site()
-        line["call_site"] = site and {key: site[key] for key in ("file", "line", "function")}
-        with open(os.path.join(rank_dir, "c10d.jsonl"), "ab", buffering=0) as file:
-            file.write(json.dumps(line).encode() + b"\n")
+
+def _is_refusal(name: str, error: BaseException) -> bool:
+    """Whether the call has failed without reaching the other ranks, so that they do not count it.
+
+    A backend refuses with a plain RuntimeError too. Trouble on the way to other ranks is either a
+    DistError, or is raised by the wait that follows the call.
+    """
+    if isinstance(error, (TypeError, ValueError)):
+        return True
+    if name in _IN_SEVERAL_PARTS or "object" in name or "_launch_waited" in error.__dict__:
+        return False
+    return type(error) in (RuntimeError, NotImplementedError)
 
 
 def _is_inside_a_call(frame: FrameType | None) -> bool:

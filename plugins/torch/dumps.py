@@ -84,7 +84,7 @@ def _evidence(rank: int, trace: dict[str, Any]) -> RankEvidence:
     entries = trace.get("entries") or []
     last_call = entries[-1].get("time_created_ns") if entries else None
     found = []
-    if active.lacks_completed(entries) and not any(map(recorder.is_gloo, entries)):
+    if active.lacks_completed(entries) and all(map(recorder.has_events, entries)):
         status = active.status_by_group(trace)
         entries = active.without_finished_batches(entries, status)
         in_use = {recorder.group_of(entry) for entry in entries}

@@ -1,4 +1,4 @@
-"""Runs inside ranks: follows CUDA graphs, whose collectives no flight recorder sees."""
+"""Runs inside ranks: notices CUDA graphs and symmetric memory, which no flight recorder sees."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ class Graphs:
         """`counts` gives a value that changes with every collective."""
         self.observer, self.counts = observer, counts
         self.replays = 0
+        self.has_symmetric_memory = False
         self.lock = allocate_lock()
         """Held while the recorder asks CUDA about its events, which would break a capture."""
         self.capture: tuple[int, object] | None = None
@@ -26,9 +27,8 @@ class Graphs:
         self.captured: list[tuple[int, int]] = []
         """The spans of time in which collectives were captured, and so never ran."""
 
-    def watch(self, graphs: Any) -> None:
-        """Patch `torch.cuda.graphs`."""
-        kind = graphs.CUDAGraph
+    def watch(self, kind: Any) -> None:
+        """Patch `torch.cuda.CUDAGraph` or `torch.accelerator.Graph`."""
         begin, end, replay = kind.capture_begin, kind.capture_end, kind.replay
 
         @functools.wraps(begin)
@@ -64,6 +64,25 @@ class Graphs:
                 "collectives inside CUDA graphs are not recorded, so a wait in one is judged by "
                 "the ranks' stacks alone"
             )
+
+    def watch_symmetric_memory(self, c10d: Any) -> None:
+        """Its ranks, and NVSHMEM's, wait for each other inside kernels of their own."""
+        kind = getattr(c10d, "_SymmetricMemory", None)
+        if kind is None:
+            return
+        meet = kind.rendezvous
+
+        def rendezvous(*args: Any, **kwargs: Any) -> Any:
+            if not self.has_symmetric_memory:
+                self.has_symmetric_memory = self.observer.is_blind = True
+                self.observer.notice(
+                    "waits in symmetric memory are not recorded, so one is judged by the ranks' "
+                    "stacks alone"
+                )
+            return meet(*args, **kwargs)
+
+        rendezvous.__doc__ = meet.__doc__
+        kind.rendezvous = staticmethod(rendezvous)
 
     def was_captured(self, entry: dict[str, Any]) -> bool:
         return any(began <= entry["time_created_ns"] <= ended for began, ended in self.captured)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from . import versions
+from . import trial, versions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
     from launcher.hookspecs import Observer
 
-
+_STORE_PARAMETERS = ("host_name", "port", "world_size", "is_master")
 _opened: dict[str, Any] = {}
 """Has the job's store, as it was last opened. Holding it keeps a server in rank 0 alive."""
 
@@ -30,11 +31,14 @@ class Meeting:
 
     def redirect(self, rendezvous: Any) -> None:
         """Patch `torch.distributed.rendezvous`."""
-        self.module = rendezvous
-        self.create, self.from_env = (
-            rendezvous._create_c10d_store,
-            rendezvous._rendezvous_handlers["env"],
-        )
+        import inspect
+
+        self.module, self.tcp_store = rendezvous, rendezvous.TCPStore
+        self.create = rendezvous._create_c10d_store
+        self.from_env = rendezvous._rendezvous_handlers["env"]
+        self.signature = inspect.signature(self.create)
+        if not {"hostname", "port"} <= self.signature.parameters.keys():
+            raise TypeError(f"_create_c10d_store takes {self.signature}")
 
         @functools.wraps(self.create)
         def create_store(*args: Any, **kwargs: Any) -> Any:
@@ -43,29 +47,49 @@ class Meeting:
         rendezvous._create_c10d_store = create_store
         rendezvous._rendezvous_handlers["env"] = self._open_from_env
 
-    def _tcp_store(self, hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
+    def _tcp_store(self, *args: Any, **kwargs: Any) -> Any:
+        call = self.signature.bind(*args, **kwargs)
+        hostname, port = call.arguments["hostname"], call.arguments["port"]
         if not os.environ.get("LAUNCH_STORE", "").endswith(f":{port}"):
             # Nobody listens on a port that the script has picked for itself, unless rank 0 does.
-            return self._open(False, hostname, port, *args, **kwargs)
-        by_agent = self.module._torchelastic_use_agent_store()
+            return self._open(False, *args, **kwargs)
+        by_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         version = sys.modules["torch"].__version__
-        if by_agent and not versions.can_use_our_store(version):
-            self.observer.notice(versions.untested(version))  # the plan could not know
+        if by_agent and not versions.is_tested(version) and (why := trial.failure(hostname, port)):
+            self.observer.notice(
+                f"torch {version} cannot use our store ({why}), so rank 0 hosts torch's own"
+            )
             hostname, _, spare = os.environ["LAUNCH_TORCH_STORE"].rpartition(":")
-            by_agent, port = False, int(spare)
-        _opened["store"] = self._open(by_agent, hostname, port, *args, **kwargs)
+            call.arguments.update(hostname=hostname, port=int(spare))
+            by_agent = False
+        with self._listening_on_one_address():
+            _opened["store"] = self._open(by_agent, *call.args, **call.kwargs)
         return _opened["store"]
 
     def _open(self, by_agent: bool, *args: Any, **kwargs: Any) -> Any:
         """Have torch open a TCPStore, telling it whether the agent serves it or rank 0 must."""
-        names = vars(self.module)
-        asked = {"_torchelastic_use_agent_store", "_agent_store_serves"} & names.keys()
-        originals = {name: names[name] for name in asked}
-        names.update(dict.fromkeys(asked, lambda *address: by_agent))
-        try:
+        asked = {"_torchelastic_use_agent_store", "_agent_store_serves"} & vars(self.module).keys()
+        with _replaced(self.module, dict.fromkeys(asked, lambda *address: by_agent)):
             return self.create(*args, **kwargs)
-        finally:
-            names.update(originals)
+
+    def _listening_on_one_address(self) -> contextlib.AbstractContextManager[None]:
+        """torch's server listens on every interface, unless it is handed a socket. The address
+        of a job on one node is loopback."""
+
+        def open_store(*args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(_STORE_PARAMETERS, args), **kwargs)
+            if given.get("is_master") and os.environ.get("GROUP_WORLD_SIZE") == "1":
+                # The port is taken if an earlier store of this process is still serving it.
+                with (
+                    self.observer.relying("torch's own store listens on every interface"),
+                    self.observer.swallow(OSError),
+                ):
+                    if "master_listen_fd" not in self.tcp_store.__init__.__doc__:
+                        raise TypeError("TCPStore takes no master_listen_fd")
+                    kwargs["master_listen_fd"] = _listen(given["host_name"], given["port"])
+            return self.tcp_store(*args, **kwargs)
+
+        return _replaced(self.module, {"TCPStore": open_store})
 
     def _open_from_env(self, url: str, **kwargs: Any) -> Any:
         store = os.environ.get("LAUNCH_STORE", "tcp://")
@@ -96,7 +120,7 @@ class Meeting:
         original = tcp_store.__init__
 
         def __init__(store: Any, *args: Any, **kwargs: Any) -> None:
-            given = dict(zip(("host_name", "port", "world_size", "is_master"), args), **kwargs)
+            given = dict(zip(_STORE_PARAMETERS, args), **kwargs)
             by_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
             if by_agent and os.environ.get("LAUNCH_STORE", "").endswith(f":{given.get('port')}"):
                 if len(args) > 3:
@@ -154,4 +178,23 @@ class Meeting:
     def after_init(self) -> None:
         """Only a group that came about counts, so that a rank may try again to meet the others."""
         if self.counter:
-            _opened["store"].add(self.counter, 1)
+            with self.observer.swallow(RuntimeError):  # rank 0 hosted the store, and has finished
+                _opened["store"].add(self.counter, 1)
+
+
+@contextlib.contextmanager
+def _replaced(module: Any, names: dict[str, Any]) -> Iterator[None]:
+    originals = {name: vars(module)[name] for name in names}
+    vars(module).update(names)
+    try:
+        yield
+    finally:
+        vars(module).update(originals)
+
+
+def _listen(host: str, port: int) -> int:
+    """A socket on that address alone, for the caller to own."""
+    import socket
+
+    family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    return socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN).detach()

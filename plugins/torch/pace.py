@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 
@@ -17,14 +18,27 @@ if TYPE_CHECKING:
 
     from .probe import Probe
 
-_ALWAYS_WAITS = ("/torch/collectives.py", "/torch/distributed/distributed_c10d.py")
+_ALWAYS_WAITS = (
+    "/torch/collectives.py",
+    "/torch/works.py",
+    "/torch/distributed/distributed_c10d.py",
+)
 _WAITS_IF_ASLEEP = (
     "/torch/autograd/", "/torch/nn/parallel/", "/torch/distributed/", "/torch/futures/",
     "/torch/_ops.py", "/torch/_tensor.py", "/torchinductor_",
 )  # fmt: skip
 """These compute, and wait for collectives from C++."""
-_BETWEEN_READINGS = 20
-"""Reading a device's recorder holds the GIL for some hundredths of a second."""
+_SHORTEST_PAUSE = 2.5
+_SHARE_FOR_READING = 0.003
+"""Of a rank's time. Reading a device's recorder holds the GIL, for longer the more it holds."""
+_READINGS_IN_VAIN = 3
+
+
+def pause_after(cost: float) -> float:
+    """The seconds between readings that each take `cost`. It goes up by doubling, so that ranks
+    whose costs differ a little still read at the same moments, and their pauses do not add up."""
+    needed = max(cost / _SHARE_FOR_READING, _SHORTEST_PAUSE)
+    return _SHORTEST_PAUSE * 2.0 ** math.ceil(math.log2(needed / _SHORTEST_PAUSE))
 
 
 class Pacer:
@@ -36,30 +50,29 @@ class Pacer:
         self.runs_ahead = self.is_on_a_device = False
         self.calls_seen, self.last_call = 0, 0
         self.held: list[dict[str, Any]] = []
-        self.read_in = 0.0
+        self.read_at = 0.0
+        """When the recorder is read next, by the wall clock."""
+        self.readings_in_vain = 0
 
     def begin(self) -> None:
         """After `init_process_group`."""
-        self.is_on_a_device = self.runs_ahead = self.groups.is_queued(None)
+        self.is_on_a_device = self.runs_ahead = self.groups.get(None).is_queued
         self.observer._sampler.pacer = self
 
     def count_optimizer_steps(self, module: Any) -> None:
-        """torch keeps this empty method for tools to watch. A hook would change what it runs."""
         torch = sys.modules["torch"]
 
-        def _optimizer_step_code(optimizer: Any) -> None:
+        def count_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             if not torch.compiler.is_compiling():
                 self.optimizer_steps = (self.optimizer_steps or 0) + 1
 
-        module.Optimizer._optimizer_step_code = _optimizer_step_code
-        code = _optimizer_step_code.__code__
-        self.observer.on_import("torch._dynamo.eval_frame", lambda dynamo: dynamo.skip_code(code))
+        module.register_optimizer_step_post_hook(count_step)
 
     def steps(self) -> int:
         """Without an optimizer or DDP, each call of torch.distributed has to count as a step."""
         if steps := self.optimizer_steps or self.observer._calls.forwards:
             return steps
-        history = self.probe.collectives.history
+        history = self.probe.history
         if history and history[-1][0] != self.last_call:
             self.calls_seen, self.last_call = self.calls_seen + 1, history[-1][0]
         return self.calls_seen
@@ -74,23 +87,31 @@ class Pacer:
 
     def collectives(self) -> dict[str, int]:
         found: dict[str, int] = {}
-        known = self.groups.all()
-        for name, (count, queued) in self.groups.counts().items():
-            if group := known.get(name):
-                if queued and group.has_direct_calls:  # which such a backend does not count
-                    count += self.steps()
-                found[group.members] = found.get(group.members, 0) + count
+        for group, count in self.groups.counts().items():
+            # A device's backend may not count sends and receives, and Python cannot count DDP's.
+            misses_direct_calls = group.is_queued and group.has_direct_calls
+            if misses_direct_calls or (count and not group.has_counter):
+                count += self.steps()
+            found[group.members] = found.get(group.members, 0) + count
         return found
 
     def settle(self, steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if not self.is_on_a_device:
             return steps
-        self.held += steps
-        # All ranks read at the same moment, so that their pauses do not add up.
-        period = time.time() // _BETWEEN_READINGS
-        if period == self.read_in or not self.held:
+        self.held = [*self.held, *steps][-devices.MOST_HELD :]
+        if time.time() < self.read_at or not self.held:
             return []
-        self.read_in, entries = period, self.probe.device_entries()
+        began = time.thread_time()
+        entries, held = self.probe.device_entries(), self.held
         self.runs_ahead = not devices.are_timed(entries)
-        settled, self.held = devices.settle(self.held, entries, time.monotonic() - time.time())
+        settled, self.held = devices.settle(held, entries, time.monotonic() - time.time())
+        pause = pause_after(time.thread_time() - began)
+        self.read_at = (time.time() // pause + 1) * pause
+        if entries and len(self.held) < len(held):
+            self._say_if_in_vain(settled, entries)
         return settled
+
+    def _say_if_in_vain(self, settled: list[dict[str, Any]], entries: list[Any]) -> None:
+        self.readings_in_vain = 0 if settled else self.readings_in_vain + 1
+        if self.readings_in_vain == _READINGS_IN_VAIN and (why := devices.why_of_no_use(entries)):
+            self.observer.notice(f"stragglers cannot be found, because {why}")

@@ -19,8 +19,13 @@ _SAME_SIZE = {
 }  # fmt: skip
 _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
 _DTYPES |= {"Int": "int32", "Byte": "uint8"}
+_STATES = {"completed": "done", "issued": "issued"}
 _LIBRARY = re.compile(r"^<|-packages/|/lib(64)?/python\d|/plugins/torch/")
 _HCCL_PREFIX = "group_name_"
+ON_THE_HOST = frozenset(["gloo", "mpi"])
+"""Backends whose calls wait. The others queue work on a device, and return."""
+WITH_EVENTS = ("nccl", "hccl", "xccl")
+"""Backends that have a recorder of their own, which asks the device how far it has come."""
 
 Entry = Mapping[str, Any]
 
@@ -53,8 +58,31 @@ def _title(text: str) -> tuple[str, str, str]:
     return library, name, route
 
 
+def _library(entry: Entry) -> str:
+    """Empty for HCCL."""
+    return _title(entry.get("profiling_name") or "")[0]
+
+
 def is_gloo(entry: Entry) -> bool:
-    return _title(entry.get("profiling_name") or "")[0] == "gloo"
+    return _library(entry) == "gloo"
+
+
+def is_queued(entry: Entry) -> bool:
+    return _library(entry) not in ON_THE_HOST
+
+
+def has_events(entry: Entry) -> bool:
+    return _library(entry) in ("", *WITH_EVENTS)
+
+
+def is_by_the_hook(entry: Entry) -> bool:
+    """Whether torch's FlightRecorderHook wrote it, for a backend other than gloo, such as nccl2."""
+    return not (has_events(entry) or is_gloo(entry))
+
+
+def is_unfollowed(entry: Entry) -> bool:
+    """The hook retires an entry at once if the backend will never tell it of the end."""
+    return is_by_the_hook(entry) and bool(entry.get("retired")) and entry["state"] != "completed"
 
 
 def collective_number(entry: Entry) -> int:
@@ -72,7 +100,8 @@ def is_direct(entry: Entry) -> bool:
 
 
 def closes_a_batch(entry: Entry) -> bool:
-    return str(entry.get("profiling_name")).endswith("coalesced") and not entry.get("input_sizes")
+    is_coalesced = str(entry.get("profiling_name")).endswith("coalesced")
+    return is_coalesced and not entry.get("input_sizes") and not is_by_the_hook(entry)
 
 
 class _Step:
@@ -87,12 +116,15 @@ class _Step:
 def _steps(entries: list[Entry]) -> dict[str, list[_Step]]:
     """By group. The members of a batch stay `scheduled` for ever: an entry that follows them has
     their state, and is no collective of its own if they are sends and receives."""
-    # gloo, and any backend that is recorded through a hook, only ever retires an entry.
-    has_events = any(entry.get("state") == "completed" for entry in entries)
+    # Before torch 2.16, gloo only ever retires an entry.
+    notes_completion = any(entry.get("state") == "completed" for entry in entries)
     found: dict[str, list[_Step]] = {}
     for index, entry in enumerate(entries):
         steps, state = found.setdefault(group_of(entry), []), entry.get("state", "")
-        if entry.get("retired") and (not has_events or is_gloo(entry)):
+        if is_unfollowed(entry):
+            # Counting settles a collective. Of a send or a receive, nothing more can be known.
+            state = "completed" if is_direct(entry) else "issued"
+        elif entry.get("retired") and (not notes_completion or is_gloo(entry)):
             state = "completed"
         step = _Step(index, entry, state)
         if not closes_a_batch(entry):
@@ -116,13 +148,13 @@ def _steps(entries: list[Entry]) -> dict[str, list[_Step]]:
 def _worth_keeping(steps: list[_Step]) -> list[_Step]:
     """A host may have queued hundreds of operations behind the one that its device is in."""
     collectives = [step for step in steps if not step.is_direct]
-    if collectives and not is_gloo(collectives[0].entry):  # a device takes them in order
+    if collectives and is_queued(collectives[0].entry):  # a device takes them in order
         last = max((step.index for step in collectives if step.state == "completed"), default=-1)
         for step in collectives:
             if step.index < last:
                 step.state = "completed"
-    finished = [step for step in collectives if step.state == "completed"]
-    unfinished = [step for step in collectives if step.state != "completed"]
+    finished = [step for step in collectives if step.state in ("completed", "issued")]
+    unfinished = [step for step in collectives if step.state not in ("completed", "issued")]
     direct = [step for step in steps if step.is_direct and step.state != "completed"]
     return [*finished[-WINDOW:], *unfinished[:WINDOW], *unfinished[WINDOW:][-1:], *direct[:WINDOW]]
 
@@ -130,6 +162,8 @@ def _worth_keeping(steps: list[_Step]) -> list[_Step]:
 def _size(name: str, entry: Entry) -> str:
     """HCCL records no names, so there it is left to the diagnosis whether sizes have to agree."""
     sizes, dtypes = entry.get("input_sizes"), entry.get("input_dtypes")
+    if name == "all_gather" and is_by_the_hook(entry):  # whose parts may differ in size
+        sizes = entry.get("output_sizes")
     if (name and name not in _SAME_SIZE) or not sizes or not dtypes:
         return ""
     count = sum(math.prod(map(int, shape[:32])) for shape in sizes)
@@ -138,12 +172,12 @@ def _size(name: str, entry: Entry) -> str:
 
 def _operation(step: _Step, group: str, ranks: list[int], members: str) -> dict[str, Any]:
     entry, python = step.entry, step.entry.get("python") or {}
-    library, name, route = _title(entry.get("profiling_name") or "")
+    _, name, route = _title(entry.get("profiling_name") or "")
     size, called_as = _size(name, entry), str(python.get("name", ""))
     if called_as and not name:
         name, size = called_as, str(python["size"])
     peer = None if python.get("peer") is None else int(python["peer"])
-    if peer is None and (ends := re.findall(r"\d+", route)):
+    if peer is None and "?" not in route and (ends := re.findall(r"\d+", route)):
         peer = ranks[int(ends[-1])] if int(ends[-1]) < len(ranks) else int(ends[-1])
     sites = python.get("sites") or [f"{file}:{int(line)}" for file, line, _ in user_frames(entry)]
     return {
@@ -151,13 +185,14 @@ def _operation(step: _Step, group: str, ranks: list[int], members: str) -> dict[
         "group": group,
         "members": members,
         "seq": 0 if step.is_direct else collective_number(entry),
-        "state": "done" if step.state == "completed" else "pending",
+        "state": _STATES.get(step.state, "pending"),
         "size": size,
         "peer": peer,
         "site": str(sites[0]) if sites else "",
         "callers": tuple(map(str, sites[1:4])),
         "called_as": "" if called_as == name else called_as,
-        "queued": library != "gloo",
+        "queued": is_queued(entry),
+        "is_alone": called_as.startswith(("send", "recv")),
         "started": step.state == "started",
     }
 
@@ -175,8 +210,7 @@ def operations(
         first = steps[0]
         if all(step.is_direct for step in kept) and (reached := collective_number(first.entry)):
             # Only sends and receives are left in the ring, but they tell how far it had come.
-            queued = not is_gloo(first.entry)
-            found[-1 - first.index] = position(group, members, reached, queued)
+            found[-1 - first.index] = position(group, members, reached, is_queued(first.entry))
     return [found[index] for index in sorted(found)]
 
 

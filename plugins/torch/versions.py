@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-STORE_TESTED = ("2.5", "2.6", "2.7", "2.8", "2.9", "2.10", "2.11", "2.12", "2.13", "2.14")
-"""The releases whose TCPStore client `./dev matrix` runs against our server."""
+_TESTED = (2, 5), (2, 16)
+"""The first and the last of the releases that `./dev matrix` runs against our store."""
 
 RECORDER_VARIABLES = {
     "TORCH_FR_BUFFER_SIZE": "TORCH_NCCL_TRACE_BUFFER_SIZE",
@@ -18,8 +18,13 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def can_use_our_store(version: str) -> bool:
-    return _release(version) in map(_release, STORE_TESTED)
+def is_tested(version: str) -> bool:
+    return _TESTED[0] <= _release(version) <= _TESTED[1]
+
+
+def has_nccl2(version: str) -> bool:
+    """Whether that is what the name `nccl` stands for, by default."""
+    return _release(version) >= (2, 15)
 
 
 def has_old_recorder(version: str) -> bool:
@@ -30,5 +35,8 @@ def insists_on_hosting(version: str) -> bool:
     return _release(version) < (2, 7)
 
 
-def untested(version: str) -> str:
-    return f"torch {version} has not been tested with our store, so rank 0 hosts torch's own"
+def untested(version: str, is_observed: bool) -> str:
+    text = f"launch has not been tested with torch {version}"
+    if is_observed:
+        return f"{text}. The ranks try it against our store, and say if anything does not work"
+    return f"{text}. If the ranks cannot meet, set store=native"

@@ -6,17 +6,21 @@ from launcher.hookspecs import Abort
 
 TIMED_OUT = (
     r"Watchdog caught collective operation timeout|Received a (global )?dump signal|"
-    r"ProcessGroup[NH]CCL's watchdog (got stuck for|detected a dump signal)"
+    r"ProcessGroup[NH]CCL's watchdog (got stuck for|detected a dump signal)|"
+    # nccl2, which is `nccl` from torch 2.15, and torchcomms.
+    r"Aborting process (on rank \d+ )?due to timeout|[NX]CCLX? operation timed out|"
+    r"Work timed out during finalize"
 )
 _LAST_WORDS = re.compile(
     r"watchdog thread terminated with exception: (?P<error>.*)|"
-    r"(?P<monitor>ProcessGroup[NH]CCL's watchdog (got stuck|detected).*)"
+    r"(?P<monitor>ProcessGroup[NH]CCL's watchdog (got stuck|detected).*)|"
+    r"(?P<nccl2>Aborting process (on rank \d+ )?due to .*)"
 )
 _FROM_A_PEER = r"ncclRemoteError|remote process exit|communicator was aborted|SUSPECT REMOTE ERROR"
 HARDWARE = (
-    r"\bECC\b|\bUCE\b|uncorrectable|fallen off the bus|GPU is lost|NVLink error|device mem error|"
-    r"contained error|Invalid access of peer GPU memory over nvlink"
+    r"\bECC\b|\bUCE\b|uncorrectable|fallen off the bus|GPU is lost|NVLink error|device mem error"
 )
+"""A "contained" error is not among these: a program's bad access to a peer's memory gives one."""
 
 
 def read_abort(stderr: str) -> Abort | None:
@@ -31,7 +35,7 @@ def read_abort(stderr: str) -> Abort | None:
         blame = "timeout"
     elif re.search(_FROM_A_PEER, details):
         blame = "peer"
-    group, call = re.search(r"PG GUID (\w+)", line), re.search(r"OpType=(\w+)", line)
+    group, call = re.search(r"(?:PG GUID |\[name=)(\w+)", line), re.search(r"OpType=(\w+)", line)
     return Abort(
         message=message.partition(". This typically")[0].strip(),
         blame=blame,
