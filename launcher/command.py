@@ -1,5 +1,6 @@
 """The command line of a rank: how it is put together, and what Python would make of it."""
 
+import dataclasses
 import json
 import os
 import re
@@ -8,10 +9,11 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from launcher import interpreter
+from launcher import interpreter, uv_run
 from launcher.model.schema import Program
 from launcher.worker.debug import swallow
 
+NOT_PYTHON = "the command is not a plain Python script or module"
 _PYTHON_FLAG = re.compile(r"-([uOBbsqPEIS]+|[WX].*)")
 # pip writes this in place of a `#!` line that would be too long, or would hold a space.
 _EXEC_BY_SHELL = re.compile(r"""#!/bin/sh\n'''exec' (.+) "\$0" "\$@"\n""")
@@ -161,22 +163,44 @@ def why_cold(job: Program, shebang: Sequence[str] = ()) -> str | None:
     command = as_python(words, job.python, shebang)
     if job.warm_start == "false":
         return "job.warm_start is false"
+    if not job.observe:
+        return "job.observe is false"
     if job.wrapper:
         return "job.wrapper has to start each rank itself"
+    varying = [name for name, value in job.env.items() if value and re.search(_VARIES, value)]
+    if run := uv_run.parse(words):
+        if refusal := run.refusal(varying):
+            return refusal
+        command = behind_uv(run)
     if command is None:
-        return "the command is not a plain Python script or module"
+        return NOT_PYTHON
     if command.deaf_flag:
         return f"Python is run with {command.deaf_flag}"
     if any(re.search(_VARIES, word) for word in words[: command.first_argument]):
         return "ranks run different programs"
-    for name, value in job.env.items():
-        if value and _READ_AT_START.match(name) and re.search(_VARIES, value):
-            return f"{name} is read when a process starts, and differs between ranks"
+    for name in filter(_READ_AT_START.match, varying):
+        return f"{name} is read when a process starts, and differs between ranks"
     return None
 
 
+def behind_uv(run: uv_run.UvRun) -> PythonCommand | None:
+    """What `uv run` is to run, as far as the words tell. Only uv knows which Python that gets, and
+    whether a bare name is a console script. `first_argument` counts uv's own words too."""
+    words, before = run.program, run.first_word
+    if is_python(words[0]):
+        command = as_python(words, None)
+        if command is None:
+            return None
+        return dataclasses.replace(command, first_argument=before + command.first_argument)
+    is_command = not (run.is_module or run.is_script)
+    return PythonCommand("python", (), words[0], run.is_module, before + 1, is_command)
+
+
 def ask_ranks_python(job: Program, package: str) -> interpreter.Installed | None:
-    """What the ranks' Python says of itself. None if the command does not show which that is."""
+    """What the ranks' Python says of itself. None if the command does not show which that is.
+
+    That includes `uv run`, which may yet make the environment or change what is in it.
+    """
     environ, words = environment(job, os.environ), assemble(job)
     command = as_python(words, job.python)
     command = command or as_python(words, None, read_shebang(words[0], job.cwd, environ))

@@ -161,8 +161,8 @@ def test_one_recorder_config_serves_nccl_and_hccl():
     assert env["TORCH_HCCL_TRACE_BUFFER_SIZE"] == "99"
 
 
-def test_an_untested_torch_hosts_its_own_store():
-    assert plan("framework.version=2.4.1").store == plan("framework.version=9.0").store == "native"
+def test_an_untested_torch_is_offered_our_store():
+    assert plan("framework.version=2.4.1").store == plan("framework.version=9.0").store == "tcp"
 
 
 def test_an_old_torch_gets_the_recorders_old_variables():

@@ -80,3 +80,42 @@ def test_killed_at_random_it_ends_with_the_same_weights(launch):
     disturbed, calm = (launch("+recipe=elastic", f"job.args.kill={chance}") for chance in (0.15, 0))
     assert disturbed.report["attempts"] > 1 == calm.report["attempts"]
     assert disturbed.out.splitlines()[-1] == calm.out.splitlines()[-1]
+
+
+@pytest.mark.parametrize("left", ["nothing", "a file", "a finaliser"])
+def test_a_restart_waits_for_a_victims_exit_handlers_and_files_only(launch, left):
+    launch.write(
+        "t.py",
+        f"""
+        import atexit, ctypes, os, pathlib, signal, time
+        if os.environ["LAUNCH_ATTEMPT"] == "0":
+            raised = pathlib.Path("raised")
+            if os.environ["RANK"] == "0":
+                while not raised.exists(): time.sleep(0.01)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+            @atexit.register
+            def save():
+                raised.touch()
+                time.sleep(1)
+                print("saved")
+
+            if {left == "a file"}:
+                unflushed = open("unflushed", "w")
+                unflushed.write("all of it")
+            elif {left == "a finaliser"}:
+                class Summary:
+                    def __del__(self, sleep=time.sleep, open=open):
+                        sleep(1)
+                        with open("unflushed", "w") as file: file.write("all of it")
+                summary = Summary()
+            else:  # a destructor that never ends
+                libc = ctypes.CDLL(None)
+                libc["__cxa_atexit"](libc.pause, None, None)
+            raise RuntimeError("Connection closed by peer [127.0.0.1]:1")
+        """,
+    )
+    run = launch("restart.max=1", "timeouts.shutdown=1h", "--", "t.py", ranks=2)
+    cause = run.events("attempt_ended")[0]["cause"]
+    assert (cause["kind"], cause["ranks"]) == ("signal", [0]) and run.log(1) == "saved\n"
+    assert left == "nothing" or Path("unflushed").read_text() == "all of it"

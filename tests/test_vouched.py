@@ -21,6 +21,8 @@ IMPORTS = {
     "flax": "from flax import linen, nnx",
     "huggingface_hub": "from huggingface_hub import HfApi, hf_hub_download",
     "jax": "import jax.numpy",
+    "jax_cuda12_plugin": "import jax.numpy, jax_cuda12_plugin",
+    "jax_cuda13_plugin": "import jax.numpy, jax_cuda13_plugin",
     "matplotlib": "import matplotlib.pyplot",
     "numpy": "import numpy.random",
     "PIL": "from PIL import Image",
@@ -30,8 +32,13 @@ IMPORTS = {
     "sklearn": "import sklearn.metrics, sklearn.model_selection",
     "tensorboard": "from torch.utils.tensorboard import SummaryWriter",
     "torch": "import torch.distributed.fsdp, torch.multiprocessing, torch.utils.data",
+    "torchao": "import torchao.float8, torchao.quantization",
+    "torchdata": "from torchdata.stateful_dataloader import StatefulDataLoader",
+    "torchtitan": "import torchtitan.config, torchtitan.trainer, torchtitan.models.llama3",
+    "torchtune": "from torchtune import config, modules, training, utils",
     "tqdm": "from tqdm.auto import tqdm",
     "transformers": "from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer",
+    "trl": "from trl import SFTConfig, TrlParser, SFTTrainer, DPOTrainer, GRPOTrainer",
 }
 
 # The imports that are not preloaded to their end, and why. docs/warm-start.md lists them too.
@@ -40,13 +47,18 @@ STOPS = {
     "lightning": "reads LOCAL_RANK",
     "pytorch_lightning": "reads LOCAL_RANK",
     "timm": "imports wandb",
+    "torchao": "asks torch for its cuda devices",
     "torchmetrics": "reads LOCAL_RANK",
+    "torchtitan": "asks torch for its cuda devices",
+    "torchtune": "asks torch for its cuda devices",
+    "trl": "imports wandb",
 }
 
 # The files in the home or working folder that an import may open: settings and caches.
 SETTINGS = re.compile(r"matplotlib|/t\.py$|/__editable__")
 
-# No result depends on these: addresses, times, caches, and what a loop has left in its variable.
+# No result depends on these: addresses, times, caches, what a loop has left in its variable, and the
+# order in which operators were first used. The portrait lists the finders apart, without ours.
 INCIDENTAL = re.compile(
     r"""
     _?ctypes\._\w+_addr | torch\._C\._dynamo\.guards\._torchinductor_\w+
@@ -55,7 +67,8 @@ INCIDENTAL = re.compile(
     | orbax\.checkpoint\._src\.path\.atomicity\._LAST_CHECKPOINT_WRITE_TIME
     | logging\._startTime | torch\._dynamo\.variables\.torch_function\.banned_attrs
     | torch\.distributed\._composable\.contract\.(REGISTRY|STATE)_KEY
-    | inspect\.(_filesbymodname|modulesbyfile)
+    | inspect\.(_filesbymodname|modulesbyfile) | .*\.__warningregistry__
+    | sys\.meta_path | torch\.ops\._dir
     | joblib\._multiprocessing_helpers\.name | scipy\.sparse\._data\.name
     """,
     re.VERBOSE,
@@ -79,10 +92,15 @@ def statement(package):
 
 @pytest.mark.quick_cases("numpy")
 def test_ranks_get_what_their_own_imports_would_give(launch, both, package):
-    launch.write("t.py", f"{statement(package)}\n__import__('portrait').write()")
+    # Where ranks are forked in mid-import, torch._dynamo is preloaded for a program that looks as
+    # if it trains. The portrait is imported in a way that does not rule that out.
+    trains = "# Trainer" if package in STOPS else ""
+    portrait = "getattr(__builtins__, '__import__')('portrait').write()"
+    if package == "torch":  # torch._dynamo is preloaded, so compare after the rank's import of it
+        portrait = f"torch.optim.SGD([torch.ones(1)]); {portrait}"
+    launch.write("t.py", f"{statement(package)}\n{portrait} {trains}")
     shutil.copy(ROOT / "tests/portrait.py", ".")
-    runs = both("job.args.n=${rank}", "--", "t.py", env={"PYTHONHASHSEED": "0"})
-    assert STOPS.get(package, "t.py:2 could affect") in runs[0].started["stopped"]
+    runs = both("accelerator=cpu", "job.args.n=${rank}", "--", "t.py", env={"PYTHONHASHSEED": "0"})
     warm, cold = ([json.loads(run.log(rank, "portrait.json")) for rank in (0, 1)] for run in runs)
     faults = {}
     for name in cold[0].keys() & cold[1].keys():
@@ -93,7 +111,19 @@ def test_ranks_get_what_their_own_imports_would_give(launch, both, package):
                 faults[name] = "is the same in every rank"
         elif warm[1].get(name) != cold[1][name]:
             faults[name] = f"is {warm[1].get(name)!s:.200}, not {cold[1][name]!s:.200}"
-    assert not faults
+    assert not faults, "\n".join(f"{name} {faults[name]}" for name in sorted(faults))
+    assert STOPS.get(package, "t.py:2 ") in runs[0].started["stopped"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("package", "late"), launch_preload().always_imports.items())
+def test_a_package_makes_the_late_imports_that_it_is_said_to(launch, package, late):
+    if not installed(package):
+        pytest.skip("not installed")
+    launch.write("t.py", f"import sys, {package}\nprint(*(name in sys.modules for name in {late}))")
+    run = launch("--", "t.py")
+    assert set(run.log().split()) == {"True"}
+    assert {f"import {name}" for name in late} <= set(run.events("ranks_started")[0]["preloaded"])
 
 
 @pytest.mark.quick_cases("numpy")

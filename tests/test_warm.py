@@ -164,6 +164,38 @@ def test_a_vouched_package_that_turns_out_unsafe_is_caught(launch, both, library
     assert not list(Path().glob("scratch*"))
 
 
+@pytest.mark.parametrize(
+    ("optional", "is_preloaded"),
+    [
+        ("import os\ndef where(): return os.path.dirname(__file__)\nos.environ['AT'] = where()", True),
+        ("import os\nX = os.getenv('RANK')", False),
+        ("import os\ndef where(): return os.getpid()", False),
+        ("import os\nsystem = os\nX = system.getpid()", False),
+        ("from os import getpid\nX = getpid()", False),
+        ("X = open('t.py').read()", False),
+        ("import random", False),
+    ],
+    ids=["paths", "RANK", "in a function", "an alias", "from", "a file", "an import"],
+)  # fmt: skip
+@pytest.mark.quick_cases("paths", "in a function")
+def test_an_optional_module_that_only_works_out_paths_needs_nobodys_word(
+    launch, both, optional, is_preloaded
+):
+    launch.write(f"{LIBRARY}/lib.py", "import optional")
+    launch.write(f"{LIBRARY}/optional.py", optional)
+    launch.write("t.py", "import os, lib\nprint(os.getenv('AT'))")
+    warm, _ = both("job.preload=[lib]", "--", "t.py")
+    assert ("import lib" in warm.started["preloaded"]) == is_preloaded
+
+
+def test_the_rest_of_a_package_whose_first_file_is_plain_is_not_trusted(launch, both):
+    launch.write(f"{LIBRARY}/lib.py", "import optional.sdk")
+    launch.write(f"{LIBRARY}/optional/__init__.py", "")
+    launch.write(f"{LIBRARY}/optional/sdk.py", "import os; PID = os.getpid()")
+    launch.write("t.py", "import os, lib\nprint(lib.optional.sdk.PID == os.getpid())")
+    assert both("job.preload=[lib]", "--", "t.py")[0].log() == "True\n"
+
+
 def test_an_import_sees_the_same_program_and_gives_the_same_warnings(launch, both):
     launch.write(
         f"{LIBRARY}/lib.py",

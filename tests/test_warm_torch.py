@@ -1,6 +1,10 @@
 """Warm start with torch, and above all with `torch._dynamo`, which is imported ahead of its time."""
 
+import importlib.util
 import os
+import re
+import subprocess
+from pathlib import Path
 
 import pytest
 from harness import LIBRARY, ROOT
@@ -181,3 +185,79 @@ def test_nothing_complains_at_exit(launch, both):
         "import torch\nkept = open('kept', 'w')\ntorch.optim.SGD([torch.ones(1)])\nprint('done')",
     )
     assert both("--", "t.py", ranks=1)[0].log(name="stderr.log") == ""
+
+
+def has_nanobind_triton():
+    triton = importlib.util.find_spec("triton")
+    library = triton and Path(triton.origin).with_name("_C") / "libtriton.so"
+    return library and subprocess.run(["grep", "-qs", "nanobind: leaked", library]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("source", "is_quick", "leaks"),
+    [
+        ("mine = ir.context()", True, False),
+        ("torch.kept = ir.context()", False, False),
+        ("ctypes.pythonapi.Py_IncRef(ctypes.py_object(ir.context()))", False, True),
+    ],
+    ids=["freed", "kept by a library", "really leaked"],
+)
+@pytest.mark.quick_cases("freed", "really leaked")
+def test_nanobind_reports_only_real_leaks_at_exit(launch, source, is_quick, leaks):
+    if not has_nanobind_triton():
+        pytest.skip("this torch does not come with a triton that is built with nanobind")
+    launch.write(
+        "t.py",
+        f"""
+        import atexit, ctypes, sys, torch
+        torch.optim.SGD([torch.ones(1)])
+        ir = getattr(sys, "modules")["triton._C.libtriton"].ir
+        {source}
+        atexit.register(print, "Python's handler")
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"C's handler")), None)
+        """,
+    )
+    run = launch("--", "t.py", env={"LAUNCH_DEBUG": "1"})
+    assert "import torch._dynamo" in run.events("ranks_started")[0]["preloaded"]
+    assert run.log() == "Python's handler\nC's handler\n"
+    said = run.log(name="stderr.log")
+    assert re.findall(r"nanobind: leaked \d+ instances", said) == (
+        ["nanobind: leaked 1 instances"] if leaks else []
+    )
+    assert ("exiting the slow way" not in said) == is_quick
+
+
+@pytest.mark.parametrize("where", ["import extension", "print(end='')\nimport extension"])
+@pytest.mark.slow
+def test_nanobind_does_not_report_what_a_preloaded_module_holds(launch, both, where):
+    if not has_nanobind_triton():
+        pytest.skip("this torch does not come with a triton that is built with nanobind")
+    launch.write(
+        f"{LIBRARY}/extension.py",
+        "import json\nfrom triton._C.libtriton import ir\njson.held = {'it': ir.context()}",
+    )
+    launch.write("t.py", f"import json\n{where}")
+    warm, _ = both("job.preload=[extension,triton]", "--", "t.py", ranks=1)
+    assert warm.log(name="stderr.log") == ""
+
+
+def test_a_jax_rank_exits_as_quietly_warm_as_cold(launch, both):
+    pytest.importorskip("jaxlib")
+    launch.write("t.py", "import jax\njax.kept = jax.numpy.ones(2)\nprint(jax.kept.sum())")
+    warm, _ = both("accelerator=cpu", "--", "t.py", ranks=1)
+    assert warm.log() == "2.0\n" and "nanobind" not in warm.log(name="stderr.log")
+
+
+@pytest.mark.parametrize("interruption", ["os.getenv('LOCAL_RANK')", "import stranger"])
+@pytest.mark.slow
+def test_dynamo_is_not_imported_ahead_of_the_rest_of_a_users_package(launch, both, interruption):
+    launch.write(f"{LIBRARY}/stranger.py", "print(end='')")
+    setting = "os.environ['TORCH_COMPILE_DISABLE'] = '1'"
+    launch.write(f"{LIBRARY}/kit.py", f"import os, torch\n{interruption}\n{setting}")
+    launch.write(
+        "t.py",
+        "import kit, torch\ntorch.optim.SGD([torch.ones(1)])\nprint(torch._dynamo.config.disable)",
+    )
+    assert both("job.preload=[kit]", "--", "t.py", ranks=2)[0].log() == "True\n"

@@ -32,11 +32,13 @@ from launcher.model.evidence import RankEvidence
 from launcher.model.job import Job
 from launcher.model.plan import Plan, RankPlan
 from launcher.planning import cautions, warm
+from launcher.planning.recipe import Cold
 from launcher.runs import routing
 from launcher.runs.directory import STREAMS, RunDir
 from launcher.runs.log import Log
 from launcher.worker.link import ASK_DUMP, ASK_DUMP_FOR_THE_USER
 
+_QUIET_FOR_UV = 10
 _PRIVATE = ("LAUNCH_SECRET", "LAUNCH_OBSERVED")
 _PATIENCE_WITH_RANKS = 1.5
 _PATIENCE_BEFORE_A_SIGNAL = 0.3
@@ -73,7 +75,14 @@ class Attempt:
         self.unready = set(self.ranks)
         self.oom_kills = tree.oom_kills()
         grace = self.config.timeouts.shutdown
-        self.stopper = Stopper(self.ranks, self.children, self._processes, grace, self.tell)
+        self.stopper = Stopper(
+            self.ranks,
+            self.children,
+            self._processes,
+            self._only_delays_a_restart,
+            grace,
+            self.tell,
+        )
         # A Python that is known to skip our hook has been reported before the job started.
         watched = [] if cautions.deaf_python(job) else self.ranks
         self.unobserved = Unobserved(watched, self.config.timeouts.hang)
@@ -141,13 +150,20 @@ class Attempt:
             self.not_preloaded_because = self.template.preloaded.stopped
             self._started(rank, pid)
 
+        def say_if_uv_is_awaited() -> None:
+            if self.template.uv.pid is not None:
+                self._caution("waiting for uv to prepare the environment")
+
+        reminder = asyncio.get_running_loop().call_later(_QUIET_FOR_UV, say_if_uv_is_awaited)
         try:
             await self.template.start(self.plan, later, self.ranks, inherited, forked)
-        except warm.Cold as reason:
+        except Cold as reason:
             self.not_preloaded_because = str(reason)
             if self.config.job.warm_start == "true":
                 self.tell(m.Notice(f"starting cold: {reason}"))
             return {"warm": False}
+        finally:
+            reminder.cancel()
         preloaded = self.template.preloaded
         for name in preloaded.not_installed:
             self._caution(warm.not_installed(name))
@@ -185,6 +201,8 @@ class Attempt:
             self.findings.keep_versions(message["python"], message["path"])
         elif message["type"] == "pace" and link is rank.link:
             self.paces.hear(rank.plan.rank, link.pid, message)
+        elif message["type"] == "nothing_to_save":
+            self.stopper.changed.set()
         elif message["type"] == "joins":
             self._joins(rank, link)
         elif message["type"] == "notice":
@@ -304,6 +322,15 @@ class Attempt:
     def _processes(self) -> list[psutil.Process]:
         found = tree.descendants([self.template.pid or 0])
         return [process for process in found if process not in self.children.abandoned]
+
+    def _only_delays_a_restart(self, rank: Rank) -> bool:
+        """Whether a rank raised only because a peer had gone, and has nothing left to save. Had it
+        noticed a moment later, it would have been signalled like the others. What remains of its
+        exit, mostly libtorch's destructors, takes longer than all the rest of a restart."""
+        if self.number >= self.config.restart.max:  # there may be no restart
+            return False
+        error = rank.error_if_nothing_is_left_to_save()
+        return error is not None and self.annotate.error(error, rank.plan.rank, 0).blame == "peer"
 
     async def stop(self, number: int) -> None:
         if self.starting and not self.starting.done():

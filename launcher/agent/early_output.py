@@ -17,6 +17,8 @@ class EarlyOutput:
         self.ranks = ranks
         self.readers: list[int] = []
         self.data = [bytearray(), bytearray()]
+        self.preceded_by = [0, 0]
+        """How many bytes each rank's stdout and stderr had before any of this."""
         self.timer: asyncio.TimerHandle | None = None
 
     @property
@@ -64,8 +66,8 @@ class EarlyOutput:
 
     def copy_to(self, rank: Rank) -> None:
         self._read_all()
-        for pump, data in zip(rank.pumps, self.data, strict=True):
-            pump.write(bytes(data[pump.moved :]))
+        for pump, data, earlier in zip(rank.pumps, self.data, self.preceded_by, strict=True):
+            pump.write(bytes(data[pump.moved - earlier :]))
 
     def close(self) -> None:
         if self.timer:

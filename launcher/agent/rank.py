@@ -64,6 +64,16 @@ class Rank:
         own = self.speakers.of_process(self.pid)
         return bool(own and own.snapshot.get("error"))
 
+    def error_if_nothing_is_left_to_save(self) -> Error | None:
+        """Its uncaught exception, if its threads have ended, its exit handlers have run, and it has
+        no open file and no object with a finaliser."""
+        own = self.speakers.of_process(self.pid)
+        if not (self.running and own and own.has_nothing_to_save):
+            return None
+        with swallow(TypeError, KeyError):
+            return records.load(Error, own.snapshot["error"])
+        return None
+
     @property
     def has_finished(self) -> bool:
         return self.exit_code == 0 or bool(self.link and self.link.pulse.get("finished"))
@@ -175,13 +185,16 @@ async def _told_by(
     snapshot: dict[str, Any] = link.snapshot
     is_stopped = link.open and link.process is not None and tree.is_stopped(link.process)
     mute = is_stopped or dumped is not None or (not link.open and snapshot.get("asked"))
+    log = link.calls()
     if mute and not snapshot.get("final"):
-        snapshot = {key: snapshot[key] for key in _LASTING if key in snapshot}
+        # One that a watchdog has aborted in the same call was still handling the same error.
+        is_in_the_same_call = log.is_in_a_call and log.ring == link.calls_at_snapshot
+        kept = (*_LASTING, "handling") if is_in_the_same_call else _LASTING
+        snapshot = {key: snapshot[key] for key in kept if key in snapshot}
     try:
         seen = records.load(RankEvidence, snapshot | {"rank": rank})
     except TypeError:
         seen = RankEvidence(rank)
-    log = link.calls()
     return dataclasses.replace(
         seen,
         stack=pytext.dumped_stack(dumped, crashed=False) if dumped else seen.stack,

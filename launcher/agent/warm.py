@@ -7,53 +7,28 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
-from launcher import command, interpreter
+from launcher import interpreter, uv_run
 from launcher.agent import links
 from launcher.agent.children import Children
 from launcher.agent.early_output import EarlyOutput
 from launcher.agent.rank import Rank
+from launcher.agent.uv import Uv
 from launcher.diagnosis import pytext
 from launcher.model.evidence import Frame
 from launcher.model.job import Job
 from launcher.model.plan import Plan
 from launcher.planning import warm
-from launcher.planning.warm import Cold, Scan
+from launcher.planning.recipe import Cold, Recipe, Shared, direct_recipe
+from launcher.planning.warm import Preloaded, Scan
 from launcher.registry import Registry
 from launcher.worker import debug
 from launcher.worker.kernel import memory_file
 
 _BATCH = 100  # one message carries at most 253 descriptors
-# These change with the attempt or the nodes present, which must not cost us the template.
-_CHANGING = {
-    "RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK", "WORLD_SIZE", "ROLE_WORLD_SIZE",
-    "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME", "LAUNCH_TORCH_STORE",
-}  # fmt: skip
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    """What a template is made from. One serves every attempt for which this stays the same."""
-
-    python: command.PythonCommand
-    env: dict[str, str]
-    varying: list[str]
-    """The variables that differ between ranks or attempts, which the template goes without."""
-    cpus: tuple[int, ...]
-
-
-@dataclass
-class Preloaded:
-    statements: list[str]
-    stopped: str | None
-    """Why no more of the program's imports were made."""
-    late_refused: str | None = None
-    """Why a late import that the program needs was not."""
-    not_installed: Sequence[str] = ()
 
 
 class Template:
@@ -64,15 +39,17 @@ class Template:
         self.link: socket.socket | None = None
         self.stacks: int | None = None
         self.output: EarlyOutput | None = None
-        self.made_from: _Recipe | None = None
+        self.made_from: Recipe | None = None
         self.files: interpreter.Stamps = {}
         self.preloaded = Preloaded([], None)
         self.messages = 0
+        self.uv = Uv(children)
+        self.printed_by_uv = [0, 0]
 
     @property
     def progress(self) -> int:
         """A number that changes whenever the template shows a sign of life."""
-        return self.messages + (self.output.received if self.output else 0)
+        return self.messages + self.uv.progress + (self.output.received if self.output else 0)
 
     async def start(
         self,
@@ -84,7 +61,18 @@ class Template:
     ) -> None:
         """Fork the ranks, or raise Cold. `later` is the next attempt's plan, which shows what will
         not stay the same."""
-        recipe = self._recipe(plan, later, inherited)
+        shared = Shared.of(plan, later, inherited)
+        if run := uv_run.parse(plan.ranks[0].command):
+            try:
+                recipe = await self.uv.recipe(run, shared, ranks)
+            except Cold:
+                self.close()
+                raise
+        else:
+            recipe = direct_recipe(self.job, plan, shared)
+        self.printed_by_uv = [pump.moved for pump in ranks[0].pumps]
+        if self.output:
+            self.output.preceded_by = self.printed_by_uv
         if recipe != self.made_from or interpreter.stamps(self.files) != self.files:
             self.close()
         todo, fresh = list(ranks), False
@@ -92,7 +80,7 @@ class Template:
             try:
                 if self.link is None:
                     fresh = True
-                    await self._prepare(recipe, todo, plan.cwd)
+                    await self._prepare(recipe, todo)
                 await self._fork(todo[:_BATCH], recipe, started)
                 del todo[:_BATCH]
             except (OSError, EOFError) as error:
@@ -105,57 +93,24 @@ class Template:
                 self.close()
                 raise
 
-    def _recipe(self, plan: Plan, later: Plan, inherited: Mapping[str, str]) -> _Recipe:
-        words, shebang = plan.ranks[0].command, self.job.shebang
-        python = command.as_python(words, plan.python, shebang)
-        assert python is not None
-        everyone = (*plan.ranks, *later.ranks)
-        common = dict(set.intersection(*(set(rank.env.items()) for rank in everyone)))
-        common = {name: value for name, value in common.items() if name not in _CHANGING}
-        varying = sorted({name for rank in everyone for name in rank.env} - common.keys())
-        env = {name: value for name, value in inherited.items() if name not in varying} | common
-        if shebang and command.read_shebang(words[0], plan.cwd, env) != shebang:
-            raise Cold(f"{words[0]} is another program on this node")
-        cpus = tuple(sorted({cpu for rank in plan.ranks for cpu in rank.cpus}))
-        return _Recipe(python, env, varying, cpus)
-
     # Making one.
 
-    async def _prepare(self, recipe: _Recipe, ranks: Sequence[Rank], cwd: str) -> None:
-        scan = await self._scan(recipe, cwd)
-        late_refused = scan.late_refused if scan.late else None
-        preloaded = Preloaded([], scan.stopped, late_refused, scan.not_installed)
-        steps, late = scan.steps, [] if late_refused else scan.late
-        order = warm.vouched_for(self.job, self.registry) | {
-            "varying": recipe.varying,
-            "folder": scan.folder,
-            "standard_site": scan.standard_site,
-            "variables_set": scan.variables_set,
-        }
+    async def _prepare(self, recipe: Recipe, ranks: Sequence[Rank]) -> None:
+        scan = await self._scan(recipe)
+        order = warm.Order(self.job, self.registry, recipe, scan)
         files = interpreter.stamps(scan.files)
         while True:
-            self._spawn(recipe, ranks, cwd, order | {"steps": steps, "late": late})
+            self._spawn(recipe, ranks, order.content())
             reply = await self._receive()
-            if reply["type"] == "ready":
+            if preloaded := order.take(reply):
                 break
-            if reply["type"] == "unfit":
-                raise Cold(reply["why"])
-            if reply["steps"] == len(steps):
-                late, preloaded.late_refused = [], reply["why"]
-                continue
-            steps, dropped = steps[: reply["steps"]], steps[reply["steps"] :]
-            preloaded.stopped = reply["why"]
-            if any(step["action"] != "import" for step in dropped):
-                late = []  # they would miss what the program sets there
-        preloaded.statements = reply["preloaded"]
-        preloaded.stopped = reply["stopped"] or preloaded.stopped
         self.files = files | interpreter.stamps(reply["files"])
         self.preloaded, self.made_from = preloaded, recipe
 
-    async def _scan(self, recipe: _Recipe, cwd: str) -> Scan:
-        words, env = warm.scan_request(self.job, self.registry, recipe.python, recipe.env)
+    async def _scan(self, recipe: Recipe) -> Scan:
+        words, env = warm.scan_request(self.job, self.registry, recipe)
         with _scratch_file() as answer, _scratch_file() as errors:
-            await self._watch(self.children.spawn(words, env, cwd, (answer, errors)))
+            await self._watch(self.children.spawn(words, env, recipe.cwd, (answer, errors)))
             if said := os.pread(errors, 2000, 0):
                 debug.log(f"the scan printed {said!r}")
             return warm.read_scan(os.pread(answer, os.fstat(answer).st_size, 0))
@@ -174,18 +129,17 @@ class Template:
         self.children.watch(pid, exited)
         return ended
 
-    def _spawn(
-        self, recipe: _Recipe, ranks: Sequence[Rank], cwd: str, order: dict[str, Any]
-    ) -> None:
+    def _spawn(self, recipe: Recipe, ranks: Sequence[Rank], order: dict[str, Any]) -> None:
         self.close()
         self.link, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.link.setblocking(False)
         self.stacks = memory_file("launch-stacks")
         self.output = EarlyOutput(ranks)
+        self.output.preceded_by = self.printed_by_uv
         env = recipe.env | {"LAUNCH_TEMPLATE": str(theirs.fileno())}
         with theirs, self.output.writers() as output, _scratch_file(order) as order_file:
-            words, keep = ranks[0].plan.command, [theirs.fileno()]
-            self._watch(self.children.spawn(words, env, cwd, output, recipe.cpus, keep))
+            words, keep = recipe.command_for(ranks[0].plan), [theirs.fileno()]
+            self._watch(self.children.spawn(words, env, recipe.cwd, output, recipe.cpus, keep))
             socket.send_fds(self.link, [b"order"], [order_file, self.stacks])
 
     async def _receive(self) -> dict[str, Any]:
@@ -200,13 +154,13 @@ class Template:
     # Using it.
 
     async def _fork(
-        self, ranks: Sequence[Rank], recipe: _Recipe, started: Callable[[Rank, int], None]
+        self, ranks: Sequence[Rank], recipe: Recipe, started: Callable[[Rank, int], None]
     ) -> None:
         assert self.link and self.output
         requests = [
             {
                 "env": {k: rank.plan.env[k] for k in recipe.varying if k in rank.plan.env},
-                "args": rank.plan.command[recipe.python.first_argument :],
+                "args": rank.plan.command[recipe.first_argument :],
                 "cpus": rank.plan.cpus,
             }
             for rank in ranks
@@ -236,11 +190,13 @@ class Template:
 
     def abandon(self) -> None:
         """The attempt is ending before its ranks have started."""
+        self.uv.show_output()
         if self.output:
             self.output.show()
         self.close()
 
     def close(self) -> None:
+        self.uv.close()
         if self.pid is not None:
             os.kill(self.pid, signal.SIGKILL)  # our child, and not yet collected
         if self.link:

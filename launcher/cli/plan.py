@@ -96,7 +96,7 @@ def _print(plan: Plan, redact: Redactor) -> None:
         f"backend {plan.backend}, accelerator {plan.accelerator}, "
         f"framework {'+'.join(plan.frameworks)}, store {plan.store}"
     )
-    print(f"python: {plan.python or 'none; the command is run as it is'}")
+    print(f"python: {plan.python or 'whichever the command itself starts'}")
     print(f"start:  {f'cold, because {plan.cold_because}' if plan.cold_because else 'warm'}")
     for statement in plan.preload:
         print(f"          {statement}")

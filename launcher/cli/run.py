@@ -19,6 +19,10 @@ def main(arguments: list[str]) -> int:
 
         print(USAGE)
         return 0 if arguments else 2
+    if invocation.completion_for:
+        from launcher.cli import completion
+
+        return completion.main([invocation.completion_for])
     if invocation.hydra.shows_config:
         print(invocation.config_text(), end="")
         return 0

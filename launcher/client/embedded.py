@@ -35,6 +35,11 @@ def configure(
     words = [f"+recipe={recipe}", *overrides] if recipe else list(overrides)
     first = [Override(key, value) for key, value in implied.items()]
     config = compose(installed(), expand(words, False)[0], None, command, first)
+    if GENERATED_MAIN in command and not config.job.observe:
+        raise LaunchError(
+            "a function is called by our own code in each rank, which job.observe=false turns "
+            "off. Put the call in a script, and run that."
+        )
     return prepare(config, installed(), modules)
 
 

@@ -127,19 +127,23 @@ def _rank_env(
         "LAUNCH_ATTEMPT": slot.attempt,
         "LAUNCH_RANK_DIR": slot.rank_dir,
         "LAUNCH_ACCELERATOR": slot.node.accelerator,
-        "LAUNCH_AGENT": f"launch-{slot.node.id}",
-        "LAUNCH_OBSERVERS": json.dumps([str(p.observer) for p in providers if p.observer]),
     }
+    is_observed = slot.config.job.observe
+    # Forked ranks share their template's seed. One seed makes cold ones agree with them.
+    hash_seed = zlib.crc32(os.fsencode(slot.run_id)) or 1
     env = {name: str(value) for name, value in numbers.items()}
     env |= slot.defaults(
         {
             "OMP_NUM_THREADS": 1 if slot.node.processes > 1 else None,
-            # Forked ranks share their template's seed. One seed makes cold ones agree with them.
-            "PYTHONHASHSEED": zlib.crc32(os.fsencode(slot.run_id)) or 1,
+            "PYTHONHASHSEED": hash_seed if is_observed else None,
             "PYTHONUNBUFFERED": None if unbuffered else 1,
         }
     )
     env |= given
     for provider in providers:  # they see job.env as inherited, and leave it or build on it
         env |= provider.env(slot)
-    return env | boot.variables(slot.inherited.get("PYTHONPATH", ""))
+    if is_observed:
+        env["LAUNCH_AGENT"] = f"launch-{slot.node.id}"
+        env["LAUNCH_OBSERVERS"] = json.dumps([str(p.observer) for p in providers if p.observer])
+        env |= boot.variables(slot.inherited.get("PYTHONPATH", ""))
+    return env

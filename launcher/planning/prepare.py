@@ -7,12 +7,13 @@ import shutil
 import sys
 from pathlib import Path
 
-from launcher import command
+from launcher import command, uv_run
 from launcher.errors import LaunchError, suggest
 from launcher.model import values
 from launcher.model.job import Job
 from launcher.model.plan import Layout, Plan
 from launcher.model.schema import Config, Program, StoreChoice
+from launcher.planning import uv
 from launcher.planning.plan import build_plan
 from launcher.planning.survey import imagine, lacks_devices, survey
 from launcher.registry import Registry
@@ -62,7 +63,8 @@ def settle(job: Job, registry: Registry, is_elsewhere: bool = False) -> Job:
     run, in a container for instance."""
     if not os.path.isdir(job.config.job.cwd):
         raise _no_such_cwd(job.config.job.cwd)
-    config = dataclasses.replace(job.config, job=_with_python(job.config.job, is_elsewhere))
+    program = _with_env_files(_with_python(job.config.job, is_elsewhere))
+    config = dataclasses.replace(job.config, job=program)
     for name in job.frameworks:
         config = registry.framework(name).adapt(config)
     job = dataclasses.replace(job, config=config)
@@ -208,6 +210,14 @@ def _program_name(words: list[str]) -> str:
     if words[1:2] == ["run"] and words[2:] and not words[2].startswith("-"):
         return Path(words[2]).stem
     return Path(words[0]).stem
+
+
+def _with_env_files(program: Program) -> Program:
+    run = uv_run.parse(program.command)
+    if run is None:
+        return program
+    found = uv.hidden_by_ours(run, program.cwd, command.environment(program, os.environ))
+    return dataclasses.replace(program, env={**found, **program.env})
 
 
 def _with_python(program: Program, is_elsewhere: bool) -> Program:

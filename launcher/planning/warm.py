@@ -5,20 +5,16 @@ an answer also proves that a template would not go on to run the program.
 """
 
 import json
-import sys
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from launcher import interpreter
-from launcher.command import PythonCommand, which
+from launcher.command import which
 from launcher.model import records
 from launcher.model.job import Job
+from launcher.planning.recipe import Cold, Recipe
 from launcher.registry import Registry
-
-
-class Cold(Exception):
-    """The ranks have to start cold, for the reason given."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +31,10 @@ class Scan:
     """Late imports that the program is likely to need."""
     late_refused: str | None
     variables_set: dict[str, str]
-    left_to_ranks: list[str]
-    """The frameworks that no step can import."""
+    frameworks_used: list[str]
+    """Of those asked about, the ones that the program imports, itself or through a package."""
+    needs_rehearsal: bool
+    """Whether only taking the steps can show how much of those frameworks they import."""
     not_installed: list[str]
     """Names in job.preload."""
     files: list[str] = field(default_factory=list)
@@ -62,14 +60,12 @@ def _late_imports(job: Job, registry: Registry) -> dict[str, str]:
 def scan_request(
     job: Job,
     registry: Registry,
-    command: PythonCommand,
-    environ: Mapping[str, str],
-    frameworks_used: tuple[str, ...] = (),
+    recipe: Recipe,
+    frameworks: tuple[str, ...] = (),
 ) -> tuple[list[str], dict[str, str]]:
-    """The command and the variables that print a scan. `environ` is what the ranks share."""
-    if sys.platform != "linux":
-        raise Cold("warm start needs Linux")
-    python = which(command.python, job.config.job.cwd, environ)
+    """The command and the variables that print a scan, which says which `frameworks` are used."""
+    command, environ = recipe.python, recipe.env
+    python = which(command.python, recipe.cwd, environ)
     if not python or not interpreter.is_program(python):
         raise Cold(f"{command.python} is a script, not the interpreter itself")
     question = {
@@ -77,7 +73,8 @@ def scan_request(
         "is_module": command.is_module,
         "is_command": command.by_shebang,
         "late": _late_imports(job, registry),
-        "ask": frameworks_used,
+        "frameworks": frameworks,
+        "changers": [pattern for each in registry.preloads() for pattern in each.changers],
         **vouched_for(job, registry),
     }
     return [python, *command.flags, "-c", ""], {**environ, "LAUNCH_SCAN": json.dumps(question)}
@@ -90,6 +87,84 @@ def read_scan(output: bytes) -> Scan:
         raise Cold(
             "its Python did not run our start-up hook (LAUNCH_DEBUG=1 may say why)"
         ) from None
+
+
+@dataclass(frozen=True)
+class Preloaded:
+    statements: list[str]
+    stopped: str | None
+    """Why no more of the program's imports were made."""
+    late_refused: str | None = None
+    """Why a late import that the program needs was not."""
+    not_installed: Sequence[str] = ()
+    costly: Sequence[str] = ()
+    """The frameworks and late imports that are preloaded, by whichever statement."""
+
+
+class Order:
+    """What a template is told to do. Each time that one backs out, the next is told to do less."""
+
+    def __init__(self, job: Job, registry: Registry, recipe: Recipe, scan: Scan) -> None:
+        self.scan = scan
+        self.steps, self.stopped = scan.steps, scan.stopped
+        self.late = [] if scan.late_refused else scan.late
+        self.late_refused = scan.late_refused
+        self.always_imports = {
+            package: [name for name in names if name in _late_imports(job, registry)]
+            for each in registry.preloads()
+            for package, names in each.always_imports.items()
+        }
+        self.settled = vouched_for(job, registry) | {
+            "varying": recipe.varying,
+            "warning_signs": {
+                name: what
+                for each in registry.preloads()
+                for name, what in each.warning_signs.items()
+            },
+            "open_files": recipe.open_files,
+            "main_module": recipe.python.target if recipe.python.is_module else None,
+            "costly": [*job.frameworks, *_late_imports(job, registry)],
+            "folder": scan.folder,
+            "standard_site": scan.standard_site,
+            "variables_set": scan.variables_set,
+        }
+
+    def content(self) -> dict[str, Any]:
+        to_do = {"steps": self.steps, "late": self.late, "always_imports": self.always_imports}
+        return self.settled | to_do
+
+    def take(self, reply: dict[str, Any]) -> Preloaded | None:
+        """Take in a template's last word. None means that it is gone, and another is needed."""
+        if reply["type"] == "ready":
+            return self._preloaded(reply)
+        if reply["type"] == "unfit":
+            raise Cold(reply["why"])
+        if reply["late"]:
+            self.late, self.always_imports, self.late_refused = [], {}, reply["why"]
+            return None
+        self.steps, dropped = self.steps[: reply["steps"]], self.steps[reply["steps"] :]
+        self.stopped = reply["why"]
+        if any(step["action"] != "import" for step in dropped):
+            self.late = []  # they would miss what the program sets there
+        return None
+
+    def _preloaded(self, reply: dict[str, Any]) -> Preloaded:
+        statements, costly = reply["preloaded"], reply["costly"]
+        stopped = reply["stopped"] or self.stopped
+        modules = {statement.split()[1] for statement in statements}
+        named = modules | {module.partition(".")[0] for module in modules}
+        # These came as a late import, or with another package, or with one that ranks finish.
+        statements += [f"import {name}" for name in costly if name not in named]
+        late_refused = None
+        if late_left_to_ranks(self.scan, costly):
+            late_refused = self.late_refused or stopped
+        return Preloaded(statements, stopped, late_refused, self.scan.not_installed, costly)
+
+
+def late_left_to_ranks(scan: Scan, costly: Sequence[str]) -> list[str]:
+    """The late imports that the program needs and that are not preloaded, though their framework
+    is. `costly` is what has been preloaded."""
+    return [name for name in scan.late if name not in costly and name.partition(".")[0] in costly]
 
 
 def imported_by_each_rank(package: str, reason: str | None) -> str:

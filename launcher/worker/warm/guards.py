@@ -1,6 +1,6 @@
 """Notice when an import in the template comes to something that each rank must do for itself.
 
-`Guards` sees two such things coming, while the ranks can still be forked just ahead of them.
+`Guards` sees some such things coming, while the ranks can still be forked just ahead of them.
 `Leftovers` finds the rest afterwards, as a net under versions that no test has seen.
 """
 
@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from .. import imports
 from ..debug import swallow
 from ..kernel import descriptors
+from .plain import is_plain
 from .vouching import Standing, Vouching
 
 TYPE_CHECKING = False
@@ -25,11 +26,18 @@ _HARMLESS_THREADS = ("jemalloc_bg_thd",)
 
 
 class Guards:
-    def __init__(self, vouching: Vouching, varying: set[str], stop: Callable[[str], None]) -> None:
-        """`varying` are the variables that differ between ranks or attempts."""
-        self.vouching, self.varying, self.stop = vouching, varying, stop
+    def __init__(self, order: dict[str, Any], stop: Callable[[str], None]) -> None:
+        self.vouching, self.stop = Vouching(order), stop
+        self.varying = set(order["varying"])
+        """The variables that differ between ranks or attempts."""
+        self.warning_signs: dict[str, str] = order["warning_signs"]
+        """By variable, what a package that finds it unset is about to do."""
         self.on_read: Callable[[str], None] = lambda name: None
+        self.has_met_unknown_code = False
+        """Whether an import has come to a module of the user's, or one that nobody vouches for."""
         self._methods: dict[str, Any] = {}
+        self._plain: set[str] = set()
+        """Packages of which only the first file has been let in, because it could be read."""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -67,12 +75,15 @@ class Guards:
     def _reads(self, name: str) -> None:
         if name in self.varying and self._methods:
             self.stop(f"{importing()} reads {name}, which is not the same for every rank")
+        elif name in self.warning_signs and self._methods:
+            if name not in self._methods["__iter__"](os.environ):  # which is not watched
+                self.stop(f"{importing()} {self.warning_signs[name]}")
         self.on_read(name)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        parent = sys.modules.get(name.rpartition(".")[0])
-        if getattr(parent, "__file__", None):  # inside a package that has already been let in
-            return None
+        parent = name.rpartition(".")[0]
+        if getattr(sys.modules.get(parent), "__file__", None) and parent not in self._plain:
+            return None  # inside a package that has already been let in
         spec = imports.find_spec(name, path, target, after=self)
         if spec is not None and hasattr(spec.loader, "exec_module"):
             if self.vouching.standing(spec) not in (Standing.VOUCHED, Standing.NAMESPACE):
@@ -84,8 +95,16 @@ class Guards:
             return
         standing = self.vouching.standing(spec)
         if standing is Standing.OWN:
+            self.has_met_unknown_code = True
             self.stop(f"{importing()} imports your {os.path.relpath(spec.origin)}")
-        elif not self.vouching.is_required(spec):
+        elif standing is Standing.BYSTANDER:  # even if the package requires it
+            self.stop(f"{importing()} imports {spec.name}, which each rank has to import itself")
+        elif self.vouching.is_required(spec):
+            return
+        elif is_plain(spec):
+            self._plain.add(spec.name)
+        else:
+            self.has_met_unknown_code = True
             why = "which nobody vouches for (see job.preload)"
             self.stop(f"{importing()} imports {spec.name}, {why}")
 
@@ -153,14 +172,24 @@ def fork() -> int:
         return os.fork()
 
 
+def is_imported(name: str) -> bool:
+    """Whether a module has been imported to its end."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    return name in sys.modules and not getattr(spec, "_initializing", False)
+
+
 def importing() -> str:
     """The name of the module whose top-level code is running."""
+    return next(modules_running(), "a preloaded package")
+
+
+def modules_running() -> Iterator[str]:
+    """That module, the one that has had it run, and so on outwards."""
     frame: Any = sys._getframe()
     while frame is not None:
         if frame.f_code.co_name == "<module>" and frame.f_globals.get("__spec__") is not None:
-            return str(frame.f_globals["__spec__"].name)
+            yield str(frame.f_globals["__spec__"].name)
         frame = frame.f_back
-    return "a preloaded package"
 
 
 def _threads() -> list[str]:

@@ -11,6 +11,7 @@ import _thread
 import builtins
 import importlib
 import importlib.machinery
+import itertools
 import os
 import sys
 from collections import defaultdict
@@ -18,7 +19,7 @@ from types import ModuleType
 
 from .. import imports
 from ..debug import swallow
-from .guards import importing
+from .guards import importing, modules_running
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class LateImport:
             module = real_import(name, globals, locals, fromlist, level)
             if self.recording:
                 full_name = module.__name__ if level else name
-                needed = self.needs[importing()]
+                needed = self._needs_of_running_module()
                 needed.add(full_name)
                 needed.update(f"{full_name}.{item}" for item in fromlist or ())
             return module
@@ -64,6 +65,16 @@ class LateImport:
         finally:
             self.recording, builtins.__import__ = False, real_import
             sys.meta_path.remove(self)
+
+    def _needs_of_running_module(self) -> set[str]:
+        name = importing()
+        if name not in self.needs and name not in self.before.modules:
+            # No finder was asked for it: another module runs it by hand, as triton does its
+            # backends. It must still appear when that module does.
+            outer = next(itertools.islice(modules_running(), 1, None), None)
+            if outer is not None:
+                self.needs[outer].add(name)
+        return self.needs[name]
 
     def note_effects(self) -> None:
         self.after = _Surroundings(self.name)
@@ -91,7 +102,7 @@ class LateImport:
             return None
         spec = imports.find_spec(name, path, target, after=self)
         if spec is not None and self.recording:
-            self.needs[importing()].add(name)
+            self._needs_of_running_module().add(name)
             self.needs[name].add(name.rpartition(".")[0])
         elif spec is not None:
             preloaded = getattr(self.hidden.get(name), "__spec__", None)

@@ -18,7 +18,7 @@ _MOST_FILES = 400
 _INPUTS = {"os.environ", "os.environb", "sys.meta_path", "sys.modules", "sys.path"}
 _READERS = {"copy", "get", "index", "items", "keys", "values"}
 _COPIERS = {"builtins.dict", "builtins.len", "builtins.list", "builtins.print", "builtins.sorted"}
-_CHANGERS = re.compile(
+_CHANGERS = (
     r"(os|contextlib)\.f?chdir|os\.(putenv|unsetenv)|site\.addsitedir|tempfile\.tempdir"
     r"|logging\.(config\.\w+Config|setLoggerClass)|.*\.loggerDict"
 )
@@ -32,9 +32,11 @@ class _Refusal(Exception):
 
 
 class Lookahead:
-    def __init__(self, modules: Modules, replayed: set[ast.AST]) -> None:
-        """`replayed` are the statements that the template will have run as well."""
+    def __init__(self, modules: Modules, replayed: set[ast.AST], changers: list[str]) -> None:
+        """`replayed` are the statements that the template will have run as well. `changers` are
+        patterns for the functions of vouched packages that change variables or the path."""
         self.modules, self.replayed = modules, replayed
+        self.changers = re.compile("|".join([_CHANGERS, *changers]))
         self.wanted: list[str] = []
         self.refusal: str | None = None
         self.variables_set: dict[str, str] = {}
@@ -54,7 +56,7 @@ class Lookahead:
                 self.wanted.append(module)
 
     def _check(self, source: Source) -> None:
-        scope = Scope(source.name, source.path)
+        scope = Scope(source)
         for node in ast.walk(source.tree):
             if isinstance(node, (ast.Import, ast.ImportFrom)):
                 scope.bind_import(node)
@@ -67,7 +69,7 @@ class Lookahead:
             harmless.update(_read_only(node, scope), self._named_writes(node, scope, source))
             if isinstance(node, (ast.Name, ast.Attribute)):
                 name = scope.dotted(node) or f".{getattr(node, 'attr', '')}"
-                if (name in _INPUTS and node not in harmless) or _CHANGERS.fullmatch(name):
+                if (name in _INPUTS and node not in harmless) or self.changers.fullmatch(name):
                     raise _Refusal(f"{source.place(node)} uses {name}")
                 if _RUNS_UNSEEN_CODE.fullmatch(name):
                     raise _Refusal(f"{source.place(node)} runs code that cannot be read ahead")

@@ -8,6 +8,7 @@ import importlib.util
 import os
 
 from .. import imports
+from ..frames import is_standard
 from .vouching import Standing, Vouching
 
 TYPE_CHECKING = False
@@ -34,10 +35,14 @@ class Source:
             raise Unreadable(f"{os.path.basename(path)} cannot be read as Python source") from None
 
     def place(self, node: ast.stmt | ast.expr) -> str:
-        """FILE:LINE, for messages."""
+        """FILE:LINE, for messages. A file in a package is shown from that package's name on."""
         parts = self.path.split(os.sep)
-        shown = parts[-2:] if parts[-1].startswith("__") else parts[-1:]
-        return f"{os.sep.join(shown)}:{node.lineno}"
+        depth = len(self.package.split(".")) + 1 if self.package else 1
+        if parts[-1].startswith("__"):
+            depth = max(depth, 2)
+        for folder in {"site-packages", "dist-packages"}.intersection(parts):
+            depth = parts[::-1].index(folder)
+        return f"{os.sep.join(parts[-depth:])}:{node.lineno}"
 
     def imported(self, node: ast.Import | ast.ImportFrom) -> list[tuple[str, list[str]]]:
         """Each module that a statement names, with what it takes from that module."""
@@ -87,6 +92,13 @@ class Modules:
                 doubtful = (each for each in inner if each[0] is not Standing.VOUCHED)
                 return next(doubtful, (Standing.VOUCHED, module))
         return None, module
+
+    def is_installed(self, package: str) -> bool:
+        """Whether it has a file of its own, outside the standard library."""
+        specs = self.specs(package)
+        if not specs or not specs[-1].has_location:
+            return False
+        return not is_standard(specs[-1].origin)
 
     def own_sources(self, module: str, names: list[str]) -> list[Source]:
         """The files that importing one of the user's modules runs, in order."""

@@ -6,7 +6,6 @@ This runs in a short-lived process of the ranks' own Python, so that it finds wh
 from __future__ import annotations
 
 import ast
-import contextlib
 import json
 import os
 import sys
@@ -15,10 +14,10 @@ from collections.abc import Callable
 
 from ..debug import swallow
 from ..frames import is_standard
-from . import lookahead
+from . import lookahead, reliance
 from .modules import Modules, Source, Unreadable
-from .scope import Scope, Unknown
-from .vouching import Standing, Vouching, requirements
+from .scope import Function, Scope, Unknown
+from .vouching import Standing, Vouching
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -52,7 +51,14 @@ class Scan:
         self.replayed: set[ast.AST] = set()
         """The statements that have become steps, imports apart."""
         self.packages: dict[str, None] = {}
-        self.visited: set[str] = set()
+        self.scopes: dict[str, Scope] = {}
+        """By module, for the files that have been read or are being read."""
+        self.calls: list[Function] = []
+        """The calls that are being read, outermost first."""
+        self.is_caught = False
+        """Whether the program would go on after an error in what is being read."""
+        self.may_skip: str | None = None
+        """The place of a statement whose error would be caught, and skip what is read next."""
         self.main: Source | None = None
         self.folder = ""
 
@@ -68,10 +74,12 @@ class Scan:
             self._program()
         except (_Stop, Unreadable) as stop:
             stopped = str(stop)
-        late = lookahead.Lookahead(self.modules, self.replayed)
+        late = lookahead.Lookahead(self.modules, self.replayed, self.question["changers"])
         if self.packages:
             late.read([*self.modules.sources.values()], self.question["late"])
         missing = [name for name in self.question["preload"] if not self.modules.specs(name)]
+        frameworks = self.question["frameworks"]
+        imported = reliance.packages_imported(self.modules) if frameworks else set()
         sys.path[:] = own_path  # so that what we import from here on is none of the user's
         return {
             "steps": self.steps,
@@ -79,25 +87,14 @@ class Scan:
             "packages": [*self.packages],
             "folder": self.folder,
             "standard_site": is_standard_site,
-            "late": [name for name in late.wanted if not self._cannot_load(name.split(".")[0])],
+            "late": late.wanted,
             "late_refused": late.refusal,
             "variables_set": late.variables_set,
-            "left_to_ranks": [name for name in self.question["ask"] if self._cannot_load(name)],
+            "frameworks_used": reliance.frameworks_used(self.modules, imported, frameworks),
+            "needs_rehearsal": reliance.is_hidden(self.modules, [*self.packages], frameworks),
             "not_installed": missing,
             "files": [source.path for source in self.modules.sources.values()],
         }
-
-    def _cannot_load(self, package: str) -> bool:
-        """Whether it is certain that none of the steps imports this package."""
-        if package in self.packages:
-            return False
-        from importlib import metadata
-
-        for name in self.packages:
-            with contextlib.suppress(metadata.PackageNotFoundError):
-                if package in requirements(metadata.requires(name) or (), extras=True):
-                    return False
-        return True
 
     def _start_up(self, with_site: bool) -> None:
         """What Python runs, and adds to the path, between our hook and the program."""
@@ -147,24 +144,68 @@ class Scan:
             self._file(source)
 
     def _file(self, source: Source) -> None:
-        if source.name not in self.visited:
-            self.visited.add(source.name)
-            self._block(source.tree.body, source, Scope(source.name, source.path))
+        if source.name not in self.scopes:
+            scope = self.scopes[source.name] = Scope(source)
+            scope.may_rename_program = source is self.main and self.question["is_command"]
+            self._block(source.tree.body, source, scope)
 
     def _block(self, body: list[ast.stmt], source: Source, scope: Scope) -> None:
         for node in body:
+            if self.may_skip and not scope.is_inert(node):
+                raise _Stop(f"{self.may_skip} may raise, and so skip what follows")
             if isinstance(node, (ast.Import, ast.ImportFrom)):
                 self._import(node, source)
                 scope.bind_import(node)
+                self._bind_functions(node, source, scope)
             elif scope.is_inert(node):
                 scope.bind(node)
+                if self.is_caught:
+                    self.may_skip = self.may_skip or source.place(node)
             elif isinstance(node, ast.Try):
                 self._try(node, source, scope)
+            elif function := _function_called(node, scope):
+                self._call(function, node, source, scope)
             else:
                 try:
                     self._evaluate(node, source, scope)
                 except Unknown:
-                    raise _Stop(f"{source.place(node)} could affect later imports") from None
+                    raise self._stop_at(node, source, scope) from None
+
+    def _stop_at(self, node: ast.stmt, source: Source, scope: Scope) -> _Stop:
+        """The reason names the function that is called, if that is in an installed package."""
+        call = _main_call(node, scope)
+        name = (scope.dotted(call.func) if call else None) or ""
+        if self.modules.is_installed(name.partition(".")[0]):
+            return _Stop(f"{source.place(node)} calls {name}, which could affect later imports")
+        return _Stop(f"{source.place(node)} could affect later imports")
+
+    def _bind_functions(
+        self, node: ast.Import | ast.ImportFrom, source: Source, scope: Scope
+    ) -> None:
+        """Take note of the functions that `from ... import` takes from a file that we have read."""
+        if isinstance(node, ast.ImportFrom):
+            theirs = self.scopes.get(source.imported(node)[0][0])
+            for alias in node.names:
+                if theirs and alias.name in theirs.functions:
+                    scope.functions[alias.asname or alias.name] = theirs.functions[alias.name]
+
+    def _call(self, function: Function, node: ast.stmt, source: Source, scope: Scope) -> None:
+        """Read a function's body in the place of the statement that calls it."""
+        if function in self.calls:
+            raise self._stop_at(node, source, scope)
+        body = list(function.node.body)
+        last = body[-1]
+        if isinstance(last, ast.Return):  # any other `return` stops the scan
+            value = last.value or ast.Constant(None)
+            body[-1] = ast.copy_location(ast.Expr(value), last)
+        self.calls.append(function)
+        try:
+            self._block(body, function.source, function.local_scope())
+        finally:
+            self.calls.pop()
+        if _is_exit(node, scope):
+            raise _Stop(f"{source.place(node)} ends the program")
+        scope.bind(node)
 
     def _evaluate(self, node: ast.stmt, source: Source, scope: Scope) -> None:
         """Follow an `if`, or repeat a change to the environment or the path, given constants."""
@@ -190,22 +231,29 @@ class Scan:
             self.steps.append({"action": "path", "index": arguments[0], "entry": arguments[1]})
         else:
             raise Unknown
-        self.replayed.add(node)
+        if not self.calls:  # a function may be called again, where we do not see it
+            self.replayed.add(node)
 
     def _try(self, node: ast.Try, source: Source, scope: Scope) -> None:
         # The template finds out whether an import fails. Of anything else, we cannot know.
         if not all(isinstance(each, (ast.Import, ast.ImportFrom)) for each in node.body):
             if not all(map(scope.is_inert, node.handlers)):
                 raise _Stop(f"{source.place(node)} could affect later imports")
+        was_caught = self.is_caught
         try:
+            self.is_caught = was_caught or bool(node.handlers)
             self._block(node.body, source, scope)
         except _Missing:
+            self.is_caught = was_caught
             handler = next(filter(_catches_import_errors, node.handlers), None)
             if handler is None:
                 raise
             self._block(handler.body, source, scope)
         else:
+            self.is_caught = was_caught
             self._block(node.orelse, source, scope)
+        if not was_caught:
+            self.may_skip = None
         self._block(node.finalbody, source, scope)
 
     def _import(self, node: ast.Import | ast.ImportFrom, source: Source) -> None:
@@ -227,13 +275,46 @@ class Scan:
                 self._add_import(code, package, source, node.lineno)
 
     def _add_import(self, code: str, package: str, source: Source, line: int) -> None:
-        spec = self.modules.specs(package)[-1]
-        if spec.has_location and not is_standard(spec.origin):
+        if self.modules.is_installed(package):
             self.packages[package] = None
         if not any(step.get("code") == code for step in self.steps):
             place = {"file": source.path, "line": line, "module": source.name}
             main_file = self.main.path if self.main else None
-            self.steps.append({"action": "import", "code": code, "main_file": main_file, **place})
+            what = {"action": "import", "code": code, "package": package}
+            self.steps.append({**what, "main_file": main_file, **place})
+
+
+def _is_exit(node: ast.stmt, scope: Scope) -> bool:
+    """Whether this is `sys.exit(...)` or `raise SystemExit(...)`."""
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return scope.dotted(node.value.func) == "sys.exit"
+    if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
+        return scope.dotted(node.exc.func) == "builtins.SystemExit"
+    return False
+
+
+def _main_call(node: ast.stmt, scope: Scope) -> ast.Call | None:
+    """The call in `f()`, `name = f()`, `sys.exit(f())` or `raise SystemExit(f())`."""
+    if isinstance(node, ast.Assign) and not all(map(scope.is_inert, node.targets)):
+        return None
+    value: ast.expr | None = None
+    if isinstance(node, (ast.Expr, ast.Assign)):
+        value = node.value
+    elif isinstance(node, ast.Raise) and _is_exit(node, scope):
+        value = node.exc
+    if isinstance(value, ast.Call) and _is_exit(node, scope):
+        value = value.args[0] if value.args else None
+    return value if isinstance(value, ast.Call) else None
+
+
+def _function_called(node: ast.stmt, scope: Scope) -> Function | None:
+    """The user's function whose body is the first thing of any effect that a statement runs."""
+    call = _main_call(node, scope)
+    if call is None or not isinstance(call.func, ast.Name):
+        return None
+    if not all(map(scope.is_inert, [*call.args, *call.keywords])):
+        return None
+    return scope.functions.get(call.func.id)
 
 
 def _catches_import_errors(handler: ast.ExceptHandler) -> bool:

@@ -12,6 +12,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .modules import Source
+
 # Calls and decorators that cannot change what a later import does.
 _PURE_CALLS = re.compile(
     r"""
@@ -29,7 +31,8 @@ _PURE_CALLS = re.compile(
 # The same, for methods of the strings, paths and containers that such calls return.
 _PURE_METHODS = {
     "absolute", "as_posix", "endswith", "format", "get", "items", "join", "joinpath", "keys",
-    "lower", "partition", "resolve", "setter", "split", "startswith", "strip", "upper", "values",
+    "lower", "partition", "removesuffix", "resolve", "setter", "split", "startswith", "strip",
+    "upper", "values",
 }  # fmt: skip
 # What has the same value here as it will have in every rank.
 _SAME_EVERYWHERE = re.compile(
@@ -47,14 +50,39 @@ class Unknown(Exception):
     """The value of an expression cannot be known before the program runs."""
 
 
-class Scope:
-    """The global names of one file, as its statements are read from the top."""
+class Function:
+    """A function whose body runs when it is called, and the names that are global to it."""
 
-    def __init__(self, name: str, path: str) -> None:
+    def __init__(self, node: ast.FunctionDef, scope: Scope) -> None:
+        self.node, self.scope, self.source = node, scope, scope.source
+
+    def local_scope(self) -> Scope:
+        """The names as they are when a call begins."""
+        local = Scope(self.source)
+        local.origins, local.variables = dict(self.scope.origins), set(self.scope.variables)
+        local.constants, local.functions = dict(self.scope.constants), dict(self.scope.functions)
+        parameters = [each.arg for each in ast.walk(self.node.args) if isinstance(each, ast.arg)]
+        assigned = [name for statement in self.node.body for name in _names_set(statement)]
+        for name in (*parameters, *assigned):
+            local.forget(name)
+            local.origins.pop(name, None)
+            local.variables.add(name)
+        return local
+
+
+class Scope:
+    """The names of one file or one call, as its statements are read from the top."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.may_rename_program = False
+        """Whether it is a console script, which takes a Windows suffix off `sys.argv[0]`."""
+        self.functions: dict[str, Function] = {}
+        """The names that are certain to stand for these functions of the user's."""
         self.origins: dict[str, str] = {}
         """Names that stand for a module or for code, such as `osp` for "os.path"."""
         self.variables = {"__name__", "__file__"}
-        self.constants: dict[str, Any] = {"__name__": name, "__file__": path}
+        self.constants: dict[str, Any] = {"__name__": source.name, "__file__": source.path}
 
     def bind_import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:
@@ -64,12 +92,22 @@ class Scope:
                 origin = alias.name if alias.asname else alias.name.partition(".")[0]
             name = alias.asname or alias.name.partition(".")[0]
             self.origins[name] = origin
-            self.constants.pop(name, None)
+            self.forget(name)
+            if name == "*":
+                self.functions.clear()
+
+    def forget(self, name: str) -> None:
+        """Take note that a name no longer has the value that we knew."""
+        self.constants.pop(name, None)
+        self.functions.pop(name, None)
 
     def bind(self, node: ast.stmt) -> None:
         """Take note of the names that an inert statement sets."""
         if isinstance(node, _DEFINITIONS):
             self.origins[node.name] = f".{node.name}"
+            self.forget(node.name)
+            if isinstance(node, ast.FunctionDef) and _runs_when_called(node):
+                self.functions[node.name] = Function(node, self)
             return
         assigned = {}
         if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
@@ -80,9 +118,10 @@ class Scope:
         for each in ast.walk(node):
             if isinstance(each, _DEFINITIONS):
                 self.origins[each.name] = f".{each.name}"
+                self.forget(each.name)
             elif isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Load):
                 self.variables.add(each.id)
-                self.constants.pop(each.id, None)
+                self.forget(each.id)
         self.constants.update(assigned)
 
     def dotted(self, node: ast.AST) -> str | None:
@@ -115,7 +154,8 @@ class Scope:
         elif isinstance(node, ast.Call) and not self._is_pure(node.func):
             return False
         elif isinstance(node, (ast.Attribute, ast.Subscript)):
-            if not isinstance(node.ctx, ast.Load):
+            is_renaming = self.may_rename_program and self.dotted(node.value) == "sys.argv"
+            if not isinstance(node.ctx, ast.Load) and not is_renaming:
                 return False
         elif isinstance(node, ast.stmt) and not isinstance(node, _ONLY_BINDING):
             return False
@@ -124,6 +164,8 @@ class Scope:
     def _is_pure(self, function: ast.expr) -> bool:
         name = self.dotted(function) or ""
         if _PURE_CALLS.fullmatch(name):
+            return True
+        if self.may_rename_program and name == "re.sub":
             return True
         is_of_a_value = not name or name.startswith("builtins.")
         return is_of_a_value and getattr(function, "attr", None) in _PURE_METHODS
@@ -171,6 +213,24 @@ class Scope:
             name = keyword.arg and ast.copy_location(ast.Constant(keyword.arg), node)
             pairs.append((name, keyword.value))
         return pairs if all(name for name, _ in pairs) else None
+
+
+def _runs_when_called(node: ast.FunctionDef) -> bool:
+    """A decorator may put anything in a function's place, and a generator waits to be asked."""
+    is_generator = any(isinstance(each, (ast.Yield, ast.YieldFrom)) for each in ast.walk(node))
+    return not node.decorator_list and not is_generator
+
+
+def _names_set(statement: ast.stmt) -> list[str]:
+    names = []
+    for node in ast.walk(statement):
+        if isinstance(node, _DEFINITIONS):
+            names.append(node.name)
+        elif isinstance(node, ast.alias):
+            names.append(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            names.append(node.id)
+    return names
 
 
 def _resolve(origin: str) -> Any:

@@ -6,6 +6,7 @@ the script's globals alive, and its unclosed files unflushed. Thawing puts that 
 longer than the rest of a short job. So we look at what is left first:
 
 - something to finalise, or an open file: thaw, and Python does exactly what it does cold;
+- objects that nanobind would report as leaks: thaw too (see leak_check.py);
 - sockets or devices whose owners may be alive: Python empties the modules, which releases those;
 - nothing: freeing the libraries' memory has no effect that anyone could see, and is skipped.
 """
@@ -23,6 +24,7 @@ from types import FunctionType, GeneratorType, ModuleType
 from ..debug import log, swallow
 from ..frames import is_library
 from ..kernel import descriptors
+from .leak_check import LeakCheck
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,17 +46,24 @@ class Teardown:
         self.own: list[ModuleType] = []
         self.inherited: dict[str, str] = {}
         self.must_thaw = False
+        self.leak_check: LeakCheck | None = None
         atexit.register(self._after_exit_handlers)
 
     def freeze(self) -> None:
-        kinds = _with_finalizers(gc.get_objects())
-        self.must_thaw = any(str(kind.__module__).split(".")[0] in self.unproven for kind in kinds)
+        if self.unproven:  # going through every object takes a sixth of a second
+            kinds = _with_finalizers(gc.get_objects())
+            packages = {str(kind.__module__).split(".")[0] for kind in kinds}
+            self.must_thaw = not packages.isdisjoint(self.unproven)
         main = sys.modules["__main__"]  # multiprocessing gives it a second name
         self.shared = {name: module for name, module in sys.modules.items() if module is not main}
         gc.freeze()
+        if not self.must_thaw:
+            self.leak_check = LeakCheck()
 
     def in_rank(self) -> None:
         self.inherited = descriptors()
+        if self.leak_check:
+            self.leak_check.in_rank()
 
     def _opened(self) -> list[str]:
         return [target for fd, target in descriptors().items() if self.inherited.get(fd) != target]
@@ -71,11 +80,12 @@ class Teardown:
             }
             files = [p for p in self._opened() if p[0] == "/" and not p.startswith(_NOT_FILES)]
             if not (self.must_thaw or unfinished or files):
-                self.shared = shared
+                self.shared, self.observer._has_nothing_to_finalise = shared, True
                 self.own = [m for name, m in sys.modules.items() if _is_own(name, m, shared)]
                 sys.modules[__name__] = _FirstToGo(self._before_modules_go)
                 return
             log(f"exiting the slow way, to finalise {[*unfinished, *files][:3]}")
+        self.leak_check = None
         gc.unfreeze()
 
     def _before_modules_go(self) -> None:
@@ -87,6 +97,12 @@ class Teardown:
             vars(module).clear()
         gc.collect()
         shared, self.shared = self.shared, {}
+        leak_check, self.leak_check = self.leak_check, None
+        if leak_check is None or leak_check.would_report():
+            log("exiting the slow way, because nanobind would report what is left")
+            gc.unfreeze()
+            return
+        leak_check.drop_defaults()
         if not self._opened() or (self.observer.released() and not self.unproven):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(shared))
             dropped: dict[str, Any] = dict.fromkeys(shared.keys() & sys.modules.keys())

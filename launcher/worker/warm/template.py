@@ -23,11 +23,11 @@ from ..debug import swallow
 from ..frames import is_library
 from ..kernel import die_with_parent, memory_file
 from ..link import STACK_SIGNAL
-from .guards import Guards, Leftovers, fork, temporary_folders
+from .frame_room import with_room_for_frames
+from .guards import Guards, Leftovers, fork, is_imported, temporary_folders
 from .late import LateImport
 from .steps import FailedImport, Steps
 from .teardown import Teardown
-from .vouching import Vouching
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,11 +49,11 @@ class Template:
         self.thread = _thread.get_ident()
         self.is_rank = False
         self.steps_taken = 0
+        self.is_in_late_import = False
         self.preloaded: list[str] = []
         self.late_imports: list[LateImport] = []
         self.steps = Steps()
-        self.varying = set(self.order["varying"])
-        self.guards = Guards(Vouching(self.order), self.varying, self.fork_from_here)
+        self.guards = Guards(self.order, self.fork_from_here)
         self.leftovers = Leftovers(observer.fork_checks)
         self.teardown = Teardown(observer, self.guards.vouching.by_user)
 
@@ -61,6 +61,8 @@ class Template:
         """Returns only in a rank."""
         try:
             gc.disable()
+            if self.order["open_files"]:
+                _limit_open_files(*self.order["open_files"])
             if self.order["standard_site"]:
                 run_sitecustomize()
             if problem := self.leftovers.find():
@@ -87,18 +89,17 @@ class Template:
 
     # Importing.
 
+    @with_room_for_frames
     def preload(self) -> None:
         for step in self.order["steps"]:
             if step["action"] == "import":
                 self.run_import(step)
             else:
-                self.steps.run_setting(step, self.varying)
+                self.steps.run_setting(step, self.guards.varying)
             if self.is_rank:
                 return
             self.steps_taken += 1
-        for name in self.order["late"]:
-            if name.partition(".")[0] in sys.modules and name not in sys.modules:
-                self.run_late_import(name)
+        self.run_late_imports(self.order["late"])
         self.serve(None)
 
     def run_import(self, step: dict[str, Any]) -> None:
@@ -116,7 +117,17 @@ class Template:
             self.back_out(f"`{step['code']}` {problem}")
         if variable := self.steps.overwritten():
             self.back_out(f"`{step['code']}` changes {variable}, which the program has set")
+        main = sys.modules.get(self.order["main_module"])
+        if main and not hasattr(main, "__path__"):  # `python -m` would warn of that
+            self.back_out(f"`{step['code']}` imports the module that is to be run")
         self.preloaded.append(step["code"])
+
+    def run_late_imports(self, names: list[str]) -> None:
+        self.is_in_late_import = True
+        for name in names:
+            if is_imported(name.partition(".")[0]) and name not in sys.modules:
+                self.run_late_import(name)
+        self.guards.on_read = lambda variable: None
 
     def run_late_import(self, name: str) -> None:
         self.say(type="progress")
@@ -135,9 +146,11 @@ class Template:
             self.back_out(f"it raises {type(error).__name__}")
         if problem := "prints something" if output else self.leftovers.find():
             self.back_out(f"it {problem}")
+        for needed in set().union(*late.needs.values()):
+            if needed in sys.modules and not is_imported(needed):
+                self.back_out(f"it needs {needed}, which each rank finishes importing")
         late.note_effects()
         self.late_imports.append(late)
-        self.preloaded.append(f"import {name}")
 
     def say(self, **message: object) -> None:
         self.link.send(json.dumps(message).encode())
@@ -147,7 +160,7 @@ class Template:
         for remove in temporary_folders():
             with swallow(OSError):
                 remove()
-        self.say(type="backed_out", steps=self.steps_taken, why=why)
+        self.say(type="backed_out", steps=self.steps_taken, late=self.is_in_late_import, why=why)
         os._exit(0)
 
     def fork_from_here(self, why: str) -> None:
@@ -155,7 +168,20 @@ class Template:
         self.guards.remove()
         if _thread.get_ident() != self.thread or self.leftovers.find():
             self.back_out(why)
+        self.run_late_imports(self.late_imports_from_here())
         self.serve(why)
+
+    def late_imports_from_here(self) -> list[str]:
+        """Those that may go ahead of the steps that are left. Only a plugin's word covers that: a
+        package of `job.preload` is safe to fork, but may set a variable that they read."""
+        if self.guards.has_met_unknown_code:
+            return []
+        steps = self.order["steps"][self.steps_taken :]
+        late = list(self.order["always_imports"].get(steps[0]["package"], []))
+        by_user = self.guards.vouching.by_user
+        if all(each["action"] == "import" and each["package"] not in by_user for each in steps):
+            late += self.order["late"]
+        return late
 
     # Forking.
 
@@ -167,7 +193,13 @@ class Template:
             sys.stdout.flush()
             sys.stderr.flush()
             self.teardown.freeze()
-            self.say(type="ready", preloaded=self.preloaded, stopped=stopped, files=_own_files())
+            self.say(
+                type="ready",
+                preloaded=self.preloaded,
+                costly=[name for name in self.order["costly"] if is_imported(name)],
+                stopped=stopped,
+                files=_own_files(),
+            )
             while not self.is_rank:
                 self.fork_batch()
         except BaseException:
@@ -219,7 +251,7 @@ class Template:
         if own_arguments and hasattr(sys, "orig_argv"):
             sys.orig_argv[-own_arguments:] = request["args"]
         sys.argv[1:] = request["args"]
-        importlib.invalidate_caches()
+        _forget_listings()
         self.is_rank = True
         for callback in self.observer.after_fork:
             with swallow(Exception):
@@ -248,6 +280,25 @@ def _output_held_back() -> Iterator[bytearray]:
             os.close(original)
         output += os.pread(file, 4096, 0)
         os.close(file)
+
+
+def _forget_listings() -> None:
+    """Have imports see files that are newer than the template."""
+    if "importlib.metadata" in sys.modules:
+        importlib.invalidate_caches()
+        return
+    # In newer Pythons that call would import it, and with it any random.py of the user's.
+    for entry, finder in list(sys.path_importer_cache.items()):
+        if finder is None or not os.path.isabs(entry):
+            del sys.path_importer_cache[entry]
+        elif hasattr(finder, "invalidate_caches"):
+            finder.invalidate_caches()
+
+
+def _limit_open_files(soft: int, hard: int) -> None:
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def _own_files() -> list[str]:

@@ -8,7 +8,7 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ..frames import is_library, is_standard
 
@@ -60,19 +60,26 @@ class Vouching:
         folders = [each for name in loaded for each in getattr(sys.modules[name], "__path__", ())]
         if any(str(spec.origin).startswith(folder + os.sep) for folder in folders):
             return True  # a copy that it carries, as setuptools does
-        todo = [self._distribution(name) for name in loaded]
-        seen = set()
-        for name in todo:
-            if name not in seen:
-                seen.add(name)
-                with contextlib.suppress(metadata.PackageNotFoundError):
-                    package = metadata.distribution(name)
-                    if _contains(package, spec.name):
-                        return True
-                    todo += requirements(package.requires or (), extras=False)
+        for name in self._with_requirements(loaded):
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                if _contains(metadata.distribution(name), spec.name):
+                    return True
         return False
 
-    def _distribution(self, module: str) -> str:
+    def required_by(self, modules: Iterable[str]) -> set[str]:
+        """The distributions that have these modules, and all that those cannot do without."""
+        return set(self._with_requirements(modules))
+
+    def _with_requirements(self, modules: Iterable[str]) -> Iterator[str]:
+        todo = [self.distribution(name) for name in modules]
+        seen = set()
+        for name in todo:  # which grows as requirements are found
+            if name not in seen:
+                seen.add(name)
+                yield name
+                todo += requirements_of(name, extras=False)
+
+    def distribution(self, module: str) -> str:
         """The name that a package is installed by, such as scikit-learn for `sklearn`."""
         from importlib import metadata
 
@@ -90,7 +97,19 @@ def _contains(distribution: Any, module: str) -> bool:
     return f"{start}/" in files or f"{start}." in files
 
 
-def requirements(lines: Iterable[str], extras: bool) -> list[str]:
-    """The names in a package's `Requires-Dist` lines."""
+def requirements_of(distribution: str, extras: bool) -> list[str]:
+    """The names in its `Requires-Dist` lines. There are none if it is not installed."""
+    from importlib import metadata
+
+    try:
+        lines = metadata.requires(distribution) or []
+    except metadata.PackageNotFoundError:
+        return []
     wanted = (line for line in lines if extras or not re.search(r"\bextra\s*==", line))
     return [re.split(r"[^\w.-]", line)[0] for line in wanted]
+
+
+def has_distribution(distribution: str) -> bool:
+    from importlib import metadata
+
+    return any(True for _ in metadata.distributions(name=distribution))
