@@ -13,6 +13,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from backends import backend
 from jitter import pause_somewhere
 
 fault = sys.argv[1]
@@ -85,7 +86,7 @@ def step(number):
 
 
 time.sleep(600 * (culprit and fault == "never_joins"))  # never_joins
-dist.init_process_group("gloo", timeout=timeout)
+dist.init_process_group(backend(), timeout=timeout)
 pairs = [dist.new_group([0, 1]), dist.new_group([0, 2])]
 
 

@@ -12,11 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
-from one_gpu import share_one_gpu
+from backends import backend
 from torch import nn
 
-BACKEND = os.environ.get("TEST_BACKEND", "gloo")
-DEVICE = torch.device("cuda:0" if BACKEND == "nccl" else "cpu")
+DEVICE = torch.device("cuda:0" if os.environ.get("TEST_BACKEND") == "nccl" else "cpu")
 
 
 def ones(*shape, **options):
@@ -250,9 +249,7 @@ def _any(flag):
 
 
 if __name__ == "__main__":
-    if BACKEND == "nccl":
-        share_one_gpu()
-    dist.init_process_group(BACKEND)
+    dist.init_process_group(backend())
     rank, world = dist.get_rank(), dist.get_world_size()
     globals()[sys.argv[1]]()
     dist.destroy_process_group()

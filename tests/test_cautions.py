@@ -42,6 +42,58 @@ def test_what_is_not_preloaded(launch, said, source, words, line):
     said(line, *words, "--", launch.write("t.py", source), env={"PYTHONPATH": LIBRARY})
 
 
+def install(launch, files, requires=""):
+    """Install the package `kit`. Returns the variables with which it is found."""
+    for name, text in files.items():
+        launch.write(f"{LIBRARY}/kit/{name}", text)
+    launch.write(f"{LIBRARY}/kit-1.dist-info/METADATA", f"Name: kit\nVersion: 1\n{requires}")
+    launch.write(f"{LIBRARY}/kit-1.dist-info/RECORD", "kit/__init__.py,,")
+    return {"PYTHONPATH": LIBRARY}
+
+
+@pytest.mark.parametrize("program", ["-m kit.train", "./kit"])
+@pytest.mark.quick_cases("-m kit.train")
+def test_an_installed_program_that_imports_torch_itself_is_named(launch, said, program):
+    files = {"__init__.py": "from . import _compat", "_compat.py": "print()"}
+    env = install(launch, files | {"train.py": "import torch\ndef main(): pass"})
+    launch.write("kit", f"#!{sys.executable}\nfrom kit.train import main\nmain()")
+    line = "torch is imported by each rank, not once for all, because kit/_compat.py:1 could affect"
+    said(line, "--", *program.split(), env=env)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "why"),
+    [
+        ("def train(): import torch", "t.py:2 calls kit.train, which could affect later imports"),
+        ("import os; os.getenv('RANK')\ndef train(): import torch", "kit reads RANK"),
+    ],
+    ids=["in a function", "after reading RANK"],
+)
+def test_plan_finds_out_that_a_vouched_package_leaves_torch_to_ranks(launch, said, library, why):
+    env = install(launch, {"__init__.py": library}, "Requires-Dist: torch")
+    launch.write("t.py", "import kit\nkit.train()")
+    line = f"torch is imported by each rank, not once for all, because {why}"
+    said(line, "job.preload=[kit]", "--", "t.py", env=env)
+
+
+@pytest.mark.slow
+def test_plan_finds_out_that_a_vouched_package_brings_torch_with_it(launch):
+    files = {"__init__.py": "import os, torch\nRANK = os.getenv('RANK')"}
+    env = install(launch, files, "Requires-Dist: torch")
+    launch.write(
+        "t.py",
+        "import kit\nopen('ran', 'w')\nprint(kit.RANK, kit.torch.optim.SGD([kit.torch.ones(1)]))",
+    )
+    words = "job.preload=[kit]", "--", "t.py"
+    plan = launch.plan(*words, env=env)
+    assert plan["preload"] == ["import torch", "import torch._dynamo"] and not Path("ran").exists()
+    assert "the rest of the imports, because kit reads RANK" in " ".join(plan["notes"])
+    run = launch(*words, ranks=2, env=env)
+    assert run.events("ranks_started")[0]["preloaded"] == plan["preload"]
+    assert run.log(1).startswith("1 SGD")
+
+
 @pytest.mark.slow
 def test_nothing_is_said_when_all_is_well(launch):
     launch.write("t.py", "import torch")
@@ -111,11 +163,11 @@ def test_torchs_version_is_asked_of_the_ranks_python(launch, place):
         env["PYTHONPATH"] = "elsewhere"
     words = "job.python=other/bin/python", "--", launch.write("t.py", "import torch")
     put_torch(folder, "2.9.1+cu128")
-    assert launch.plan(*words, env=env)["store"] == "tcp"
+    assert "not been tested" not in str(launch.plan(*words, env=env)["notes"])
     shutil.rmtree(folder / "torch")
     put_torch(folder, "3.0.0")
     plan = launch.plan(*words, env=env)
-    assert plan["store"] == "native" and "torch 3.0.0 has not been tested" in plan["notes"][0]
+    assert plan["store"] == "tcp" and "not been tested with torch 3.0.0" in plan["notes"][0]
 
 
 def test_the_answer_is_remembered(launch):
@@ -129,20 +181,3 @@ def test_the_answer_is_remembered(launch):
     asked = Path("asked").read_text()
     launch.plan(*words)
     assert Path("asked").read_text() == asked
-
-
-def test_an_untested_torch_behind_a_shell_script_is_found_out_by_the_ranks(launch):
-    launch.write(
-        "t.py",
-        """
-        import torch, torch.distributed as dist
-        torch.__version__ = "3.0.0"
-        dist.init_process_group("gloo")
-        dist.barrier()
-        print("met")
-        dist.destroy_process_group()
-        """,
-    )
-    launch.write("go.sh", f"#!/bin/sh\n{sys.executable} t.py")
-    run = launch("--", "./go.sh", ranks=2)
-    assert run.log(1) == "met\n" and run.err.count("torch 3.0.0 has not been tested") == 1

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.diagnosis import pytext, render
+from launcher.diagnosis import pytext, render, threads
 from launcher.diagnosis.verdict import diagnose, has_failed
 from launcher.diagnosis.waits import at_rest
 from launcher.errors import LaunchError
 from launcher.model import records
-from launcher.model.evidence import Error, Frame, Operation, RankEvidence
+from launcher.model.evidence import Error, Frame, Operation, RankEvidence, Thread
 from launcher.model.report import make_report
 from launcher.plugins.slurm.hostlist import first_host
 from launcher.plugins.torch import dumps
@@ -305,3 +305,9 @@ def test_the_page_at_1024_ranks_keeps_text_as_text(launch):
         assert "rank 5 says" in page.inner_text("#logs")
         assert page.title() == "launch report" and page.locator("img").count() == 0
         page.screenshot(path="page.png", full_page=True)
+
+
+def test_a_thread_that_only_happened_to_hold_the_gil_is_not_the_culprit():
+    holder = Thread("logger", (Frame("t.py", 9, "log"),), holds_gil=True)
+    assert threads.awaited(RankEvidence(0, threads=(holder,))) is None
+    assert threads.awaited(RankEvidence(0, threads=(holder,), responsive=False)) == holder

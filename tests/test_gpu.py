@@ -5,6 +5,7 @@ Its scripts run on gloo too, here and in test_programs.py.
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from test_programs import PROGRAMS, VERDICTS, check_verdict
 
 from launcher.model.schema import Config
 from launcher.plugins.cuda import Cuda
+from launcher.plugins.torch.watchdog import TIMED_OUT
 
 FOUND = Cuda().discover(Config(), os.environ)
 needs_a_gpu = pytest.mark.skipif(not FOUND.devices, reason=f"needs an NVIDIA GPU: {FOUND.missing}")
@@ -100,5 +102,5 @@ def test_an_error_on_the_device(job):
 def test_the_watchdogs_timeout(job):
     words = "timeouts.barrier=15", "job.env.TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=1000"
     run = job("nccl", *words, "timeouts.shutdown=3", name="stuck_in_ddp", ranks=2, code=1)
-    assert run.blame == ("hang", [1]) and "Watchdog caught" in run.cause["summary"], run.err
-    assert "Watchdog caught" in run.log(0, "c10d.jsonl")
+    assert run.blame == ("hang", [1]) and re.search(TIMED_OUT, run.cause["summary"]), run.err
+    assert re.search(TIMED_OUT, run.log(0, "c10d.jsonl"))

@@ -7,8 +7,8 @@ from harness import ROOT, line_of
 
 from launcher.diagnosis import stragglers
 from launcher.model.evidence import Location
-from launcher.model.live import Pace, Spot, Step
-from launcher.plugins.torch import devices
+from launcher.model.live import Gap, Pace, Queued, Spot, Step
+from launcher.plugins.torch import devices, pace
 
 USUAL, EXTRA = Location("train.py", 1), Location("train.py", 2)
 WORLD = ("0-7",)
@@ -133,6 +133,43 @@ def test_hosts_that_run_ahead_of_their_devices(timing):
     assert not on_devices(0.15, 0, timing, syncs=False), "the queue hides it, so it costs nothing"
     slow = on_devices(0, 0.1, timing)
     assert {rank: lag.location for rank, lag in slow.items()} == ({2: None} if timing else {})
+
+
+def queueing(late, was_idle=True):
+    """Each step, four ranks queue one collective in each of their groups. `late` has how much later
+    than at the step's start, by rank and group."""
+    found = []
+    for rank, groups in late.items():
+        steps, before = [], Queued(next(iter(groups)), 0, 0)
+        for step in range(1, 46):
+            gaps = []
+            for group, delay in groups.items():
+                gaps.append(Gap(before, before := Queued(group, step, step + delay), was_idle))
+            steps.append(Step(step, step + 1, 1, gaps=tuple(gaps)))
+        found.append(Pace(rank, tuple(steps), (), tuple(groups)))
+    return find(found)
+
+
+def test_the_rank_that_queues_a_collective_last_is_named():
+    late = {rank: {"0-3": 0.4 if rank == 2 else 0.1} for rank in range(4)}
+    assert queueing(late).keys() == {2} and queueing(late)[2].excess == pytest.approx(0.3)
+    assert not queueing(late, was_idle=False), "its device had work to do meanwhile"
+    assert not queueing({rank: {"0-3": 0.4} for rank in range(4)})
+
+
+def test_a_rank_that_queues_late_because_it_waited_in_another_group_is_not_named():
+    late = {
+        0: {"0-1": 0.1, "0-3": 0.11},
+        1: {"0-1": 0.1, "0-3": 0.11},
+        2: {"2-3": 0.5, "0-3": 0.51},
+        3: {"2-3": 0.1, "0-3": 0.51},
+    }
+    assert queueing(late).keys() == {2}
+
+
+@pytest.mark.parametrize(("cost", "pause"), [(0, 2.5), (0.007, 2.5), (0.01, 5), (0.05, 20)])
+def test_a_recorder_that_is_slow_to_read_is_read_less_often(cost, pause):
+    assert pace.pause_after(cost) == pause
 
 
 SLOW = """

@@ -26,6 +26,7 @@ class Terminal:
         self.ours, self.theirs = pty.openpty()
         self.screen = pyte.HistoryScreen(columns, rows, history=100_000)
         self.stream = pyte.ByteStream(self.screen)
+        self.recording = b""
         self.resize(columns, rows)
 
     def resize(self, columns, rows):
@@ -42,7 +43,9 @@ class Terminal:
     def lines(self):
         """All that is on the screen or has scrolled off it."""
         while select.select([self.ours], [], [], 0)[0]:
-            self.stream.feed(os.read(self.ours, 65536))
+            data = os.read(self.ours, 65536)
+            self.recording += data
+            self.stream.feed(data)
         columns = range(self.screen.columns)
         above = ["".join(line[x].data for x in columns) for line in self.screen.history.top]
         return [line.rstrip() for line in (*above, *self.screen.display) if line.strip()]
@@ -82,6 +85,35 @@ def test_ranks_have_a_terminal_as_wide_as_the_prefix_leaves(terminal):
     terminal.until(r"^\[rank .\] True True 51 30$", 2)
     Path("go").touch()
     terminal.finish()
+
+
+@pytest.mark.parametrize("warm", ["true", "false"])
+def test_rich_draws_as_wide_as_the_prefix_leaves_and_stdin_still_works(terminal, warm):
+    run = terminal.start(
+        "import rich.console\nconsole = rich.console.Console()\nprint('before', console.width)\n"
+        "input()\nwhile os.get_terminal_size().columns > 60: time.sleep(0.01)\n"
+        "print('after', console.width, sys.stdin.isatty())",
+        f"job.warm_start={warm}",
+        ranks=1,
+    )
+    terminal.until("before")
+    terminal.resize(60, 30)
+    os.write(terminal.ours, b"\n")
+    terminal.finish()
+    assert run.log() == "before 91\nafter 51 True\n"
+
+
+def test_a_line_that_is_written_in_pieces_is_whole_in_a_recording_of_the_terminal(terminal):
+    terminal.start(
+        "for piece in 'loss', ' 0.5', ' at 7':\n    print(piece, end='', flush=True)\n"
+        "    wait(piece[-1])\nprint()",
+        ranks=1,
+    )
+    for shown in "loss", "loss 0.5", "loss 0.5 at 7":
+        terminal.until(f"{shown}$")
+        Path(shown[-1]).touch()
+    terminal.finish()
+    assert b"[rank 0] loss 0.5 at 7\r\n" in terminal.recording
 
 
 def test_a_stream_that_is_redirected_or_not_shown_is_no_terminal(terminal):
