@@ -46,7 +46,7 @@ def race(what: str, *words: object) -> Row:
 
 
 def start() -> list[Row]:
-    row = race("8 DDP ranks: start, one step, exit", EIGHT, DDP, "exit")
+    row = race("8 DDP ranks: start, one step with AdamW, exit", EIGHT, DDP, "exit")
     alone = {
         "RANK": "0",
         "WORLD_SIZE": "1",

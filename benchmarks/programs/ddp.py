@@ -1,4 +1,4 @@
-"""One DDP optimizer step. Then, by its argument: exit, idle, or die once."""
+"""One DDP step with AdamW. Then, by its argument: exit, idle, or die once."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ import torch.distributed as dist
 mode = sys.argv[1]
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
-optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 model(torch.ones(256, 8)).sum().backward()
 optimizer.step()
 if dist.get_rank() == 0:

@@ -1,5 +1,7 @@
 """DDP, FSDP2 or a pipeline, at the pace of `paced.py`."""
 
+import os
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -16,7 +18,7 @@ class Stage(torch.nn.Linear):
         return super().forward(x)
 
 
-dist.init_process_group("gloo")
+dist.init_process_group(os.environ.get("PACED_BACKEND", "gloo"))
 model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 32))
 x = torch.ones(MICROBATCHES, 32)
 if kind == "ddp":
@@ -40,6 +42,7 @@ def step():
         model(x).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
+    x.sum().item()  # as for a loss that is logged, which makes a host wait for its device
 
 
 train(step)
