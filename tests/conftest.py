@@ -1,6 +1,7 @@
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -21,6 +22,13 @@ SIZE = "echo size $WORLD_SIZE; until [ -e go ]; do sleep .05; done"
 _AFFECT_A_JOB = (
     "PET_", "SLURM_", "OMP_", "PYTHON_EXEC", "CUDA_VISIBLE", "VIRTUAL_ENV", "CONDA_", "LAUNCH_DEBUG",
 )  # fmt: skip
+
+
+def pytest_configure():
+    # Under `nohup`, every process that a test starts would ignore HUP too. A handler that does
+    # nothing protects pytest just as well, and is not inherited.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.hookimpl(tryfirst=True)

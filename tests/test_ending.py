@@ -31,12 +31,7 @@ DEAF = "import signal, time\nfor n in (2, 15): signal.signal(n, lambda *_: print
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"])
 def test_ranks_get_the_signal_first_and_time_to_save(launch, name):
-    run = launch.start(
-        "--",
-        launch.write("t.py", SAVES),
-        ranks=2,
-        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
-    ).until("ready", 2)
+    run = launch.start("--", launch.write("t.py", SAVES), ranks=2).until("ready", 2)
     run.send(signal.Signals[name])
     run.wait(128 + signal.Signals[name])
     assert not launch.processes() and run.report["state"] == "cancelled"

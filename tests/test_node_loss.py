@@ -88,7 +88,7 @@ def test_without_restarts_term_to_one_does_and_names_it(node):
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM", "SIGINT"])
 def test_a_signal_to_a_spare_removes_the_spare(node, name):
     active = [run.until("size 2") for run in in_order(node, 2, "1:2")]
-    spare = node("1:2", preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL))
+    spare = node("1:2")
     spare.until("this node is a spare").send(signal.Signals[name])
     assert "was a spare, and the job goes on" in spare.wait(128 + signal.Signals[name]).err
     assert finish(*active)["attempts"] == 1

@@ -189,9 +189,7 @@ def test_a_detached_job_keeps_its_config_and_can_be_managed(launch):
 
 
 def test_a_dropped_terminal_and_a_controller_restart_leave_the_job_alone(launch, cluster):
-    dropped = launch.start(
-        *TWO, *HOLD, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    ).until("up", 2)
+    dropped = launch.start(*TWO, *HOLD).until("up", 2)
     dropped.send(signal.SIGHUP)
     dropped.wait(129)
     run = launch.start(*TWO, *HOLD).until("up", 2)
