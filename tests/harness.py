@@ -53,6 +53,11 @@ def line_of(script, marker):
     )
 
 
+def without_gloos_greeting(text):
+    """torch 2.8 and 2.9 print one."""
+    return re.sub(r"\[Gloo\] Rank \d+ is connected to .*\n", "", text)
+
+
 class Run:
     """A `launch` process. Its console goes to files."""
 
@@ -114,7 +119,7 @@ class Run:
     def log(self, rank=0, name="stdout.log", attempt=0):
         path = self.dir / f"attempt_{attempt}" / str(rank) / name
         text = path.read_text(errors="replace") if path.exists() else ""
-        return re.sub(r"\[Gloo\] Rank \d+ is connected to .*\n", "", text)  # torch 2.8 and 2.9
+        return without_gloos_greeting(text)
 
     def events(self, kind):
         path = self.dir / "events.jsonl"

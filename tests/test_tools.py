@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, free_port, line_of, wait_until
+from harness import ROOT, free_port, line_of, wait_until, without_gloos_greeting
 
 from launcher.plugins.torch import collectives
 
@@ -33,7 +33,7 @@ def test_a_tool_finds_what_it_finds_under_plain_python(launch, tool):
         needs("coverage")
     program = ROOT / "tests/tools.py"
     plain = launch.spawn([sys.executable, program, tool], env=alone()).wait(0)
-    expected = re.sub(r"\[Gloo\] Rank .*\n", "", plain.out)
+    expected = without_gloos_greeting(plain.out)
     for is_warm in (True, False):
         run = launch(f"job.warm_start={str(is_warm).lower()}", "--", program, tool, ranks=1)
         assert run.events("ranks_started")[0]["warm"] == is_warm
@@ -160,7 +160,7 @@ def test_without_observing_nothing_of_ours_is_in_a_rank(launch):
     launch.write("t.py", WHAT_IS_THERE)
     plain = launch.spawn([sys.executable, "t.py"], env=alone()).wait(0)
     run = launch("job.observe=false", "--", "t.py", ranks=2)
-    assert run.log() == re.sub(r"\[Gloo\] Rank .*\n", "", plain.out)
+    assert run.log() == without_gloos_greeting(plain.out)
     assert not run.events("ranks_started")[0]["warm"]
 
 

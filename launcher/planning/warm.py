@@ -109,8 +109,9 @@ class Order:
         self.steps, self.stopped = scan.steps, scan.stopped
         self.late = [] if scan.late_refused else scan.late
         self.late_refused = scan.late_refused
+        late_imports = _late_imports(job, registry)
         self.always_imports = {
-            package: [name for name in names if name in _late_imports(job, registry)]
+            package: [name for name in names if name in late_imports]
             for each in registry.preloads()
             for package, names in each.always_imports.items()
         }
@@ -123,7 +124,7 @@ class Order:
             },
             "open_files": recipe.open_files,
             "main_module": recipe.python.target if recipe.python.is_module else None,
-            "costly": [*job.frameworks, *_late_imports(job, registry)],
+            "costly": [*job.frameworks, *late_imports],
             "folder": scan.folder,
             "standard_site": scan.standard_site,
             "variables_set": scan.variables_set,

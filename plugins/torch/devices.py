@@ -19,7 +19,6 @@ from typing import Any
 from . import recorder
 from .recorder import Entry
 
-MOST_HELD = 1000
 _GAPS_A_STEP = 3
 _TO_NOTICE = 0.02
 """The seconds that nccl2 may take, when it is given a collective, to note that others are over."""

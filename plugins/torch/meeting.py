@@ -50,10 +50,10 @@ class Meeting:
     def _tcp_store(self, *args: Any, **kwargs: Any) -> Any:
         call = self.signature.bind(*args, **kwargs)
         hostname, port = call.arguments["hostname"], call.arguments["port"]
-        if not os.environ.get("LAUNCH_STORE", "").endswith(f":{port}"):
+        if not _is_the_jobs_port(port):
             # Nobody listens on a port that the script has picked for itself, unless rank 0 does.
             return self._open(False, *args, **kwargs)
-        by_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        by_agent = _agent_serves()
         version = sys.modules["torch"].__version__
         if by_agent and not versions.is_tested(version) and (why := trial.failure(hostname, port)):
             self.observer.notice(
@@ -121,8 +121,7 @@ class Meeting:
 
         def __init__(store: Any, *args: Any, **kwargs: Any) -> None:
             given = dict(zip(_STORE_PARAMETERS, args), **kwargs)
-            by_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-            if by_agent and os.environ.get("LAUNCH_STORE", "").endswith(f":{given.get('port')}"):
+            if _agent_serves() and _is_the_jobs_port(given.get("port")):
                 if len(args) > 3:
                     args = (*args[:3], False, *args[4:])
                 else:
@@ -180,6 +179,14 @@ class Meeting:
         if self.counter:
             with self.observer.swallow(RuntimeError):  # rank 0 hosted the store, and has finished
                 _opened["store"].add(self.counter, 1)
+
+
+def _is_the_jobs_port(port: object) -> bool:
+    return os.environ.get("LAUNCH_STORE", "").endswith(f":{port}")
+
+
+def _agent_serves() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 @contextlib.contextmanager

@@ -32,6 +32,8 @@ _SHORTEST_PAUSE = 2.5
 _SHARE_FOR_READING = 0.003
 """Of a rank's time. Reading a device's recorder holds the GIL, for longer the more it holds."""
 _READINGS_IN_VAIN = 3
+_MOST_HELD = 1000
+"""Steps that wait for the next reading."""
 
 
 def pause_after(cost: float) -> float:
@@ -98,7 +100,7 @@ class Pacer:
     def settle(self, steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if not self.is_on_a_device:
             return steps
-        self.held = [*self.held, *steps][-devices.MOST_HELD :]
+        self.held = [*self.held, *steps][-_MOST_HELD:]
         if time.time() < self.read_at or not self.held:
             return []
         began = time.thread_time()

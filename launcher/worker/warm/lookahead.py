@@ -9,11 +9,10 @@ from __future__ import annotations
 import ast
 import re
 
-from .modules import Modules, Source, Unreadable
+from .modules import MOST_FILES, Modules, Source, Unreadable
 from .scope import Scope
 from .vouching import Standing
 
-_MOST_FILES = 400
 # Any use of these but the ways of reading below counts as a change.
 _INPUTS = {"os.environ", "os.environb", "sys.meta_path", "sys.modules", "sys.path"}
 _READERS = {"copy", "get", "index", "items", "keys", "values"}
@@ -66,7 +65,7 @@ class Lookahead:
         for node in ast.walk(source.tree):  # which gives a node before its children
             if node in replayed:
                 continue
-            harmless.update(_read_only(node, scope), self._named_writes(node, scope, source))
+            harmless.update(_read_only(node, scope), self._named_writes(node, scope))
             if isinstance(node, (ast.Name, ast.Attribute)):
                 name = scope.dotted(node) or f".{getattr(node, 'attr', '')}"
                 if (name in _INPUTS and node not in harmless) or self.changers.fullmatch(name):
@@ -82,10 +81,10 @@ class Lookahead:
             if standing is Standing.OWN:
                 found = self.modules.own_sources(module, names)
                 self.sources += [each for each in found if each not in self.sources]
-        if len(self.sources) > _MOST_FILES:
-            raise _Refusal(f"the program has more than {_MOST_FILES} files")
+        if len(self.sources) > MOST_FILES:
+            raise _Refusal(f"the program has more than {MOST_FILES} files")
 
-    def _named_writes(self, node: ast.AST, scope: Scope, source: Source) -> list[ast.AST]:
+    def _named_writes(self, node: ast.AST, scope: Scope) -> list[ast.AST]:
         """Note a change of variables whose names are written out. Returns its `os.environ`."""
         names: list[ast.expr] = []
         if isinstance(node, ast.Subscript) and scope.dotted(node.value) == "os.environ":
@@ -101,7 +100,7 @@ class Lookahead:
         if not names or len(constants) < len(names):
             return []
         for name in constants:
-            self.variables_set.setdefault(str(name), source.place(environ))
+            self.variables_set.setdefault(str(name), scope.source.place(environ))
         return [environ]
 
 

@@ -15,6 +15,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+MOST_FILES = 400
+"""Of the program's own, for those who read it whole."""
+
 
 class Unreadable(Exception):
     """The message names a file that is not Python source."""

@@ -8,10 +8,8 @@ from __future__ import annotations
 import ast
 import contextlib
 
-from .modules import Modules, Source, Unreadable
+from .modules import MOST_FILES, Modules, Source, Unreadable
 from .vouching import Standing, has_distribution, requirements_of
-
-_MOST_FILES = 400
 
 
 def frameworks_used(modules: Modules, packages: set[str], frameworks: list[str]) -> list[str]:
@@ -52,7 +50,7 @@ def packages_imported(modules: Modules) -> set[str]:
                 continue
             for module, names in source.imported(node):
                 standing, package = modules.standing(module, names)
-                if standing is Standing.OWN and len(sources) < _MOST_FILES:
+                if standing is Standing.OWN and len(sources) < MOST_FILES:
                     with contextlib.suppress(Unreadable):
                         found = modules.own_sources(module, names)
                         sources += [each for each in found if each not in sources]

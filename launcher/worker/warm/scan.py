@@ -147,52 +147,51 @@ class Scan:
         if source.name not in self.scopes:
             scope = self.scopes[source.name] = Scope(source)
             scope.may_rename_program = source is self.main and self.question["is_command"]
-            self._block(source.tree.body, source, scope)
+            self._block(source.tree.body, scope)
 
-    def _block(self, body: list[ast.stmt], source: Source, scope: Scope) -> None:
+    def _block(self, body: list[ast.stmt], scope: Scope) -> None:
         for node in body:
             if self.may_skip and not scope.is_inert(node):
                 raise _Stop(f"{self.may_skip} may raise, and so skip what follows")
             if isinstance(node, (ast.Import, ast.ImportFrom)):
-                self._import(node, source)
+                self._import(node, scope.source)
                 scope.bind_import(node)
-                self._bind_functions(node, source, scope)
+                self._bind_functions(node, scope)
             elif scope.is_inert(node):
                 scope.bind(node)
                 if self.is_caught:
-                    self.may_skip = self.may_skip or source.place(node)
+                    self.may_skip = self.may_skip or scope.source.place(node)
             elif isinstance(node, ast.Try):
-                self._try(node, source, scope)
+                self._try(node, scope)
             elif function := _function_called(node, scope):
-                self._call(function, node, source, scope)
+                self._call(function, node, scope)
             else:
                 try:
-                    self._evaluate(node, source, scope)
+                    self._evaluate(node, scope)
                 except Unknown:
-                    raise self._stop_at(node, source, scope) from None
+                    raise self._stop_at(node, scope) from None
 
-    def _stop_at(self, node: ast.stmt, source: Source, scope: Scope) -> _Stop:
+    def _stop_at(self, node: ast.stmt, scope: Scope) -> _Stop:
         """The reason names the function that is called, if that is in an installed package."""
         call = _main_call(node, scope)
         name = (scope.dotted(call.func) if call else None) or ""
+        place = scope.source.place(node)
         if self.modules.is_installed(name.partition(".")[0]):
-            return _Stop(f"{source.place(node)} calls {name}, which could affect later imports")
-        return _Stop(f"{source.place(node)} could affect later imports")
+            return _Stop(f"{place} calls {name}, which could affect later imports")
+        return _Stop(f"{place} could affect later imports")
 
-    def _bind_functions(
-        self, node: ast.Import | ast.ImportFrom, source: Source, scope: Scope
-    ) -> None:
+    def _bind_functions(self, node: ast.Import | ast.ImportFrom, scope: Scope) -> None:
         """Take note of the functions that `from ... import` takes from a file that we have read."""
         if isinstance(node, ast.ImportFrom):
-            theirs = self.scopes.get(source.imported(node)[0][0])
+            theirs = self.scopes.get(scope.source.imported(node)[0][0])
             for alias in node.names:
                 if theirs and alias.name in theirs.functions:
                     scope.functions[alias.asname or alias.name] = theirs.functions[alias.name]
 
-    def _call(self, function: Function, node: ast.stmt, source: Source, scope: Scope) -> None:
+    def _call(self, function: Function, node: ast.stmt, scope: Scope) -> None:
         """Read a function's body in the place of the statement that calls it."""
         if function in self.calls:
-            raise self._stop_at(node, source, scope)
+            raise self._stop_at(node, scope)
         body = list(function.node.body)
         last = body[-1]
         if isinstance(last, ast.Return):  # any other `return` stops the scan
@@ -200,17 +199,17 @@ class Scan:
             body[-1] = ast.copy_location(ast.Expr(value), last)
         self.calls.append(function)
         try:
-            self._block(body, function.source, function.local_scope())
+            self._block(body, function.local_scope())
         finally:
             self.calls.pop()
         if _is_exit(node, scope):
-            raise _Stop(f"{source.place(node)} ends the program")
+            raise _Stop(f"{scope.source.place(node)} ends the program")
         scope.bind(node)
 
-    def _evaluate(self, node: ast.stmt, source: Source, scope: Scope) -> None:
+    def _evaluate(self, node: ast.stmt, scope: Scope) -> None:
         """Follow an `if`, or repeat a change to the environment or the path, given constants."""
         if isinstance(node, ast.If):
-            return self._block(node.body if scope.value(node.test) else node.orelse, source, scope)
+            return self._block(node.body if scope.value(node.test) else node.orelse, scope)
         action = node.value if isinstance(node, ast.Expr) else node
         function = scope.dotted(action.func) if isinstance(action, ast.Call) else None
         if writes := scope.environment_writes(action):
@@ -234,27 +233,27 @@ class Scan:
         if not self.calls:  # a function may be called again, where we do not see it
             self.replayed.add(node)
 
-    def _try(self, node: ast.Try, source: Source, scope: Scope) -> None:
+    def _try(self, node: ast.Try, scope: Scope) -> None:
         # The template finds out whether an import fails. Of anything else, we cannot know.
         if not all(isinstance(each, (ast.Import, ast.ImportFrom)) for each in node.body):
             if not all(map(scope.is_inert, node.handlers)):
-                raise _Stop(f"{source.place(node)} could affect later imports")
+                raise _Stop(f"{scope.source.place(node)} could affect later imports")
         was_caught = self.is_caught
         try:
             self.is_caught = was_caught or bool(node.handlers)
-            self._block(node.body, source, scope)
+            self._block(node.body, scope)
         except _Missing:
             self.is_caught = was_caught
             handler = next(filter(_catches_import_errors, node.handlers), None)
             if handler is None:
                 raise
-            self._block(handler.body, source, scope)
+            self._block(handler.body, scope)
         else:
             self.is_caught = was_caught
-            self._block(node.orelse, source, scope)
+            self._block(node.orelse, scope)
         if not was_caught:
             self.may_skip = None
-        self._block(node.finalbody, source, scope)
+        self._block(node.finalbody, scope)
 
     def _import(self, node: ast.Import | ast.ImportFrom, source: Source) -> None:
         for module, names in source.imported(node):

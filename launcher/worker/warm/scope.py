@@ -54,11 +54,11 @@ class Function:
     """A function whose body runs when it is called, and the names that are global to it."""
 
     def __init__(self, node: ast.FunctionDef, scope: Scope) -> None:
-        self.node, self.scope, self.source = node, scope, scope.source
+        self.node, self.scope = node, scope
 
     def local_scope(self) -> Scope:
         """The names as they are when a call begins."""
-        local = Scope(self.source)
+        local = Scope(self.scope.source)
         local.origins, local.variables = dict(self.scope.origins), set(self.scope.variables)
         local.constants, local.functions = dict(self.scope.constants), dict(self.scope.functions)
         parameters = [each.arg for each in ast.walk(self.node.args) if isinstance(each, ast.arg)]
