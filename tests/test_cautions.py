@@ -85,7 +85,17 @@ def test_plan_finds_out_that_a_vouched_package_brings_torch_with_it(launch):
         "t.py",
         "import kit\nopen('ran', 'w')\nprint(kit.RANK, kit.torch.optim.SGD([kit.torch.ones(1)]))",
     )
-    words = "job.preload=[kit]", "--", "t.py"
+    # With job.preload alone, torch._dynamo would not go ahead of the rest of the package.
+    launch.write(
+        f"{LIBRARY}/vouch.py",
+        """
+        from launcher.hookspecs import Preload, hookimpl
+        @hookimpl
+        def launch_preload(): return Preload(packages=["kit"])
+        """,
+    )
+    launch.write(f"{LIBRARY}/kit-1.dist-info/entry_points.txt", "[launch.plugins]\nvouch = vouch")
+    words = "--", "t.py"
     plan = launch.plan(*words, env=env)
     assert plan["preload"] == ["import torch", "import torch._dynamo"] and not Path("ran").exists()
     assert "the rest of the imports, because kit reads RANK" in " ".join(plan["notes"])
