@@ -4,11 +4,14 @@ It prints what the tool has found, which must be what it finds under plain `pyth
 """
 
 import collections
+import contextlib
 import json
 import os
 import re
 import sys
+import time
 import warnings
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -41,9 +44,16 @@ def train():
 
 def let_the_observer_work():
     """It is asked about once a second, in a thread of its own."""
-    import time
-
     time.sleep(2.2)
+
+
+def wait_until_gloo_is_idle():
+    """Its threads free a collective's tensors after the call has returned. If Python is exiting by
+    then, the process aborts, under plain `python` too."""
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has ended
+            while "(pt_gloo_runloop) R" in (thread / "stat").read_text():
+                time.sleep(0.01)
 
 
 def profiler():
@@ -201,4 +211,5 @@ if __name__ == "__main__":
     optimizer = torch.optim.AdamW(model.parameters())
     globals()[sys.argv[1]]()
     print(model.module.layer.weight.tolist())
+    wait_until_gloo_is_idle()
     dist.destroy_process_group()
