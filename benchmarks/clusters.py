@@ -44,7 +44,10 @@ def cluster(kind: str, needs: str) -> Iterator[Path | None]:
     if os.geteuid() != 0 or not shutil.which(needs, path=f"/usr/sbin:{os.environ['PATH']}"):
         yield None
         return
-    tool, parent = PROGRAMS.parent.parent / f"tests/{kind}-cluster", tempfile.mkdtemp(dir="/tmp")
+    tool, parent = (
+        PROGRAMS.parent.parent / f"tests/support/{kind}-cluster",
+        tempfile.mkdtemp(dir="/tmp"),
+    )
     env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
     subprocess.run([tool, "up", f"{parent}/c", "2"], check=True, stdout=subprocess.DEVNULL, env=env)
     try:

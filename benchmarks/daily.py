@@ -48,7 +48,7 @@ def runs() -> list[Row]:
 
 def sweep() -> list[Row]:
     Path("nvml").mkdir()
-    shutil.copy(ROOT / "tests/fake_nvml.py", "nvml/pynvml.py")
+    shutil.copy(ROOT / "tests/support/fake_nvml.py", "nvml/pynvml.py")
     Path("trial.py").write_text("import time; time.sleep(3)")
 
     def took(*words: str) -> float:

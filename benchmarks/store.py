@@ -8,7 +8,7 @@ import time
 
 from measure import LAUNCH, Row, in_turns, running
 
-from launcher.agent.process import raise_descriptor_limit
+from launcher.node.process import raise_descriptor_limit
 from launcher.store.protocol import MAGIC, Query, encode
 
 # On IPv4, so that its look-up of each client's name is answered from /etc/hosts.

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.client import calling, embedded
+from launcher import embedded
+from launcher.client import calling
 from launcher.config.interpolate import escape
 from launcher.diagnosis import render
 from launcher.errors import LaunchError

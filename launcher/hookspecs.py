@@ -302,6 +302,11 @@ class Backend(Provider):
         """The exact request for these jobs. It must change nothing: `launch plan` calls it too."""
         return Request(tuple(jobs), "\n".join(filter(None, map(self.describe, jobs))) or None)
 
+    def foresee(self, request: Request) -> Sequence[Mapping[str, Any]]:
+        """For each job of a request that is about to be made, a handle by which `attach` could
+        find it. These are stored first, so that a client which is killed leaves no orphan."""
+        return ()
+
     def submit_request(self, request: Request) -> Iterable[Submission]:
         """Make that request, and give a submission for each of its jobs, in order."""
         earlier: list[Submission] = []
@@ -322,7 +327,8 @@ class Backend(Provider):
         raise NotImplementedError
 
     def attach(self, handle: Mapping[str, Any]) -> Submission | None:
-        """Find a job again from its `Submission.handle`, for `launch status` and `cancel`."""
+        """Find a job again from its `Submission.handle`, or from the one that `foresee` gave. It
+        contacts nobody. It is only given handles that this user's own `launch` has stored."""
         return None
 
     def place(self, job: Job, environ: Mapping[str, str]) -> Placement:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-# tests/test_uv.py checks these against the installed uv. Any other option means a cold start.
+# A test checks these against the installed uv. Any other option means a cold start.
 _SWITCHES = """
     --active --all-extras --all-groups --all-packages --compile-bytecode --exact --frozen --locked
     --managed-python --module --native-tls --no-active --no-binary --no-build --no-build-isolation

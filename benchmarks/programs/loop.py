@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 backend = os.environ.get("TEST_BACKEND", "gloo")
 if backend == "nccl":
-    runpy.run_path(str(Path(__file__).parents[2] / "tests/one_gpu.py"))["share_one_gpu"]()
+    runpy.run_path(str(Path(__file__).parents[2] / "tests/support/backends.py"))["share_one_gpu"]()
 device = "cuda:0" if backend == "nccl" else "cpu"
 one = torch.ones(1, device=device)
 dist.init_process_group(backend)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from launcher.cli import runs
 from launcher.cli.parsers import Parser
-from launcher.cli.tables import show_lines
 from launcher.client.run import Run
 from launcher.diagnosis import render
 from launcher.errors import LaunchError
+from launcher.present.tables import show_lines
 from launcher.runs import catalog, presence
 from launcher.runs.catalog import Entry
 from launcher.runs.directory import RunDir

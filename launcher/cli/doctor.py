@@ -17,7 +17,7 @@ from launcher.errors import LaunchError
 from launcher.hookspecs import Accelerator, Finding, Provider
 from launcher.model.schema import Config
 from launcher.model.values import is_loopback
-from launcher.net import addresses as network
+from launcher.node.peers import addresses as network
 from launcher.planning.prepare import prepare
 from launcher.registry import installed
 from launcher.store.listen import resolve

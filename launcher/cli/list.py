@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from launcher.cli.parsers import Parser
-from launcher.cli.tables import show
 from launcher.config.sources import recipes
+from launcher.present.tables import show
 from launcher.registry import installed
 
 

@@ -5,10 +5,10 @@ import time
 
 from launcher.cli.parsers import Parser
 from launcher.client import finding
-from launcher.client.console import Console
-from launcher.client.follow import Follower
 from launcher.errors import LaunchError
 from launcher.model.schema import Logs
+from launcher.present.console import Console
+from launcher.present.follow import Follower
 from launcher.runs.feed import Feed
 
 

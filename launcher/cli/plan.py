@@ -89,7 +89,7 @@ def _devices(rank: RankPlan) -> str:
 
 
 def _print(plan: Plan, redact: Redactor) -> None:
-    from launcher.cli.tables import show
+    from launcher.present.tables import show
 
     print(f"{_count(plan.world_size, 'rank')} on {_count(len(plan.hosts), 'node')}")
     print(

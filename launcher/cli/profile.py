@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 from launcher.cli.parsers import Parser
-from launcher.client import finding, flames
+from launcher.client import finding
 from launcher.diagnosis import overview, render
 from launcher.errors import LaunchError
+from launcher.present import flames
 from launcher.runs import account
 from launcher.worker.ranges import named
 

@@ -4,10 +4,11 @@ import json
 from pathlib import Path
 
 from launcher.cli.parsers import Parser
-from launcher.client import finding, page
+from launcher.client import finding
 from launcher.diagnosis import render
 from launcher.errors import LaunchError
 from launcher.model import records
+from launcher.present import page
 from launcher.runs.directory import FORMAT
 
 

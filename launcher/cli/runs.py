@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterator
 
 from launcher.cli.parsers import Parser
-from launcher.cli.tables import show_lines
 from launcher.client import finding
 from launcher.diagnosis import render
 from launcher.errors import LaunchError
 from launcher.model import values
+from launcher.present.tables import show_lines
 from launcher.runs import catalog
 from launcher.runs.catalog import Entry
 from launcher.runs.directory import FORMAT

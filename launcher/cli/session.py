@@ -8,10 +8,10 @@ import time
 from collections import deque
 
 from launcher.client import local, started
-from launcher.client.console import Console
 from launcher.client.started import StartedRun
 from launcher.diagnosis import render
 from launcher.model.job import Job, Submission
+from launcher.present.console import Console
 
 
 class Session:

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Mapping
 
-from launcher.cli.tables import show
 from launcher.client import finding
 from launcher.diagnosis import render
 from launcher.model.report import Report
+from launcher.present.tables import show
 from launcher.runs import catalog
 from launcher.runs.catalog import Entry
 from launcher.runs.directory import FORMAT

@@ -11,7 +11,7 @@ from typing import IO
 
 from launcher.model.job import Route
 from launcher.model.records import Garbled
-from launcher.net import stream
+from launcher.transport import stream
 from launcher.worker.debug import swallow
 
 

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from launcher.errors import LaunchError
-from launcher.net import stream
 from launcher.runs.directory import RunDir
 from launcher.runs.log import OLDER, Log
 from launcher.shipping.order import as_bytes
+from launcher.transport import stream
 
 _CALL_FOR_SPARES = ("attempt_started", "node_excluded")
 _FOR_THE_OTHER_NODES = 5

@@ -15,6 +15,7 @@ from launcher.errors import LaunchError
 from launcher.hookspecs import Backend
 from launcher.model import records
 from launcher.model.job import Job
+from launcher.model.program import RECORD
 from launcher.runs import catalog, code
 from launcher.runs.directory import RunDir, write_file, write_json
 from launcher.runs.redact import Redactor
@@ -70,6 +71,7 @@ def create(job: Job, backend: Backend, files: Mapping[str, bytes]) -> Job:
         else:
             make_ignored_by_git(run.path)
             run.requests.mkdir()
+        (run.path / RECORD / f"start-{job.resumed}").mkdir(parents=True, exist_ok=True)
         state = code.state(config.job, with_changes=remote)
         facts = {
             "name": config.job.name,

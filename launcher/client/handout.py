@@ -7,9 +7,9 @@ from launcher import shipping
 from launcher.model import records
 from launcher.model.job import Job, Placement, Route
 from launcher.model.values import join_endpoint
-from launcher.net import stream
 from launcher.runs.directory import RunDir, read_json, write_json
 from launcher.shipping.order import Order, as_text
+from launcher.transport import stream
 
 _PIECE = 1 << 20
 

@@ -1,6 +1,6 @@
 """What only the `launch` command may do to its own process, for jobs on this machine."""
 
-from launcher.agent.process import SIGNALS, AgentProcess
+from launcher.node.process import SIGNALS, AgentProcess
 
 __all__ = ["SIGNALS", "dismiss_early_agent", "guard_in_this_process", "start_agent_early"]
 

@@ -21,11 +21,11 @@ from launcher.client.copies import Copies
 from launcher.client.handout import Handout
 from launcher.errors import LaunchError
 from launcher.model.job import Route, Status, Submission
-from launcher.net import stream
-from launcher.net.handshake import version
+from launcher.node.peers.handshake import version
 from launcher.runs import account, presence
 from launcher.runs.directory import RunDir
 from launcher.shipping import agent
+from launcher.transport import stream
 from launcher.worker.debug import swallow
 
 _LONGEST_PAUSE = 10

@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-from launcher.agent.guard import OnThisMachine
 from launcher.client import create, resume
-from launcher.client.console import Console
-from launcher.client.follow import Follower
 from launcher.client.run import Run
 from launcher.diagnosis.quiet import circumstance
 from launcher.errors import NO_MORE_PROCESSES, LaunchError
 from launcher.model.job import Job, Status, Submission
 from launcher.model.report import Report
+from launcher.node.guard import OnThisMachine
 from launcher.planning.prepare import check_runnable
+from launcher.present.console import Console
+from launcher.present.follow import Follower
 from launcher.registry import installed
 from launcher.runs import account, presence, source
 from launcher.runs.directory import STREAMS, RunDir, write_file, write_json

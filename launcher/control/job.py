@@ -2,14 +2,12 @@
 
 import dataclasses
 
-from launcher.control import causes, restarts
-from launcher.control.attempt import (
-    Attempt,
-    Failed,
-    Outgrown,
-    Succeeded,
-)
+from launcher.control import causes
 from launcher.control.causes import Loss
+from launcher.control.cluster.gathering import Gathering
+from launcher.control.cluster.health import BadNodes
+from launcher.control.cluster.majority import Majority
+from launcher.control.cluster.members import Member, Members, Role
 from launcher.control.effects import (
     OWN,
     Advertise,
@@ -20,11 +18,14 @@ from launcher.control.effects import (
     KeepEvidence,
     Moment,
 )
-from launcher.control.gathering import Gathering
-from launcher.control.health import BadNodes
+from launcher.control.gang import restarts
+from launcher.control.gang.attempt import (
+    Attempt,
+    Failed,
+    Outgrown,
+    Succeeded,
+)
 from launcher.control.journal import Journal
-from launcher.control.majority import Majority
-from launcher.control.members import Member, Members, Role
 from launcher.control.phases import (
     Closing,
     Concluding,

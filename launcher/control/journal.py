@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from launcher.control.cluster.members import Member, Members
 from launcher.control.effects import Effects, TellPlugins
-from launcher.control.members import Member, Members
 from launcher.model.messages import KeepFiles, Record
 
 _TELL_EVERYONE_UP_TO = 64

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from launcher.control import causes
 from launcher.control.causes import Loss
+from launcher.control.cluster.majority import Majority
+from launcher.control.cluster.search import Probe, Search, outranks
+from launcher.control.cluster.stranded import Stranded
 from launcher.control.effects import (
     OWN,
     Advertise,
@@ -28,11 +31,8 @@ from launcher.control.effects import (
     TurnedAway,
 )
 from launcher.control.job import JobState
-from launcher.control.majority import Majority
 from launcher.control.phases import Deposed
 from launcher.control.rules import Rules
-from launcher.control.search import Probe, Search, outranks
-from launcher.control.stranded import Stranded
 from launcher.diagnosis.quiet import circumstance
 from launcher.model import messages as m
 from launcher.model.evidence import Cause

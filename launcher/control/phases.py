@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from launcher.control.attempt import Attempt
-from launcher.control.gathering import Gathering
+from launcher.control.cluster.gathering import Gathering
+from launcher.control.gang.attempt import Attempt
 from launcher.model.evidence import Cause
 
 

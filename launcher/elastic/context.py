@@ -12,7 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.client import calling, embedded
+from launcher import embedded
+from launcher.client import calling
 from launcher.config.interpolate import escape
 from launcher.elastic.failures import ProcessFailure
 from launcher.elastic.logs import DefaultLogsSpecs, Std, to_map

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from launcher.model.program import AGENT_COMMAND
+from launcher.model.program import AGENT_COMMAND, RECORD
 from launcher.model.report import Report
 from launcher.model.schema import Config
 
@@ -84,6 +84,12 @@ class Job:
     """The folder of the sweep that it is a trial of."""
 
     @property
+    def own_dir(self) -> str:
+        """A folder inside the run directory, new for each submission, in which a backend can keep
+        files of its own without meeting the user's."""
+        return f"{self.run_dir}/{RECORD}/start-{self.resumed}"
+
+    @property
     def agent_command(self) -> list[str]:
         """Runs this job's agent on any node that sees the run directory and has us installed."""
         return [*AGENT_COMMAND, self.run_dir]
@@ -107,18 +113,27 @@ class Job:
 
     def start_here(self, detach: bool = False) -> "Submission":
         """Run the agent on this machine, for as long as this process lives unless `detach`."""
-        from launcher.agent.here import start_here
+        from launcher.node.here import start_here
 
         return start_here(self, detach)
 
 
 @dataclass(frozen=True)
 class Status:
-    state: Literal["pending", "running", "ended"]
+    """What a scheduler says of a job.
+
+    `ended` needs proof: the scheduler has answered, it is the one that was given the job, and no
+    process of the job is running or will be started. Anything less is `unknown`.
+    """
+
+    state: Literal["pending", "running", "ended", "unknown"]
     reason: str = ""
-    """Why it is pending, or how it ended, in the scheduler's words."""
+    """Why it is pending or unknown, or how it ended, in the scheduler's words."""
     kind: str = "node_lost"
-    """The verdict's kind, should the job have ended without writing a report."""
+    """The verdict's kind, should the job have ended without a report from any node. It is
+    `succeeded` if the scheduler's own record proves that."""
+    is_hopeless: bool = False
+    """It is pending, and can never start. The client that submitted it then cancels it."""
 
 
 @dataclass(frozen=True)
@@ -170,12 +185,14 @@ class Submission:
     """Seconds between polls. It can be long if news and signals end `pause` early."""
 
     def poll(self, soon: bool) -> Status:
-        """Called many times a second, so rate-limit anything costly. `soon` says that the job has
-        written its report, and is about to end."""
+        """Ask the scheduler, and change nothing. It is called many times a second, so repeat the
+        last answer rather than make a costly call each time. With `soon`, someone is waiting for
+        a change, so ask again within a second or two."""
         raise NotImplementedError
 
     def cancel(self) -> None:
-        """Take the job out of the queue, or end it now."""
+        """Take the job out of the queue, or end it now. It is repeated every few seconds until
+        `poll` says that the job has ended, so a call that fails need not be tried again."""
         raise NotImplementedError
 
     def signal(self, number: int) -> bool:
@@ -195,13 +212,25 @@ class Submission:
         return None
 
     def routes(self) -> Sequence[Route]:
-        """One for each node, if the nodes do not see the run directory. The client then mirrors
-        what they write."""
+        """One for each node that has or had the job, if the nodes do not see the run directory.
+
+        The list may change after each `poll`. Nodes are told apart by `name` and `run_dir`. Leave
+        one out only when nothing can ever be fetched from it.
+        """
         return ()
+
+    @property
+    def has_routes(self) -> bool:
+        """Override this if `routes` is empty until the nodes exist."""
+        return bool(self.routes())
 
     def explain(self, route: Route, complaint: str) -> str | None:
         """Why a route's command failed, given the end of its stderr. None is not worth telling."""
         return complaint.rpartition("\n")[2]
+
+    def is_lasting(self, route: Route, complaint: str) -> bool:
+        """Whether a route's command would surely fail in the same way if it were run again."""
+        return False
 
     def revise(self, report: Report) -> Report:
         """Add what only the scheduler knows to the report that has come by a route."""
@@ -210,8 +239,19 @@ class Submission:
     def avoid(self, host: str) -> None:
         """A job with routes has left that machine out. Keep the replacement away from it."""
 
+    def note_attempts(self, count: int) -> None:
+        """The client has the logs of so many attempts of a job with routes. If all its nodes can
+        be replaced at once, leave word for the new ones to count on from there. It is called again
+        and again with the same number."""
+
+    def tend(self) -> None:
+        """Remove what keeps the scheduler from replacing a lost node. Only the client that has
+        submitted the job calls this, after each `poll`."""
+
     def clean_up(self) -> None:
-        """Called once all that the routes lead to has been fetched."""
+        """Remove the job from the scheduler. It is called only when the job has ended and all that
+        the routes lead to has been fetched, and never by a command that only looks. It may be
+        called again later."""
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
-"""Where the program that runs on each node is."""
+"""Where the program that runs on each node is, and where it finds its job."""
 
 import os
 import sys
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-AGENT_COMMAND = (sys.executable, os.path.join(_PACKAGE, "agent", "__main__.py"))
+AGENT_COMMAND = (sys.executable, os.path.join(_PACKAGE, "node", "__main__.py"))
 NO_JOB_THERE = 97
 """Its exit code if the run directory that it is given holds no job."""
+RECORD = ".launch-run"
+"""The folder of a run directory in which launch keeps its own files."""

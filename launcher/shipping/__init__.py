@@ -10,20 +10,40 @@ from pathlib import Path
 from launcher.model.job import Job, shell_path
 
 __all__ = [
+    "PREPARING",
     "REPLACE_ME",
+    "RUN_FAILED",
     "parcels",
     "resident_script",
     "route_script",
     "unpack_agent",
     "unpacked_agent",
+    "way_in",
+    "way_in_script",
 ]
 
 REPLACE_ME = os.EX_TEMPFAIL
 """The exit code of a `resident_script` whose node should be replaced."""
+RUN_FAILED = 76
+"""Its exit code when the run has ended and has not succeeded, so that no node should follow it."""
+PREPARING = """printf '\\n{"type":"preparing"}\\n'"""
+"""Shell with which a route says that it has reached its node, which has yet to be set up."""
 CODE_FILE = ".code.tar.gz"
 """In the client's run directory, for as long as a node may need it."""
 RELAY_FILE = ".relay"
 """In a node's run directory: a script that runs the relay, with no need for the setup lines."""
+
+
+def way_in(run_dir: str, start: int) -> str:
+    """The file on a node that `sh` runs to reach the job there. `start` is `job.resumed`."""
+    return f"{run_dir}/{RELAY_FILE}"
+
+
+def way_in_script(start: int) -> str:
+    """Shell for `Route.script`, for a node that has been given the job already. Unlike
+    `route_script`, it runs no setup lines, so they need not be stored."""
+    relay = f'"{way_in("$run_dir", start)}"'
+    return f"[ ! -e {relay} ] || exec sh {relay}\n"
 
 
 def route_script(job: Job, setup: Sequence[str], folder: str) -> str:
@@ -39,8 +59,9 @@ def resident_script(job: Job, setup: Sequence[str], folder: str, source: str) ->
 
     The variable `run_dir` must be set. It shows the ranks' output on stdout, and a client reaches
     it with `sh $run_dir/.relay`. As it ends, it writes to descriptor 9 what that client would have
-    been sent. It exits with `REPLACE_ME` if another node should take its place, and otherwise with
-    0, however the job has ended. Any other code means that it could not start.
+    been sent. It exits with 0 if the run has succeeded, with `RUN_FAILED` if it has ended
+    otherwise, and with `REPLACE_ME` if another node should take its place. Any other code means
+    that it could not start.
     """
     return "\n".join(_start(job, setup, False, folder, [shell_path(source), '"$run_dir"'])) + "\n"
 
@@ -67,7 +88,7 @@ def unpacked_agent(folder: str) -> str:
     """The file with which any Python runs that copy's agent, like `job.agent_command[1]`."""
     from . import agent
 
-    return f"{folder}/{agent.digest()}/lib/launcher/agent/__main__.py"
+    return f"{folder}/{agent.digest()}/lib/launcher/node/__main__.py"
 
 
 def _start(

@@ -58,9 +58,7 @@ def main(wanted: str, folder: str, *resident: str) -> None:
         sys.path[:0] = [copy + "/lib", copy + "/deps"]
     if not importlib.util.find_spec("psutil"):
         sys.exit("this node has another kind of CPU, so its Python needs `pip install psutil`.")
-    module = importlib.import_module(
-        "launcher.client.resident" if resident else "launcher.agent.relay"
-    )
+    module = importlib.import_module("launcher.pod" if resident else "launcher.node.relay")
     os._exit(module.serve(*resident))
 
 

@@ -10,8 +10,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from launcher import api
-from launcher.client import embedded
+from launcher import api, embedded
 from launcher.config.interpolate import escape
 from launcher.model import records
 from launcher.model.plan import Inventory

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from launcher.client import embedded
+from launcher import embedded
 from launcher.config.interpolate import escape
 from launcher.diagnosis import render
 from launcher.errors import LaunchError

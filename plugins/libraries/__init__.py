@@ -1,6 +1,6 @@
 """The packages that warm start may import once for all ranks.
 
-tests/test_vouched.py proves each of them, by comparing warm ranks with cold ones.
+tests/process/test_vouched.py proves each of them, by comparing warm ranks with cold ones.
 """
 
 from pathlib import Path

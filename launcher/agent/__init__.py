@@ -1,1 +1,0 @@
-"""One node: start its ranks, watch them, and leave nothing behind."""

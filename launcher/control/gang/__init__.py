@@ -1,0 +1,1 @@
+"""The ranks that start and stop together: attempts, stalls and restarts."""

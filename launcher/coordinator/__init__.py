@@ -1,1 +1,0 @@
-"""Runs `control` over real connections and clocks, in a thread of every node's agent."""

@@ -1,1 +1,0 @@
-"""Connections between nodes: framing, the handshake, and finding store.endpoint."""

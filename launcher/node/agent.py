@@ -1,0 +1,328 @@
+"""A node's agent. This half runs the ranks and keeps the run directory, as `control` orders.
+
+The other half, which talks to other nodes, is a `Driver` in a thread of its own.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import os
+import signal
+import time
+import traceback
+
+from launcher.control import effects as e
+from launcher.control.rules import Rules
+from launcher.diagnosis import render
+from launcher.diagnosis.quiet import circumstance
+from launcher.errors import NO_MORE_PROCESSES, LaunchError
+from launcher.model import messages as m
+from launcher.model import records
+from launcher.model.job import Job
+from launcher.model.packed import PackedEvidence
+from launcher.model.report import make_report
+from launcher.node import checks, describe
+from launcher.node.answers import Answers
+from launcher.node.files.disk import Disk
+from launcher.node.files.record import JobFiles
+from launcher.node.inspect.annotate import Annotator
+from launcher.node.inspect.links import LinkListener
+from launcher.node.inspect.views import Viewer
+from launcher.node.lifeline import Lifeline
+from launcher.node.peers import driver
+from launcher.node.peers.tasks import TaskGroup, background_tasks
+from launcher.node.process import CRASHED, raise_descriptor_limit
+from launcher.node.ranks import tree
+from launcher.node.ranks.attempt import Attempt, Surroundings
+from launcher.node.ranks.children import Children
+from launcher.node.requests import Requests
+from launcher.node.warm.template import Template
+from launcher.planning.plan import build_plan
+from launcher.registry import installed
+from launcher.runs import account, presence
+from launcher.runs.directory import RunDir
+from launcher.runs.redact import Redactor
+
+
+def serve(orders: int, news: int) -> int:
+    lifeline = Lifeline(orders, news)
+    installed()  # while `launch` is still reading the config
+    order = lifeline.first_order()
+    if order is None:
+        return 0
+    raise_descriptor_limit()
+    job, node = records.load(Job, order["job"]), order["node"]
+
+    async def run() -> None:
+        await Agent(job, node, (order["limits"][0], order["limits"][1]), lifeline).run()
+
+    gc.freeze()  # or a crowd of store clients has the collector go through every module
+    try:
+        asyncio.run(run())
+    except LaunchError as error:
+        report = make_report(circumstance("start_failed", str(error), "", 2), 0, job.run_id)
+        lifeline.ended(report)
+        presence.leave(RunDir(job.run_dir), node, report, job.config.topology.all_nodes == 1)
+    except Exception as error:
+        traceback.print_exc()
+        lifeline.crashed(repr(error))
+        return CRASHED
+    return 0
+
+
+class Agent:
+    def __init__(self, job: Job, node: str, limits: tuple[int, int], lifeline: Lifeline) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.registry = installed()
+        backend = self.registry.backend(job.config.backend.name)
+        placement = backend.place(job, os.environ)
+        job = describe.as_placed(job, placement)
+        self.job, self.config, self.node, self.lifeline = job, job.config, node, lifeline
+        self.redact = Redactor(job.config, job.code_prefix)
+        self.disk = Disk(job.run_dir, node, lambda text: self.tell(m.Notice(text)), self._moved)
+        self.files = JobFiles(self.disk, Redactor(job.config))
+        children = Children(limits)
+        self.template = Template(children, job, self.registry)
+        listener = LinkListener(f"launch-{node}")
+        self.surroundings = Surroundings(
+            children,
+            self.template,
+            listener,
+            lifeline,
+            self.disk,
+            self.tell,
+            lambda: self.driver.clock_offset,
+        )
+        self.requests = Requests(job, node, backend, self.tell, lambda: self.attempt)
+        self.orders: asyncio.Queue[driver.ForAgent] = asyncio.Queue()
+        self.driver_finished = asyncio.Event()
+        self.bug: asyncio.Future[None] = self.loop.create_future()
+        self.attempt: Attempt | None = None
+        self.viewer: Viewer | None = None
+        self.answers = Answers(self.disk)
+        self.clock, self.ticked_at = 0.0, time.monotonic()
+        self.reading: m.Reading | None = None
+
+        first = max(self.disk.run.attempts(), default=-1) + 1
+        first = max(first, job.first_attempt + placement.first_attempt)
+        cwd = render.here().removeprefix(job.code_prefix)
+        self.rules = Rules(
+            job.config,
+            job.run_id,
+            placement.nodes,
+            first,
+            cwd,
+            placement.replacements,
+            placement.replaces,
+            account.health(self.disk.run.read_events()[0]),
+            job.client_run_dir or job.run_dir,
+        )
+        arrival = describe.arrival(job, node, placement, self.rules, self.disk.info)
+        half = driver.Agent(self._deliver, self._kill_ranks, self._driver_finished)
+        self.driver = driver.Driver(self.rules, arrival.hello, arrival.endpoint, half)
+        for notice in arrival.notices:
+            self.tell(notice)
+        for line in arrival.local_lines:
+            lifeline.say(line)
+
+    async def run(self) -> None:
+        self.loop.set_exception_handler(
+            lambda loop, context: self._note_bug(context.get("exception"))
+        )
+        self._start_threads()
+        self.requests.handle_signals(self.lifeline)
+        try:
+            async with background_tasks() as tasks:
+                tasks.create_task(self._watch_the_directory())
+                tasks.create_task(self._raise_a_bug())
+                ending = await self._obey(tasks)
+                self._close_template()
+                await self._end(ending)
+        except Exception as error:
+            self.driver.abandon(error)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.driver_finished.wait(), 2)
+            raise
+
+    def _start_threads(self) -> None:
+        try:
+            self.disk.submit(lambda: None)
+            self.driver.start()
+        except RuntimeError:
+            raise LaunchError(f"{NO_MORE_PROCESSES}.") from None
+
+    def _note_bug(self, error: object) -> None:
+        if isinstance(error, Exception) and not self.bug.done():
+            self.bug.set_exception(error)
+
+    async def _raise_a_bug(self) -> None:
+        """One from a callback or from another thread, which no task would otherwise see."""
+        await asyncio.shield(self.bug)
+
+    def tell(self, message: m.FromRanks) -> None:
+        self.driver.tell(self.redact(message))
+
+    # Called in the driver's thread.
+
+    def _deliver(self, effect: driver.ForAgent) -> None:
+        self.loop.call_soon_threadsafe(self.orders.put_nowait, effect)
+
+    def _kill_ranks(self) -> None:
+        tree.send(tree.descendants(), signal.SIGKILL)
+
+    def _driver_finished(self, error: BaseException | None) -> None:
+        self.loop.call_soon_threadsafe(self._note_bug, error)
+        self.loop.call_soon_threadsafe(self.driver_finished.set)
+
+    # Orders.
+
+    async def _obey(self, tasks: TaskGroup) -> e.JobEnded | e.EndedAlone:
+        while True:
+            match effect := await self.orders.get():
+                case e.Order(order):
+                    self._carry_out(order, tasks)
+                case e.Say(text):
+                    self.lifeline.say(text)
+                case e.KeepEvidence(attempt, ranks):
+                    self.files.keep_evidence(attempt, ranks)
+                case e.Detached():
+                    self.files.are_ours = self.requests.is_attached = False
+                case e.JobEnded() | e.EndedAlone():
+                    return effect
+
+    def _carry_out(self, order: m.ForRanks, tasks: TaskGroup) -> None:
+        attempt = self.attempt
+        match order:
+            case m.Tick():
+                self._tick(order.clock)
+            case m.Record(event):
+                self.requests.is_attached = True
+                self.lifeline.show(event)
+                self.files.record(event)
+            case m.KeepFiles():
+                self.files.are_ours = True
+            case m.Check():
+                tasks.create_task(self._check(order))
+            case m.Look() if self.viewer:
+                tasks.create_task(self._look(order, self.viewer))
+            case m.Seen():
+                self.answers.hear(order)
+            case m.Start():
+                self._start(order, tasks)
+            case m.Collect():
+                tasks.create_task(self._collect(order))
+            case m.Stop() if attempt and attempt.stopping:
+                attempt.stopper.allow_only(order.grace)
+            case m.Stop():
+                if attempt:
+                    attempt.stopping = True
+                tasks.create_task(self._stop(order, attempt))
+            case m.Kill() if attempt:
+                attempt.stopper.kill()
+            case m.PassOn() if attempt:
+                attempt.pass_on(order.signal)
+
+    def _tick(self, clock: float) -> None:
+        # Ticks that have piled up while we were held up are not time in which we watched the ranks.
+        now = time.monotonic()
+        seconds = max(0, min(clock - self.clock, 2 * self.rules.tick, 2 * (now - self.ticked_at)))
+        self.clock, self.ticked_at = clock, now
+        if self.attempt and (reading := self.attempt.tick(seconds)) != self.reading:
+            self.reading = reading
+            self.tell(reading)
+
+    async def _check(self, order: m.Check) -> None:
+        node, children = self.driver.hello.node, self.surroundings.children
+        self.tell(await checks.check(self.job, node, order.attempt, children))
+
+    async def _look(self, order: m.Look, viewer: Viewer) -> None:
+        self.tell(await viewer.look(order))
+
+    def _start(self, order: m.Start, tasks: TaskGroup) -> None:
+        layout, job = order.layout.unpack(), self.job
+        index = [node.id for node in layout.nodes].index(self.node)
+        next_one = dataclasses.replace(layout, attempt=layout.attempt + 1)
+        try:
+            plan = build_plan(job, layout, self.registry, os.environ, index)
+            later = build_plan(job, next_one, self.registry, os.environ, index)
+        except LaunchError as error:
+            return self.tell(m.CannotPlan(layout.attempt, str(error)))
+        self.disk.path = job.run_dir
+        self.files.prepare(
+            layout.attempt, lambda: build_plan(job, layout, self.registry, os.environ)
+        )
+        node, dumps = layout.nodes[index], RunDir(job.run_dir).attempt(layout.attempt) / "dumps"
+        providers = self.registry.in_ranks(self.config, node.accelerator, job.frameworks)
+        annotate = Annotator(providers, node.host, plan.cwd, dumps)
+        self.attempt = Attempt(job, plan, annotate, self.surroundings)
+        self.viewer = Viewer(self.attempt, node)
+        self.attempt.starting = tasks.create_task(self.attempt.start(later))
+        gc.collect()  # the last attempt
+
+    async def _collect(self, order: m.Collect) -> None:
+        found = []
+        if self.attempt:
+            found = await self.attempt.evidence(order, self.driver.clock_offset)
+        self.tell(
+            m.Evidence(order.attempt, order.question, PackedEvidence.of(found, order.in_full))
+        )
+
+    async def _stop(self, order: m.Stop, attempt: Attempt | None) -> None:
+        found, notes = [], []
+        if attempt:
+            name = order.request.signal if order.request else "TERM"
+            if order.grace < self.config.timeouts.shutdown:
+                attempt.stopper.allow_only(order.grace)
+            if order.request:
+                await attempt.note_where_ranks_are()
+            await attempt.stop(signal.Signals[f"SIG{name}"])
+            found = await attempt.endings(self.driver.clock_offset)
+            notes = await attempt.close()
+            self.attempt = self.viewer = None
+            if url := attempt.plan.ranks[0].env.get("LAUNCH_STORE"):
+                store = self.registry.store(self.config.store.name)
+                self.disk.submit(lambda: store.clean_up(url))
+        self.tell(
+            m.RanksEnded(order.attempt, PackedEvidence.of(found, order.in_full), tuple(notes))
+        )
+
+    # The run directory, and the end.
+
+    def _moved(self, path: str) -> None:
+        self.job = dataclasses.replace(self.job, run_dir=path)
+        self.lifeline.moved(path)
+
+    async def _watch_the_directory(self) -> None:
+        def look() -> None:
+            self.disk.show_presence()
+            for action, fields in self.files.requests(self.requests.is_attached):
+                self.loop.call_soon_threadsafe(self.requests.take, action, fields)
+
+        looking = self.disk.submit(look)
+        while True:
+            await asyncio.sleep(min(0.5, self.rules.tick))
+            self.disk.check()
+            if looking.done():
+                looking = self.disk.submit(look)
+
+    def _close_template(self) -> None:
+        pid = self.template.pid
+        self.template.close()
+        with contextlib.suppress(ChildProcessError):
+            if pid:
+                os.waitpid(pid, 0)
+
+    async def _end(self, ending: e.JobEnded | e.EndedAlone) -> None:
+        self.lifeline.ended(ending.report)
+        # From here on, the coordinator passes no notice on.
+        self.disk.on_notice = self.lifeline.say
+        await self.disk.catch_up()
+        if self.disk.is_stalled:
+            state = ending.report.state
+            self.lifeline.say(f"the job has ended ({state}); waiting for the run directory")
+        await self.driver_finished.wait()
+        while not self.orders.empty():
+            if isinstance(effect := self.orders.get_nowait(), e.Say):
+                self.lifeline.say(effect.text)
+        await self.disk.call(lambda: self.files.finish(self.node, ending))

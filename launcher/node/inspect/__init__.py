@@ -1,0 +1,1 @@
+"""Find out where ranks are and how they are getting on."""

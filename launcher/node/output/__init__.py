@@ -1,0 +1,1 @@
+"""Move what ranks print into their logs."""

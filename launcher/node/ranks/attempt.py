@@ -1,0 +1,369 @@
+"""One attempt on one node, from starting its ranks to the last stray process."""
+
+import asyncio
+import dataclasses
+import functools
+import os
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from launcher.errors import NO_MORE_PROCESSES
+from launcher.model import messages as m
+from launcher.model.evidence import RankEvidence
+from launcher.model.job import Job
+from launcher.model.plan import Plan, RankPlan
+from launcher.node.files.disk import Disk
+from launcher.node.files.findings import Findings
+from launcher.node.inspect.annotate import Annotator
+from launcher.node.inspect.links import Link, LinkListener
+from launcher.node.inspect.pace import PaceReporter
+from launcher.node.inspect.spy import Spy
+from launcher.node.inspect.unobserved import Unobserved
+from launcher.node.lifeline import Lifeline
+from launcher.node.output.pump import Pump
+from launcher.node.output.terminal import TerminalPump
+from launcher.node.ranks import tree
+from launcher.node.ranks.children import Children
+from launcher.node.ranks.rank import Rank
+from launcher.node.ranks.stopping import Stopper
+from launcher.node.warm.template import Template
+from launcher.planning import cautions, warm
+from launcher.planning.recipe import Cold
+from launcher.runs import routing
+from launcher.runs.directory import STREAMS, RunDir
+from launcher.runs.log import Log
+from launcher.worker.link import ASK_DUMP, ASK_DUMP_FOR_THE_USER
+
+_QUIET_FOR_UV = 10
+_PRIVATE = ("LAUNCH_SECRET", "LAUNCH_OBSERVED")
+_PATIENCE_WITH_RANKS = 1.5
+_PATIENCE_BEFORE_A_SIGNAL = 0.3
+_MOST_NATIVE_STACKS = 4  # each takes py-spy about a second
+
+
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    """The parts of an agent that outlast an attempt."""
+
+    children: Children
+    template: Template
+    listener: LinkListener
+    lifeline: Lifeline
+    disk: Disk
+    tell: Callable[[m.FromRanks], None]
+    clock_offset: Callable[[], float]
+
+
+class Attempt:
+    def __init__(self, job: Job, plan: Plan, annotate: Annotator, agent: Surroundings) -> None:
+        self.job, self.config, self.plan, self.annotate = job, job.config, plan, annotate
+        self.children, self.template, self.listener = agent.children, agent.template, agent.listener
+        self.lifeline, self.disk, self.tell = agent.lifeline, agent.disk, agent.tell
+        self.number = plan.attempt
+        self.ranks = [Rank(each, plan.world_size, self._pumps(each)) for each in plan.ranks]
+        self.by_folder = {str(rank.folder): rank for rank in self.ranks}
+        self.findings = Findings(self.disk, self.number)
+        self.paces = PaceReporter(
+            plan.world_size,
+            agent.clock_offset,
+            lambda paces: self.tell(m.RanksPaced(self.number, paces)),
+        )
+        self.unready = set(self.ranks)
+        self.oom_kills = tree.oom_kills()
+        grace = self.config.timeouts.shutdown
+        self.stopper = Stopper(
+            self.ranks,
+            self.children,
+            self._processes,
+            self._only_delays_a_restart,
+            grace,
+            self.tell,
+        )
+        # A Python that is known to skip our hook has been reported before the job started.
+        watched = [] if cautions.deaf_python(job) else self.ranks
+        self.unobserved = Unobserved(watched, self.config.timeouts.hang)
+        self.not_preloaded_because = plan.cold_because
+        self.starting: asyncio.Task[None] | None = None
+        self.stopping = False
+        self.suspended: list[psutil.Process] = []
+        self.silent = 0.0
+        self.printed = 0
+        self.listener.on_hello = self._hello
+        for pump in (pump for rank in self.ranks for pump in rank.pumps):
+            for log in pump.logs():
+                name = str(log.path.relative_to(job.run_dir))
+                self.lifeline.share_log(name, log.spool, pump.reader if log is pump.log else None)
+
+    # Starting.
+
+    def _pumps(self, rank: RankPlan) -> list[Pump]:
+        logs = self.config.logs
+        pumps: list[Pump] = []
+        for stream in STREAMS:
+            path = RunDir(self.job.run_dir).log(self.number, rank.rank, stream)
+            if (
+                stream in self.job.terminal
+                and routing.route(logs, rank.rank, rank.local_rank) & stream
+            ):
+                names = {"rank": rank.rank, "local_rank": rank.local_rank, "node_rank": rank.node}
+                host, attempt = self.plan.hosts[rank.node], self.plan.attempt
+                margin = len(routing.prefix_for(logs, **names, host=host, attempt=attempt))
+                pump = TerminalPump(path, self.disk, logs.max_size, stream, margin)
+                if pump.refused:
+                    self._caution(pump.refused)
+                pumps.append(pump)
+            else:
+                pumps.append(Pump(path, self.disk, logs.max_size))
+        return pumps
+
+    async def start(self, later: Plan) -> None:
+        await self.disk.call(lambda: None)  # by then, the ranks' folders have been made
+        plan = self.plan
+        hidden = (*plan.unset, *_PRIVATE)
+        inherited = {name: value for name, value in os.environ.items() if name not in hidden}
+        how: dict[str, Any] = {"warm": False}
+        if plan.cold_because is None:
+            how = await self._start_warm(later, inherited)
+        for rank in (rank for rank in self.ranks if rank.pid is None):
+            command, env = rank.plan.command, inherited | rank.plan.env
+            try:
+                pid = self.children.spawn(command, env, plan.cwd, rank.output, rank.plan.cpus)
+            except OSError as error:
+                why = f"{error.filename or command[0]}: {error.strerror}"
+                rank.start_error = NO_MORE_PROCESSES if isinstance(error, BlockingIOError) else why
+                self.tell(m.RankFailed(self.number))
+                return
+            self._started(rank, pid)
+            await asyncio.sleep(0)
+        pids = {str(rank.plan.rank): rank.pid for rank in self.ranks}
+        how["stopped"] = self.not_preloaded_because
+        self.tell(m.RanksStarted(self.number, {"pids": pids, **how}))
+
+    async def _start_warm(self, later: Plan, inherited: dict[str, str]) -> dict[str, Any]:
+        """Returns what the `ranks_started` event says about it."""
+
+        def forked(rank: Rank, pid: int) -> None:
+            self.not_preloaded_because = self.template.preloaded.stopped
+            self._started(rank, pid)
+
+        def say_if_uv_is_awaited() -> None:
+            if self.template.uv.pid is not None:
+                self._caution("waiting for uv to prepare the environment")
+
+        reminder = asyncio.get_running_loop().call_later(_QUIET_FOR_UV, say_if_uv_is_awaited)
+        try:
+            await self.template.start(self.plan, later, self.ranks, inherited, forked)
+        except Cold as reason:
+            self.not_preloaded_because = str(reason)
+            if self.config.job.warm_start == "true":
+                self.tell(m.Notice(f"starting cold: {reason}"))
+            return {"warm": False}
+        finally:
+            reminder.cancel()
+        preloaded = self.template.preloaded
+        for name in preloaded.not_installed:
+            self._caution(warm.not_installed(name))
+        return {"warm": True, "preloaded": preloaded.statements, "late": preloaded.late_refused}
+
+    def _caution(self, message: str) -> None:
+        self.tell(m.Notice(message, in_report=False))
+
+    def _started(self, rank: Rank, pid: int) -> None:
+        rank.started(pid)
+        self.children.watch(pid, lambda code: self._ended(rank, code))
+
+    # What the ranks do.
+
+    def _hello(self, link: Link, folder: str) -> None:
+        if rank := self.by_folder.get(str(Path(folder))):
+            rank.speakers.add(link)
+            link.on_message = lambda message: self._heard(rank, link, message)
+        else:
+            link.close()
+
+    def _heard(self, rank: Rank, link: Link, message: dict[str, Any]) -> None:
+        rank.speakers.hear(link, message)
+        for name, text in message.pop("dumps", {}).items():
+            if link is rank.link:
+                self.findings.keep_dump(name, text)
+        if message["type"] == "debugger":
+            rank.debugging = message["state"] in ("waiting", "active")
+            self.tell(m.Debugger(self.number, rank.plan.rank, message["state"]))
+        elif (message["type"] == "snapshot" and not message.get("asked") and rank.has_raised) or (
+            message["type"] == "mismatched" and link is rank.link
+        ):
+            self.tell(m.RankFailed(self.number))
+        elif message["type"] == "hello" and link is rank.link and rank.plan.rank == 0:
+            self.findings.keep_versions(message["python"], message["path"])
+        elif message["type"] == "pace" and link is rank.link:
+            self.paces.hear(rank.plan.rank, link.pid, message)
+        elif message["type"] == "nothing_to_save":
+            self.stopper.changed.set()
+        elif message["type"] == "joins":
+            self._joins(rank, link)
+        elif message["type"] == "notice":
+            self._caution(message["message"])
+        elif message["type"] == "imported" and self.config.job.warm_start != "false":
+            self._caution(
+                warm.imported_by_each_rank(message["package"], self.not_preloaded_because)
+            )
+
+    def _joins(self, rank: Rank, link: Link) -> None:
+        if link is rank.link and self.config.job.find_stragglers and self.plan.world_size > 1:
+            link.start_sampling()
+        if self.unready == {rank}:
+            self.tell(m.RanksReady(self.number))
+        self.unready.discard(rank)
+
+    def _ended(self, rank: Rank, code: int) -> None:
+        self.listener.accept()  # it may have said everything that it had to say in one go
+        rank.ended(code)
+        if code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not self.stopping:
+            rank.out_of_memory = tree.oom_kills() > self.oom_kills
+        if code and (abort := self.annotate.abort(code, rank.pumps[1].last_words())):
+            self.findings.log_abort(rank.plan, self.plan.world_size, abort)
+        self.stopper.changed.set()
+        self.paces.flush()
+        if code or rank.has_raised:
+            self.tell(m.RankFailed(self.number))
+        elif all(each.exit_code == 0 for each in self.ranks):
+            self.tell(m.RanksSucceeded(self.number))
+
+    def tick(self, seconds: float) -> m.Reading:
+        limits = self.config.timeouts
+        is_debugging = any(rank.debugging for rank in self.ranks)
+        paused = bool(self.suspended) or is_debugging or self.disk.is_stalled
+        for line in self.unobserved.tick(seconds if self._has_started() else 0):
+            self._caution(line)
+        if not (limits.stall or limits.hang or limits.silence):
+            return m.Reading(self.number, paused)
+        for rank in self.ranks:
+            rank.tick(0 if paused else seconds)
+        printed = sum(pump.moved for rank in self.ranks for pump in rank.pumps)
+        printed += self.template.progress
+        # Ranks that wait for the template's imports count as silent, as they would if cold.
+        running = [rank for rank in self.ranks if rank.exit_code is None]
+        silent = self.silent + seconds if printed == self.printed and not paused else 0
+        self.silent, self.printed = min([silent, *(rank.still for rank in running)]), printed
+        if running and self.silent and self.config.timeouts.silence:
+            if all(any(map(tree.is_stopped, rank.targets())) for rank in running):
+                self.silent = 0  # suspended, not frozen
+        waited = max((rank.waited for rank in running), default=0)
+        silent = self.silent if limits.silence else 0
+        is_idle = limits.stall is not None and self.silent >= limits.stall
+        finished = sum(rank.has_finished for rank in self.ranks)
+        return m.Reading(self.number, paused, waited, silent, is_idle, finished)
+
+    def _has_started(self) -> bool:
+        return self.starting is not None and self.starting.done()
+
+    async def evidence(self, order: m.Collect, offset: float) -> list[RankEvidence]:
+        importing = () if self._has_started() else await self.template.stack()
+        dump = ASK_DUMP_FOR_THE_USER if order.on_request else ASK_DUMP
+        by_number = {rank.plan.rank: rank for rank in self.ranks}
+        wanted = [by_number[number] for number in order.inspect if number in by_number]
+        spy = Spy(self.children)
+
+        async def about(rank: Rank) -> RankEvidence:
+            found = await rank.evidence(dump, _PATIENCE_WITH_RANKS)
+            if rank in wanted:
+                found = await rank.inspect(found, spy, wanted.index(rank) < _MOST_NATIVE_STACKS)
+            return found if found.pid else dataclasses.replace(found, stack=importing)
+
+        return [
+            self.annotate(each, offset) for each in await asyncio.gather(*map(about, self.ranks))
+        ]
+
+    async def note_where_ranks_are(self) -> None:
+        await asyncio.gather(
+            *(rank.note_where_it_is(_PATIENCE_BEFORE_A_SIGNAL) for rank in self.ranks)
+        )
+
+    async def endings(self, offset: float) -> list[RankEvidence]:
+        return [self.annotate(await rank.evidence(None, 0), offset) for rank in self.ranks]
+
+    # Signals.
+
+    def pass_on(self, number: int) -> None:
+        """Only to ranks that handle it: it would kill any other."""
+        if number in (signal.SIGTSTP, signal.SIGCONT):
+            return self.suspend() if number == signal.SIGTSTP else self.resume()
+        deaf = []
+        for rank in (rank for rank in self.ranks if rank.running):
+            handlers = [each for each in rank.targets() if tree.catches(each, number)]
+            tree.send(handlers, number)
+            deaf += [] if handlers else [rank.plan.rank]
+        if deaf:
+            name = signal.Signals(number).name
+            self.tell(m.Notice(f"{name} was kept from {len(deaf)} ranks with no handler"))
+
+    def resize(self) -> None:
+        """The console's terminal has another size."""
+        for rank in self.ranks:
+            for pump in rank.pumps:
+                if isinstance(pump, TerminalPump):
+                    pump.resize()
+            tree.send(rank.targets(), signal.SIGWINCH)
+
+    def suspend(self) -> None:
+        self.suspended = [each for each in self._processes() if not tree.is_stopped(each)]
+        tree.send(self.suspended, signal.SIGSTOP)
+
+    def resume(self) -> None:
+        tree.send(self.suspended, signal.SIGCONT)
+        self.suspended = []
+
+    # Ending.
+
+    def _processes(self) -> list[psutil.Process]:
+        found = tree.descendants([self.template.pid or 0])
+        return [process for process in found if process not in self.children.abandoned]
+
+    def _only_delays_a_restart(self, rank: Rank) -> bool:
+        """Whether a rank raised only because a peer had gone, and has nothing left to save. Had it
+        noticed a moment later, it would have been signalled like the others. What remains of its
+        exit, mostly libtorch's destructors, takes longer than all the rest of a restart."""
+        if self.number >= self.config.restart.max:  # there may be no restart
+            return False
+        error = rank.error_if_nothing_is_left_to_save()
+        return error is not None and self.annotate.error(error, rank.plan.rank, 0).blame == "peer"
+
+    async def stop(self, number: int) -> None:
+        if self.starting and not self.starting.done():
+            self.starting.cancel()
+            await asyncio.wait([self.starting])
+            self.template.abandon()
+        self.resume()
+        for line in self.unobserved.at_end():
+            self._caution(line)
+        await self.stopper.stop(number)
+
+    async def close(self) -> list[str]:
+        """Close the ranks' logs. Returns notes for the report."""
+        for rank in self.ranks:
+            rank.close()
+        for stream, patterns in enumerate(
+            (self.config.logs.filter_stdout, self.config.logs.filter_stderr)
+        ):
+            for rank in self.ranks if patterns else ():
+                log = rank.pumps[stream].log.target
+                self.disk.submit(functools.partial(self._filter, log, rank.plan.rank, patterns))
+        await self.disk.catch_up()
+        self.lifeline.release_logs()
+        lost = sum(pump.log.lost for rank in self.ranks for pump in rank.pumps)
+        return [f"{lost:,} bytes of output could not be written: {self.disk.error}"] if lost else []
+
+    def _filter(self, log: Path, rank: int, patterns: list[str]) -> None:
+        """Copy the lines that have any of the patterns. This runs in the disk's thread."""
+        wanted = [os.fsencode(pattern) for pattern in patterns]
+        target = log.parent.with_name(f"filtered_{log.name}")
+        with target.open("ab") as out:
+            for chunk in Log(log, self.config.logs.max_size).chunks_of_lines():
+                self.disk.is_at_work()
+                for line in chunk.split(b"\n") if any(each in chunk for each in wanted) else ():
+                    if any(each in line for each in wanted):
+                        out.write(b"[rank %d] %s\n" % (rank, line))

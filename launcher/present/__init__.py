@@ -1,0 +1,1 @@
+"""Turn data into what people read: the console, tables and pages."""

@@ -1,0 +1,210 @@
+"""Show a run's logs and events as they are written. A slow console slows only this reader."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from launcher.model.schema import Logs
+from launcher.present.console import Console
+from launcher.present.screen import Screen
+from launcher.runs.directory import STREAMS, RunDir, terminal_copy
+from launcher.runs.feed import Feed
+from launcher.runs.routing import prefix_for, route
+
+_CHUNK = 256 * 1024
+_IDLE = 0.1  # print() writes its text and its newline separately, so give the newline a moment
+
+
+class Tail:
+    """How far one log has been shown."""
+
+    def __init__(
+        self, feed: Feed, log: str, rank: int, stream: int, prefix: bytes, wanted: bool
+    ) -> None:
+        self.feed, self.log, self.rank, self.stream = feed, log, rank, stream
+        self.prefix, self.wanted = prefix, wanted
+        self.shown = self.scanned = self.size = self.written_at = self.skipped = 0
+        self.grew_at = 0.0
+        self.in_bar = self.behind = False
+        self.is_copy = False
+        """It is a rank's terminal copy, which is of no use once it has been shown."""
+
+    def look(self) -> None:
+        """Find out how far the log has grown. `draw` and `step` show no more than that."""
+        growth = self.feed.look(self.log)
+        self.size, self.written_at = growth.size, growth.written_at
+
+    def _read(self, offset: int, most: int) -> bytes:
+        data = self.feed.read(self.log, offset, most)
+        if not data:  # its file has been rotated or removed, or could not be written
+            before, self.shown = self.shown, max(self.shown, self.feed.resumes_at(self.log))
+            self.skipped += self.shown - before
+        return data
+
+    def draw(self, screen: Screen, directly: bool) -> bool:
+        """Put up to a chunk on the screen, which knows what to do with unfinished lines."""
+        before = self.shown
+        data = self._read(before, _CHUNK) if self.size > before else b""
+        self.shown += len(data)
+        if self.is_copy and before // _CHUNK < self.shown // _CHUNK:
+            self.feed.discard(self.log, before)
+        self.behind = len(data) == _CHUNK
+        if directly:
+            screen.pass_through(self, data)
+        elif data:
+            screen.write(self, self.rank, self.prefix, data)
+        return self.shown > before
+
+    def step(self, console: Console, prefix: bytes, live: bool, final: bool) -> bool:
+        """Show up to a chunk of whole lines. `live` also shows a line that is still unfinished."""
+        self.behind, size, before = False, self.size, self.shown
+        idle = size == self.scanned and time.monotonic() - self.grew_at > _IDLE
+        unfinished_too = final or (idle and (live or self.in_bar))
+        if size <= self.shown or (size == self.scanned and not unfinished_too):
+            return False
+        end = self._end_of_lines(size) or (size if unfinished_too else 0)
+        while self.shown < end and (data := self._read(self.shown, min(_CHUNK, end - self.shown))):
+            console.write(self, self.stream, prefix, data)
+            self.shown += len(data)
+            self.in_bar = data.endswith(b"\r")
+        self.behind = self.shown > before and size - self.shown > _CHUNK
+        return self.shown > before
+
+    def _end_of_lines(self, size: int) -> int:
+        self.scanned = max(self.scanned, self.shown)
+        while self.scanned < size and (data := self._read(self.scanned, _CHUNK)):
+            start, self.grew_at = self.scanned, time.monotonic()
+            self.scanned += len(data)
+            if cut := (data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1):
+                self.scanned = start + cut
+                return self.scanned
+        return 0
+
+
+class Follower:
+    def __init__(
+        self,
+        feed: Feed,
+        console: Console,
+        logs: Logs,
+        node: str | None = None,
+        narrate: bool = True,
+        prefixes: Callable[[int, int], str] | None = None,
+        terminal: tuple[int, ...] = (),
+    ) -> None:
+        """With `node`, only that node's ranks are shown. `terminal` is the job's."""
+        self.terminal = terminal
+        self.feed, self.console, self.logs, self.node = feed, console, logs, node
+        self.narrate, self.prefixes = narrate, prefixes
+        self.messages: deque[str] = deque()
+        self.offset = 0
+        self.gapped: set[str] = set()
+        self.tails: list[Tail] = []
+        self.debugged: int | None = None
+        self.only_attempt: int | None = None
+        self.label = ""
+        """Goes before each line, on a console that other followers write to as well."""
+        self.last_lines_of: int | None = None
+        self.last_lines = 0
+        """Of that attempt, only so many of the lines that each log has already are shown."""
+
+    @property
+    def behind(self) -> bool:
+        return any(tail.wanted and tail.behind for tail in self.tails) and self.debugged is None
+
+    def step(self, final: bool = False) -> bool:
+        """Returns whether there was anything new. `final` shows all that is left."""
+        with self.console.lock:
+            return self._step(final)
+
+    def _step(self, final: bool) -> bool:
+        events, self.offset = self.feed.events(self.offset)
+        busy = bool(events)
+        for event in events:
+            if event["event"] in ("attempt_started", "attempt_ended"):
+                self._drain()
+            elif event.get("message"):
+                self._show()
+            self._apply(event)
+        while self.messages:
+            self.console.say(f"{self.label}launch: {self.messages.popleft()}")
+        if final:
+            self._drain()
+        busy |= self._show()
+        if self.console.screen and self.debugged is None:
+            self.console.screen.refresh()
+        return busy
+
+    def _apply(self, event: dict[str, Any]) -> None:
+        if event["event"] == "attempt_started":
+            self.tails = self._tails(event) if self.only_attempt in (None, event["attempt"]) else []
+        if self.narrate and event.get("message"):
+            self.console.say(f"{self.label}launch: {event['message']}")
+        if event["event"] == "debugger":
+            here = [tail for tail in self.tails if tail.rank == event["rank"]]
+            if event["state"] == "active" and here:
+                self.debugged = event["rank"]
+            elif here:
+                self._show()
+                self.debugged = None
+
+    def _tails(self, event: dict[str, Any]) -> list[Tail]:
+        tails, first = [], 0
+        for node_rank, node in enumerate(event["nodes"]):
+            for local_rank in range(node["processes"] if self.node in (None, node["id"]) else 0):
+                rank, attempt = first + local_rank, event["attempt"]
+                names = {"rank": rank, "local_rank": local_rank, "node_rank": node_rank}
+                text = self.label + prefix_for(
+                    self.logs, **names, host=node["host"], attempt=attempt
+                )
+                for stream in STREAMS:
+                    prefix = os.fsencode(self.prefixes(rank, stream) if self.prefixes else text)
+                    wanted = bool(route(self.logs, rank, local_rank) & stream)
+                    log = RunDir("").log(attempt, rank, stream)
+                    tail = Tail(self.feed, str(log), rank, stream, prefix, wanted)
+                    if wanted and stream in self.terminal:
+                        tail.log, tail.is_copy = str(terminal_copy(log)), True
+                    if wanted and attempt == self.last_lines_of:
+                        tail.shown = self.feed.run.open_log(log).start_of_last(self.last_lines)
+                    tails.append(tail)
+            first += node["processes"]
+        return tails
+
+    def _show(self, final: bool = False) -> bool:
+        debugging = self.debugged is not None  # the other ranks' lines then wait in their files
+        if debugging:
+            tails = [tail for tail in self.tails if tail.rank == self.debugged]
+        else:
+            tails = [tail for tail in self.tails if tail.wanted]
+        # In a pipe, showing half a line risks another rank's line landing in the middle of it.
+        live = len({tail.rank for tail in tails}) == 1 and not self.label
+        shown = False
+        for tail in tails:
+            tail.look()
+        for tail in sorted(tails, key=lambda tail: tail.written_at):
+            if screen := self.console.screen_for(tail.stream):
+                shown |= tail.draw(screen, directly=debugging)
+            else:
+                prefix = b"" if debugging else tail.prefix
+                shown |= tail.step(self.console, prefix, live, final or debugging)
+            if tail.skipped and self.feed.run.log_limit and tail.log not in self.gapped:
+                self.gapped.add(tail.log)
+                self.console.say(f"launch: logs.max_size has dropped earlier lines of {tail.log}")
+        return shown
+
+    def _drain(self) -> None:
+        """Show the rest of an attempt that has ended."""
+        self.debugged = None
+        while self._show(final=True):
+            pass
+        if self.console.screen:
+            self.console.screen.finish()
+        if self.logs.prefix or len(self.tails) > 2:  # one bare rank's output is passed on as it is
+            for stream in STREAMS:
+                self.console.end_line(stream)
+        for tail in self.tails:
+            if tail.is_copy:
+                self.feed.discard(tail.log)
+        self.tails = [tail for tail in self.tails if not self.feed.finished_with(tail.log)]

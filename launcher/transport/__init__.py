@@ -1,0 +1,1 @@
+"""The carriers that take one protocol between a client and a node."""
