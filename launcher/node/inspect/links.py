@@ -25,6 +25,7 @@ class Link:
         self.loop = asyncio.get_running_loop()
         self.sock, self.on_hello = sock, on_hello
         self.on_message: Callable[[dict[str, Any]], None] = lambda message: None
+        self.on_hang_up: Callable[[], None] = lambda: None
         peer = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         self.pid, self.uid, _ = struct.unpack("3i", peer)
         self.process: psutil.Process | None = None
@@ -139,8 +140,10 @@ class Link:
             self.loop.remove_reader(self.sock)
             self.sock.close()
             self.answered.set()
+            self.on_hang_up()
 
     def close(self) -> None:
+        """Release the log of calls too, which outlasts a hang-up. It may be repeated."""
         self._hang_up()
         while self.fds:
             os.close(self.fds.pop())

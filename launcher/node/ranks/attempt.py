@@ -180,13 +180,13 @@ class Attempt:
 
     def _hello(self, link: Link, folder: str) -> None:
         if rank := self.by_folder.get(str(Path(folder))):
-            rank.speakers.add(link)
+            rank.links.add(link)
             link.on_message = lambda message: self._heard(rank, link, message)
         else:
             link.close()
 
     def _heard(self, rank: Rank, link: Link, message: dict[str, Any]) -> None:
-        rank.speakers.hear(link, message)
+        rank.links.hear(link, message)
         for name, text in message.pop("dumps", {}).items():
             if link is rank.link:
                 self.findings.keep_dump(name, text)

@@ -17,7 +17,7 @@ from launcher.node.inspect.links import Link
 from launcher.node.inspect.spy import Spy
 from launcher.node.output.pump import Pump
 from launcher.node.ranks import tree
-from launcher.node.ranks.speakers import Speakers
+from launcher.node.ranks.rank_links import RankLinks
 from launcher.worker import calls
 from launcher.worker.debug import swallow
 
@@ -37,7 +37,7 @@ class Rank:
         self.ended_at: float | None = None
         self.start_error: str | None = None
         self.out_of_memory = False
-        self.speakers = Speakers(plan.rank, world_size)
+        self.links = RankLinks(plan.rank, world_size)
         self.debugging = False
         self.still = self.quiet = self.waited = 0.0
         """As in `Progress`, for all of its processes together."""
@@ -47,7 +47,7 @@ class Rank:
 
     @property
     def link(self) -> Link | None:
-        return self.speakers.main
+        return self.links.main
 
     @property
     def output(self) -> tuple[int, int]:
@@ -61,13 +61,13 @@ class Rank:
     def has_raised(self) -> bool:
         """Its own process had an uncaught exception, whatever its exit code. One that a wrapper
         script started does not count: the wrapper may carry on."""
-        own = self.speakers.of_process(self.pid)
+        own = self.links.own
         return bool(own and own.snapshot.get("error"))
 
     def error_if_nothing_is_left_to_save(self) -> Error | None:
         """Its uncaught exception, if its threads have ended, its exit handlers have run, and it has
         no open file and no object with a finaliser."""
-        own = self.speakers.of_process(self.pid)
+        own = self.links.own
         if not (self.running and own and own.has_nothing_to_save):
             return None
         with swallow(TypeError, KeyError):
@@ -79,7 +79,7 @@ class Rank:
         return self.exit_code == 0 or bool(self.link and self.link.pulse.get("finished"))
 
     def started(self, pid: int) -> None:
-        self.pid = pid
+        self.pid = self.links.own_pid = pid
         self._tie = tree.tie_to_our_life(pid)
         with swallow(psutil.Error):
             self.process = psutil.Process(pid)
@@ -88,7 +88,7 @@ class Rank:
 
     def ended(self, code: int) -> None:
         self.exit_code, self.ended_at, self.debugging = code, time.monotonic(), False
-        for link in self.speakers.all():
+        for link in self.links.all():
             link.read()
 
     def targets(self) -> list[psutil.Process]:
@@ -99,7 +99,7 @@ class Rank:
         return found
 
     def tick(self, seconds: float) -> None:
-        clocks = [link.tick(seconds) for link in self.speakers.all() if link.open]
+        clocks = [link.tick(seconds) for link in self.links.all() if link.open]
         self.still = min((each.still for each in clocks), default=self.still + seconds)
         self.quiet = min((each.quiet for each in clocks), default=self.quiet + seconds)
         self.waited = min(self.quiet, max((each.waited for each in clocks), default=0))
@@ -113,12 +113,12 @@ class Rank:
         link, number = self.link, self.plan.rank
         seen, *spawned = await asyncio.gather(
             _told_by(link, number, dump, patience),
-            *(_spawned(each, n, patience) for n, each in self.speakers.spawned.items()),
+            *(_spawned(each, n, patience) for n, each in self.links.spawned.items()),
         )
         went_on = self.exit_code == 0 or (self.running and link and not link.open)
         if went_on and not self.has_raised:
             seen = dataclasses.replace(seen, error=None)  # a Python that the wrapper has got over
-        if (own := self.speakers.of_process(self.pid)) and link and not link.open and own != link:
+        if (own := self.links.own) and link and not link.open and own != link:
             parent = await _told_by(own, number, None, patience)
             seen = dataclasses.replace(seen, error=seen.error or parent.error, stack=parent.stack)
         stopped = any(map(tree.is_stopped, self.targets()))
@@ -162,7 +162,7 @@ class Rank:
                 link.is_inspected = False
 
     def _joined_again(self) -> Operation | None:
-        made = [call for link in self.speakers.doubles for call in _calls(link.calls())]
+        made = [call for link in self.links.duplicates for call in _calls(link.calls())]
         joins = [call for call in made if call.group == "init"]
         return min(joins, key=lambda call: call.state != "pending", default=None)
 
@@ -171,7 +171,7 @@ class Rank:
             pump.close()
         for end in self._tie:
             end.close()
-        for link in self.speakers.all():
+        for link in self.links.all():
             link.close()
 
 
