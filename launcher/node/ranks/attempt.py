@@ -43,6 +43,8 @@ _PRIVATE = ("LAUNCH_SECRET", "LAUNCH_OBSERVED")
 _PATIENCE_WITH_RANKS = 1.5
 _PATIENCE_BEFORE_A_SIGNAL = 0.3
 _MOST_NATIVE_STACKS = 4  # each takes py-spy about a second
+_FOR_OUR_OWN_TERM = 0.5  # at a shutdown, TERM reaches a rank up to about 0.1 s before its agent
+_RECENTLY = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +91,7 @@ class Attempt:
         self.not_preloaded_because = plan.cold_because
         self.starting: asyncio.Task[None] | None = None
         self.stopping = False
+        self.held_success: asyncio.TimerHandle | None = None
         self.suspended: list[psutil.Process] = []
         self.silent = 0.0
         self.printed = 0
@@ -174,7 +177,7 @@ class Attempt:
 
     def _started(self, rank: Rank, pid: int) -> None:
         rank.started(pid)
-        self.children.watch(pid, lambda code: self._ended(rank, code))
+        self.children.watch(pid, lambda code: self._ended(rank, code), rank.look_for_a_term_handler)
 
     # What the ranks do.
 
@@ -187,6 +190,8 @@ class Attempt:
 
     def _heard(self, rank: Rank, link: Link, message: dict[str, Any]) -> None:
         rank.links.hear(link, message)
+        if message["type"] == "snapshot":  # one comes as Python exits, perhaps before any tick
+            rank.look_for_a_term_handler()
         for name, text in message.pop("dumps", {}).items():
             if link is rank.link:
                 self.findings.keep_dump(name, text)
@@ -231,7 +236,23 @@ class Attempt:
         if code or rank.has_raised:
             self.tell(m.RankFailed(self.number))
         elif all(each.exit_code == 0 for each in self.ranks):
-            self.tell(m.RanksSucceeded(self.number))
+            self._all_exited_with_0()
+
+    def _all_exited_with_0(self) -> None:
+        """A rank that saves and exits with 0 on TERM has not finished its work. If one may have
+        done that, our own TERM is given time to reach the coordinator first."""
+        just_ended = [rank for rank in self.ranks if rank.has_ended_within(_FOR_OUR_OWN_TERM)]
+        if not self.stopping and any(rank.may_have_obeyed_term for rank in just_ended):
+            loop = asyncio.get_running_loop()
+            self.held_success = loop.call_later(_FOR_OUR_OWN_TERM, self._tell_of_success)
+        else:
+            self._tell_of_success()
+
+    def _tell_of_success(self) -> None:
+        if self.held_success:
+            self.held_success.cancel()
+            self.held_success = None
+        self.tell(m.RanksSucceeded(self.number))
 
     def tick(self, seconds: float) -> m.Reading:
         limits = self.config.timeouts
@@ -239,6 +260,8 @@ class Attempt:
         paused = bool(self.suspended) or is_debugging or self.disk.is_stalled
         for line in self.unobserved.tick(seconds if self._has_started() else 0):
             self._caution(line)
+        for rank in self.ranks:
+            rank.look_for_a_term_handler()
         if not (limits.stall or limits.hang or limits.silence):
             return m.Reading(self.number, paused)
         for rank in self.ranks:
@@ -288,6 +311,12 @@ class Attempt:
 
     # Signals.
 
+    @property
+    def may_have_obeyed_a_signal(self) -> bool:
+        """Whether a signal that reaches the agent now may also have cut a rank's work short: some
+        rank here is still running, or has exited within the last few seconds."""
+        return any(rank.running or rank.has_ended_within(_RECENTLY) for rank in self.ranks)
+
     def pass_on(self, number: int) -> None:
         """Only to ranks that handle it: it would kill any other."""
         if number in (signal.SIGTSTP, signal.SIGCONT):
@@ -333,6 +362,8 @@ class Attempt:
         return error is not None and self.annotate.error(error, rank.plan.rank, 0).blame == "peer"
 
     async def stop(self, number: int) -> None:
+        if self.held_success:  # it must not arrive after the news that the ranks have ended
+            self._tell_of_success()
         if self.starting and not self.starting.done():
             self.starting.cancel()
             await asyncio.wait([self.starting])

@@ -2,6 +2,8 @@
 
 import asyncio
 import dataclasses
+import os
+import signal
 import socket
 import time
 from pathlib import Path
@@ -17,12 +19,17 @@ from launcher.node.inspect.links import Link
 from launcher.node.inspect.spy import Spy
 from launcher.node.output.pump import Pump
 from launcher.node.ranks import tree
+from launcher.node.ranks.children import listed_children
 from launcher.node.ranks.rank_links import RankLinks
 from launcher.worker import calls
 from launcher.worker.debug import swallow
 
 _LASTING = ("joined", "left_at", "error", "exit_stack", "is_blind", "has_finished")
 """The parts of a snapshot that do not go out of date."""
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
+_HANDLER_COUNTS_FOR = 3
+"""Seconds. It spans two ticks, since the last may find a Python that is exiting, and has already
+reset its handlers."""
 
 
 class Rank:
@@ -43,6 +50,7 @@ class Rank:
         """As in `Progress`, for all of its processes together."""
         self.interrupted_at: tuple[Frame, ...] | None = None
         """Where it was when the job was told to stop."""
+        self._term_handler_seen_at: float | None = None
         self._tie: list[socket.socket] = []
 
     @property
@@ -77,6 +85,37 @@ class Rank:
     @property
     def has_finished(self) -> bool:
         return self.exit_code == 0 or bool(self.link and self.link.pulse.get("finished"))
+
+    @property
+    def may_have_obeyed_term(self) -> bool:
+        """Whether it has exited, and was seen to catch TERM shortly before."""
+        if self.ended_at is None or self._term_handler_seen_at is None:
+            return False
+        return self.ended_at - self._term_handler_seen_at < _HANDLER_COUNTS_FOR
+
+    def has_ended_within(self, seconds: float) -> bool:
+        return self.ended_at is not None and time.monotonic() - self.ended_at < seconds
+
+    def look_for_a_term_handler(self) -> None:
+        """Note whether it catches TERM. This is cheap enough for every rank at every tick, and
+        works on a process that has exited but has not been collected."""
+        if not (self.running and self.process):
+            return
+        processes = _with_commands_of_shells(self.process)
+        if self.link and self.link.open and self.link.process:
+            if self.link.process not in processes:
+                processes.append(self.link.process)
+        if any(tree.catches(each, signal.SIGTERM) for each in processes) and not self._is_joining():
+            self._term_handler_seen_at = time.monotonic()
+
+    def _is_joining(self) -> bool:
+        """A framework may have a TERM handler of its own for as long as that takes."""
+        if self.link is None:
+            return False
+        log = self.link.calls()
+        if not log.is_in_a_call:
+            return False
+        return any(call["group"] == "init" and call["state"] == "pending" for call in log.calls())
 
     def started(self, pid: int) -> None:
         self.pid = self.links.own_pid = pid
@@ -173,6 +212,18 @@ class Rank:
             end.close()
         for link in self.links.all():
             link.close()
+
+
+def _with_commands_of_shells(process: psutil.Process) -> list[psutil.Process]:
+    """Like `tree.behind_shells`, which is too slow for every tick. Children of other programs are
+    left out: a data loader's workers catch TERM, but do not decide how the rank exits."""
+    found = [process]
+    with swallow(psutil.Error, OSError):
+        if os.path.basename(os.readlink(f"/proc/{process.pid}/exe")) in _SHELLS:
+            for pid in listed_children(process.pid) or ():
+                with swallow(psutil.Error):
+                    found += _with_commands_of_shells(psutil.Process(pid))
+    return found
 
 
 async def _told_by(
