@@ -5,6 +5,7 @@ import copy
 import functools
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from launcher.model.schema import Config
 from launcher.registry import Registry
 
 Event = dict[str, Any]
+_PATIENCE = 5
 
 
 def _call(hook: Any, event: Event) -> None:
@@ -32,7 +34,9 @@ class Listeners:
     def _add(self, name: str, hear: Callable[[Event], None]) -> None:
         self.queues.append(queue.SimpleQueue())
         arguments = name, hear, self.queues[-1]
-        self.threads.append(threading.Thread(target=self._deliver, args=arguments, daemon=True))
+        self.threads.append(
+            threading.Thread(target=self._deliver, name=name, args=arguments, daemon=True)
+        )
         try:
             self.threads[-1].start()
         except RuntimeError:
@@ -57,10 +61,16 @@ class Listeners:
             events.put(copy.deepcopy(event))
 
     async def close(self) -> None:
+        """Give the listeners a few seconds for their last events, and name any that need more."""
         for events in self.queues:
             events.put(None)
-        for _ in range(500):
-            if not any(thread.is_alive() for thread in self.threads):
-                break
-            await asyncio.sleep(0.01)
+        deadline = time.monotonic() + _PATIENCE
+        for thread in self.threads:
+            while thread.is_alive() and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)
+            if thread.is_alive():
+                self.complain(
+                    f"{thread.name} was cut off {_PATIENCE} s after the job ended, and may have "
+                    "missed its last events; the job is not affected"
+                )
         await asyncio.sleep(0)  # for a complaint about the last event
