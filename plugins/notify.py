@@ -66,9 +66,11 @@ def _post(url: str, event: Mapping[str, Any], text: str) -> None:
     import http.client
     import urllib.request
 
-    # Slack shows `text`, in which a job's own <!channel> would call everyone.
-    plain = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    body = json.dumps({"format": 1, **event, "text": plain}).encode()
+    # Each service ignores the other's keys, so we need not guess which is behind the URL. A job's
+    # own output must not call everyone, as <!channel> does in Slack and @everyone in Discord.
+    for_slack = {"text": text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")}
+    for_discord = {"content": text, "allowed_mentions": {"parse": []}}
+    body = json.dumps({"format": 1, **event, **for_slack, **for_discord}).encode()
     headers = {"Content-Type": "application/json", "User-Agent": "launch"}
     try:
         urllib.request.urlopen(
