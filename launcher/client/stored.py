@@ -1,47 +1,51 @@
 """A config as the job file that a run directory keeps."""
 
 import dataclasses
+import re
 from typing import Any
 
 import yaml
 
 from launcher import command
 from launcher.config.interpolate import escape
+from launcher.config.withheld import HEADER
 from launcher.model import records
 from launcher.model.job import Job
 from launcher.model.schema import GROUPS, Config
-from launcher.model.values import REDACTED
+from launcher.model.values import REDACTED, placeholder
 from launcher.runs.redact import Redactor
+
+_VARIABLE = "_withheld_variable_"
 
 
 def as_tree(config: Config) -> dict[str, Any]:
-    """Secrets are read from the environment when it is used, or else asked for."""
+    """It has no secrets. When it is used, they come from the user's defaults or the environment,
+    or else are asked for."""
     tree: dict[str, Any] = records.dump(config)
     for group in GROUPS:
         tree[group] |= tree[group].pop("extra")
     tree |= tree.pop("listeners")
     tree["run"] |= {"dir": None, "reopen": False}
-    redact = Redactor(config)
-
-    def written(value: Any, name: str = "") -> Any:
-        if isinstance(value, dict):
-            return {key: written(item, key) for key, item in value.items()}
-        if isinstance(value, list):
-            return [written(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        if (name, value) in redact.named:
-            return withheld(redact.names.get(value, name))
-        return redact.text(
-            redact.pattern.sub(lambda m: withheld(redact.names[m[0]]), escape(value))
-        )
-
-    def withheld(name: str) -> str:
-        return f"${{oc.env:{name}}}" if name.isupper() else REDACTED
-
-    tree = dict(written(tree))
+    tree = dict(_escaped(Redactor(config, stand_in=_stand_in)(tree)))
     tree["logs"]["prefix"] = config.logs.prefix
     return tree
+
+
+def _stand_in(name: str) -> str:
+    """A variable goes through `escape` as a placeholder, since `${oc.env:` would be escaped."""
+    if re.fullmatch(r"[A-Z_][A-Z\d_]*", name):
+        return placeholder(f"{_VARIABLE}{name}")
+    return REDACTED
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    if isinstance(value, str):
+        return escape(value).replace(f"${{{_VARIABLE}", "${oc.env:")
+    return value
 
 
 def for_a_rerun(job: Job) -> str:
@@ -52,4 +56,4 @@ def for_a_rerun(job: Job) -> str:
 
 
 def as_yaml(config: Config) -> str:
-    return "# format: 1\n" + yaml.safe_dump(as_tree(config), sort_keys=False, allow_unicode=True)
+    return HEADER + yaml.safe_dump(as_tree(config), sort_keys=False, allow_unicode=True)

@@ -13,12 +13,13 @@ from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.core.override_parser.types import OverrideType, ValueType
 
-from launcher.config import interpolate, places, sources, yamlfile
+from launcher.config import interpolate, places, sources, withheld, yamlfile
 from launcher.config.overrides import Override
 from launcher.config.validate import Validator
 from launcher.errors import LaunchError
 from launcher.model import schema
 from launcher.model.schema import GROUPS, Config
+from launcher.model.values import REDACTED
 from launcher.registry import Registry
 
 _LOCK = threading.Lock()  # the ANTLR parsers behind Hydra and OmegaConf share their caches
@@ -40,6 +41,10 @@ class Layers:
     origins: dict[str, str] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     """By dotted key."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """The user's own, by dotted key. They supply what was withheld from a later file."""
+    lacking: dict[str, Any] = field(default_factory=dict)
+    """The values in which a file has `<redacted>`, and that nothing has replaced."""
 
     def set(self, key: str, value: Any, origin: str) -> None:
         if key in GROUPS and isinstance(value, str):
@@ -53,6 +58,7 @@ class Layers:
         branch, name = self.branch(key)
         branch[name] = value
         self.origins[key], self.values[key] = origin, value
+        self.lacking.pop(key, None)
 
     def branch(self, key: str) -> tuple[dict[str, Any], str]:
         *parents, name = key.split(".", 2 if key.startswith(_FREE_FORM) else -1)
@@ -69,12 +75,27 @@ class Layers:
             if isinstance(value, dict) and value and key not in ("logs.console", "logs.file"):
                 for name, item in value.items():
                     walk(item, _below(key, name))
-            else:
-                self.set(f"{package}.{key}".lstrip("."), value, document.origins.get(key, ""))
+                return
+            full_key = f"{package}.{key}".lstrip(".")
+            if document.text.startswith(withheld.HEADER) or REDACTED in repr(value):
+                value = withheld.filled(value, self.defaults.get(full_key))
+            self.set(full_key, value, document.origins.get(key, ""))
+            if REDACTED in repr(value):
+                self.lacking[full_key] = value
 
         for key, value in document.data.items():
             if key != "defaults":
                 walk(value, key)
+
+    def to_ask_for(self) -> dict[str, Any]:
+        """`lacking`, by keys that an override can name. A name with dots of its own is not one."""
+        found = {}
+        for key, value in self.lacking.items():
+            while _DOT in key:
+                key, _, name = key.rpartition(".")
+                value = {name.replace(_DOT, "."): value}
+            found[key] = value
+        return found
 
 
 def compose(
@@ -94,7 +115,7 @@ def compose(
         for name in registry.listeners:
             if layers.tree.get(name) is None:  # a heading with nothing under it
                 layers.tree.pop(name, None)
-        validator = Validator(registry, layers.origins)
+        validator = Validator(registry, layers.origins, layers.to_ask_for())
         validator.check_keys(layers.tree)
         tree = _resolve(_with_defaults(layers.tree), validator)
     if command:
@@ -135,6 +156,7 @@ def _merge(repository: sources.Repository, overrides: Sequence[Override]) -> Lay
     if os.path.isfile(places.user_defaults()):
         picked = {g: layers.tree[g]["name"] for g in GROUPS if _picked(g, repository)}
         layers.add(yamlfile.read(places.user_defaults()))
+        layers.defaults = copy.deepcopy(layers.values)
         for group, name in picked.items():
             layers.set(group, name, "")
     for entry in found:
@@ -148,6 +170,7 @@ def _merge(repository: sources.Repository, overrides: Sequence[Override]) -> Lay
             del branch[name]
             layers.origins.pop(override.key, None)
             layers.values.pop(override.key, None)
+            layers.lacking.pop(override.key, None)
         elif file := _file_of_a_section(override, repository):
             document = yamlfile.read(file)
             is_relative = sources.is_of_a_section(document, override.key)

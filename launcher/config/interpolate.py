@@ -44,6 +44,8 @@ def resolve(tree: dict[str, Any]) -> dict[str, Any]:
         problem = str(error).partition("\n")[0]
         if unset := re.search(r"Environment variable '(.*)' not found", problem):
             fix = f"Set it, or give {key.partition('[')[0]}=VALUE"
+            if key.startswith("job.command"):
+                fix = "Set it, or give the whole command after `--`"
             raise Unresolved(key, f"it needs the variable {unset[1]}. {fix}") from None
         if missing := re.search(r"Interpolation key '(.*)' not found", problem):
             problem = f"nothing is called {missing[1]}. {suggest(missing[1], [*scope, *leaves])}"

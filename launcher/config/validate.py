@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from launcher.config import withheld
 from launcher.config.coerce import coerce, hints
 from launcher.errors import LaunchError, suggest
 from launcher.model import schema, values
@@ -13,9 +14,13 @@ _PER_RANK = ("job.command", "job.args", "job.env", "job.wrapper")
 
 
 class Validator:
-    def __init__(self, registry: Registry, origins: dict[str, str]) -> None:
+    def __init__(
+        self, registry: Registry, origins: dict[str, str], lacking: dict[str, Any]
+    ) -> None:
+        """`lacking` has the values from which a secret was withheld, by dotted key."""
         self.registry = registry
         self.origins = origins
+        self.lacking = lacking
 
     def origin(self, key: str) -> str:
         key = key.partition("[")[0]
@@ -81,13 +86,13 @@ class Validator:
             raise self.error(key, f"{key} cannot be {repr(value)[:80]}. {error}") from None
 
     def refuse_withheld(self, key: str, value: Any) -> None:
-        if isinstance(value, dict):
-            for name, item in value.items():
-                self.refuse_withheld(f"{key}.{name}", item)
-        elif values.REDACTED in repr(value) and self.origin(key):
-            again = "after `--`" if key == "job.command" else f"as {key}=VALUE"
-            problem = f"{key} has a secret that was withheld from this file"
-            raise self.error(key, f"{problem}. Give it again, {again}.")
+        """No program is given `<redacted>` in place of a secret."""
+        if values.REDACTED not in repr(value):
+            return
+        for inner, stored in self.lacking.items():
+            if f"{inner}.".startswith(f"{key}."):
+                problem = f"{inner} has a secret that was withheld from this file"
+                raise self.error(inner, f"{problem}. {withheld.how_to_give(inner, stored)}")
 
     def plugin_options(self, group: str, chosen: str, given: dict[str, Any]) -> dict[str, Any]:
         providers = self.registry.providers[group]
