@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import signal
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,7 @@ _PATIENCE_WITH_RANKS = 1.5
 _PATIENCE_BEFORE_A_SIGNAL = 0.3
 _MOST_NATIVE_STACKS = 4  # each takes py-spy about a second
 _FOR_OUR_OWN_TERM = 0.5  # at a shutdown, TERM reaches a rank up to about 0.1 s before its agent
+_BETWEEN_LOOKS_FOR_HANDLERS = 0.5
 _RECENTLY = 3
 
 
@@ -91,6 +93,7 @@ class Attempt:
         self.not_preloaded_because = plan.cold_because
         self.starting: asyncio.Task[None] | None = None
         self.stopping = False
+        self.looked_for_handlers_at = 0.0
         self.held_success: asyncio.TimerHandle | None = None
         self.suspended: list[psutil.Process] = []
         self.silent = 0.0
@@ -260,8 +263,7 @@ class Attempt:
         paused = bool(self.suspended) or is_debugging or self.disk.is_stalled
         for line in self.unobserved.tick(seconds if self._has_started() else 0):
             self._caution(line)
-        for rank in self.ranks:
-            rank.look_for_a_term_handler()
+        self._look_for_term_handlers()
         if not (limits.stall or limits.hang or limits.silence):
             return m.Reading(self.number, paused)
         for rank in self.ranks:
@@ -280,6 +282,14 @@ class Attempt:
         is_idle = limits.stall is not None and self.silent >= limits.stall
         finished = sum(rank.has_finished for rank in self.ranks)
         return m.Reading(self.number, paused, waited, silent, is_idle, finished)
+
+    def _look_for_term_handlers(self) -> None:
+        """Not at every tick, of which short timeouts make twenty a second."""
+        now = time.monotonic()
+        if now - self.looked_for_handlers_at >= _BETWEEN_LOOKS_FOR_HANDLERS:
+            self.looked_for_handlers_at = now
+            for rank in self.ranks:
+                rank.look_for_a_term_handler()
 
     def _has_started(self) -> bool:
         return self.starting is not None and self.starting.done()

@@ -97,8 +97,8 @@ class Rank:
         return self.ended_at is not None and time.monotonic() - self.ended_at < seconds
 
     def look_for_a_term_handler(self) -> None:
-        """Note whether it catches TERM. This is cheap enough for every rank at every tick, and
-        works on a process that has exited but has not been collected."""
+        """Note whether it catches TERM. It reads only the rank's own entries in /proc, and works
+        on a process that has exited but has not been collected."""
         if not (self.running and self.process):
             return
         processes = _with_commands_of_shells(self.process)
