@@ -2,9 +2,7 @@
 
 import os
 import shutil
-import subprocess
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from launcher.hookspecs import (
@@ -22,8 +20,12 @@ from launcher.hookspecs import (
     shipping,
 )
 
-from . import allocation, queue, sbatch, script, surroundings
+from . import allocation, commands, interruption, sbatch, script, surroundings
+from .handle import Handle
 from .options import Options
+from .queue import Queues
+from .queued import QueuedJob
+from .step import Step
 
 
 class Slurm(Backend):
@@ -31,6 +33,9 @@ class Slurm(Backend):
     summary = "Submit with sbatch, or use the allocation that you are in."
     options = Options
     remote = True
+
+    def __init__(self) -> None:
+        self._queues = Queues()
 
     def _is_inside(self, config: Config) -> bool:
         """Whether to use the allocation that we are in, rather than submit a job."""
@@ -51,10 +56,6 @@ class Slurm(Backend):
             )
 
     def stage_code(self, job: Job) -> Job:
-        if job.resumed:  # these would be taken for news of the new Slurm job
-            Path(script.script_file(job)).unlink(missing_ok=True)
-            if (log := Path(script.log_file(job))).exists():
-                log.rename(log.with_name(f"slurm.{job.resumed}.log"))
         if folder := script.agent_copy(job, self.settings(job.config)):
             shipping.unpack_agent(folder)
         return job
@@ -67,48 +68,36 @@ class Slurm(Backend):
 
     def render_request(self, jobs: Sequence[Job]) -> Request:
         texts, options = [*map(self.describe, jobs)], [self.settings(job.config) for job in jobs]
-        if self.queues(jobs[0]) and sbatch.make_an_array(jobs, options):
-            texts += [script.array(batch, options[0]) for batch in sbatch.batches(jobs)]
+        if self.queues(jobs[0]):
+            texts += [script.array(array, options[0]) for array in sbatch.arrays(jobs, options)]
         return Request(tuple(jobs), "\n".join(texts))
 
+    def foresee(self, request: Request) -> list[dict[str, Any]]:
+        if not self.queues(request.jobs[0]):
+            return []
+        return [handle.dump() for handle in self._submitter(request).foresee()]
+
     def submit_request(self, request: Request) -> Iterator[Submission]:
-        if self._is_inside(request.jobs[0].config):
-            return map(self._step, request.jobs)
-        return self._submitter(request.jobs, request.wait).submit()
+        if self.queues(request.jobs[0]):
+            for handle, job in zip(self._submitter(request).submit(), request.jobs, strict=True):
+                yield QueuedJob(handle, self._queues, self.settings(job.config).detach)
+        else:
+            _require("srun")
+            for job in request.jobs:
+                yield Step(job, self.describe(job), self.settings(job.config).detach)
 
-    def submit(self, job: Job, earlier: list[Submission]) -> Submission:
-        if self._is_inside(job.config):
-            return self._step(job)
-        ids = [each.handle["job_id"] for each in earlier]
-        return next(self._submitter([job], None).submit(ids))
-
-    def _submitter(
-        self, jobs: Sequence[Job], wait: Callable[[str], None] | None
-    ) -> sbatch.Submitter:
+    def _submitter(self, request: Request) -> sbatch.Submitter:
         _require("sbatch")
-        return sbatch.Submitter(jobs, [self.settings(job.config) for job in jobs], wait)
-
-    def _step(self, job: Job) -> Submission:
-        _require("srun")
-        log = Path(script.log_file(job))
-        with log.open("ab") as out:
-            process = subprocess.Popen(
-                ["bash", "-c", self.describe(job)],
-                env={name: value for name, value in os.environ.items() if name != "LAUNCH_SECRET"},
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=out,
-                start_new_session=True,
-            )
-        return queue.Step(process, log, self.settings(job.config).detach)
+        options = [self.settings(job.config) for job in request.jobs]
+        return sbatch.Submitter(request.jobs, options, request.wait)
 
     def queues(self, job: Job) -> bool:
         return not self._is_inside(job.config)
 
     def attach(self, handle: Mapping[str, Any]) -> Submission | None:
-        if "job_id" not in handle or not shutil.which("squeue"):
+        if "scripts" not in handle or not shutil.which("squeue"):
             return None
-        return queue.QueuedJob(handle["job_id"], Path(handle["log"]), False, handle.get("cluster"))
+        return QueuedJob(Handle.load(handle), self._queues)
 
     def place(self, job: Job, environ: Mapping[str, str]) -> Placement:
         if not environ.keys() >= {"SLURM_JOB_ID", "SLURM_PROCID", "SLURM_STEP_NUM_NODES"}:
@@ -117,51 +106,23 @@ class Slurm(Backend):
                 "container has cleared its environment. The wrapper must keep the SLURM_* "
                 "variables: leave out options such as --cleanenv."
             )
-        restarts = int(environ.get("SLURM_RESTART_COUNT", 0))
-        is_submitted = os.path.exists(script.script_file(job))
-        may_requeue = is_submitted and restarts < self.settings(job.config).max_requeues
+        requeues = interruption.requeues(environ)
+        may_requeue = interruption.may_requeue(job, self.settings(job.config), environ)
         return Placement(
             node_rank=int(environ["SLURM_PROCID"]),
             nodes=int(environ["SLURM_STEP_NUM_NODES"]),
-            meeting_file=f"{job.run_dir}/.meeting{restarts}",
+            meeting_file=f"{job.own_dir}/meeting{requeues}",
             host=environ.get("SLURMD_NODENAME"),
             replaces="job" if may_requeue else "nothing",
         )
 
     def interruption(self, job: Job, warning: bool) -> Interruption | None:
-        options, job_id = self.settings(job.config), os.environ["SLURM_JOB_ID"]
-        if "SLURM_ARRAY_JOB_ID" in os.environ:  # the last element's own id stands for them all
-            job_id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-        restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        seen = queue.show(job_id, timeout=2)
-        state, said = seen.get("JobState"), queue.last_words(Path(script.log_file(job)))
-        submitted = os.path.exists(script.script_file(job))
-        again = submitted and restarts < options.max_requeues
-        used_up = (
-            "" if again or not submitted else f" after {restarts} requeues (backend.max_requeues)"
-        )
-        # A container may have no scontrol; srun's last words in the log then have to do.
-        requeued = int(seen.get("Restarts", 0)) > restarts if seen else "PREEMPTION" in said
-        if "NODE FAILURE" in said or state == "NODE_FAIL":
-            return Interruption(
-                "node_lost", f"Slurm lost a node of job {job_id}", requeue=again and requeued
-            )
-        if requeued or state == "PREEMPTED" or seen.get("PreemptTime", "None") != "None":
-            summary = f"Slurm job {job_id} was preempted{used_up}"
-            return Interruption(
-                "preempted", summary, options.signal, again and (requeued or warning)
-            )
-        if warning:
-            summary = f"Slurm job {job_id} is near its time limit{used_up}"
-            return Interruption("timeout", summary, options.signal, again)
-        if state == "TIMEOUT" or seen.get("Reason") == "TimeLimit" or "TIME LIMIT" in said:
-            return Interruption("timeout", f"Slurm job {job_id} reached its time limit")
-        return None
+        return interruption.explain(job, self.settings(job.config), warning)
 
     def examine(self, config: Config) -> Iterator[Finding]:
         if shutil.which("sbatch"):
-            if queue.call("scontrol", "ping", timeout=5).returncode == 0:
-                yield Finding(queue.call("sbatch", "--version").stdout.strip())
+            if commands.call("scontrol", "ping", timeout=5).code == 0:
+                yield Finding(commands.call("sbatch", "--version").out.strip())
             else:
                 yield Finding("Slurm is installed, but no controller answers", "Use a login node.")
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from launcher.hookspecs import Job, LaunchError
 
+from . import commands
+
 # What an allocation leaves in the environment, other than where to find the cluster.
 _OF_THE_OLD_JOB = re.compile(r"(SLURM|SLURMD|SRUN|PMIX?)_(?!CONF$|CONF_SERVER$|JWT$|CLUSTERS$)")
 _GIVEN_TO_THE_OLD_JOB = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
@@ -13,7 +15,7 @@ _GIVEN_TO_THE_OLD_JOB = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DE
 
 def srun_flags(job: Job) -> dict[str, Any]:
     """For a step with one task on each node, which gets all that the allocation has there."""
-    have, topology = int(os.environ.get("SLURM_JOB_NUM_NODES", 1)), job.config.topology
+    have, topology = _nodes(), job.config.topology
     if have < topology.min_nodes:
         raise LaunchError(
             f"this allocation has {have} nodes, and topology.nodes is {topology.nodes}. Lower "
@@ -21,6 +23,21 @@ def srun_flags(job: Job) -> dict[str, Any]:
         )
     nodes = min(have, topology.all_nodes)
     return {"nodes": nodes, "ntasks": nodes, "overlap": True, "gres": _gpus_of_all_tasks()}
+
+
+def _nodes() -> int:
+    if count := os.environ.get("SLURM_JOB_NUM_NODES"):
+        return int(count)
+    # After ssh to a compute node, pam_slurm_adopt has set the job's id and nothing else.
+    job_id = os.environ["SLURM_JOB_ID"]
+    reply = commands.call_patiently("scontrol", "show", "job", job_id)
+    count = commands.job_fields(reply).get("NumNodes", "")
+    if not count.isdecimal():
+        raise LaunchError(
+            f"SLURM_JOB_ID is {job_id}, and Slurm does not say how many nodes that job has "
+            f"({reply.complaint}). To submit a job of its own, set backend.new_job=true."
+        )
+    return int(count)
 
 
 def _gpus_of_all_tasks() -> str | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from launcher.hookspecs import Config, Job, LaunchError, shipping
 
+from . import files, pyxis
 from .options import Options
 
 UNSEEN = 97
@@ -24,14 +25,6 @@ _GPU_OPTIONS = {"gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tr
 _EITHER_PYTHON = (
     '"$1" -c "import launcher, psutil" 2>/dev/null && [ -e "$2" ] || shift 2; exec "$1" "$2" "$0"'
 )
-
-
-def script_file(job: Job) -> str:
-    return f"{job.run_dir}/job.sbatch"
-
-
-def log_file(job: Job) -> str:
-    return f"{job.run_dir}/slurm.log"
 
 
 def _flags(options: dict[str, Any]) -> list[str]:
@@ -114,7 +107,8 @@ def array_flags(jobs: Sequence[Job], options: Options) -> list[str]:
 
 def agent_copy(job: Job, options: Options) -> str | None:
     """Where to put a copy of `launch` for a container that may have only its own Python."""
-    is_contained = options.wrapper or any("container" in key for key in options.srun)
+    srun = _named(options.srun)
+    is_contained = options.wrapper or pyxis.is_used(srun) or "container" in srun
     if not is_contained or job.config.job.python == sys.executable:
         return None
     return f"{job.run_dir if job.config.run.dir else os.path.dirname(job.run_dir)}/.agents"
@@ -123,9 +117,9 @@ def agent_copy(job: Job, options: Options) -> str | None:
 def _agent(job: Job, options: Options) -> list[str]:
     if not (folder := agent_copy(job, options)):
         return job.agent_command
-    *ours, run_dir = job.agent_command
+    *ours, argument = job.agent_command
     theirs = [str(job.config.job.python), shipping.unpacked_agent(folder)]
-    return ["sh", "-c", _EITHER_PYTHON, run_dir, *ours, *theirs]
+    return ["sh", "-c", _EITHER_PYTHON, argument, *ours, *theirs]
 
 
 def _srun(job: Job, options: Options, inside: dict[str, Any]) -> list[str]:
@@ -141,7 +135,10 @@ def _srun(job: Job, options: Options, inside: dict[str, Any]) -> list[str]:
         "wait": 0 if can_lose_nodes else math.ceil(limits.heartbeat + limits.shutdown + 30),
         "export": "ALL",
     }
-    srun = shlex.join(["srun", *_flags(wanted | inside | _named(options.srun))])
+    given = _named(options.srun)
+    if pyxis.is_used(given):
+        given["container-mounts"] = pyxis.mounts(job, given, agent_copy(job, options))
+    srun = shlex.join(["srun", *_flags(wanted | inside | given)])
     return [
         "# The agent gets all that the job has on its node. Ranks may still read the count.",
         "count=${SLURM_CPUS_PER_TASK:+env SLURM_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK}",
@@ -179,7 +176,7 @@ def array(jobs: Sequence[Job], options: Options) -> str:
     lines = [
         *_header(array_flags(jobs, options)),
         "scripts=(",
-        *(f"    {shlex.quote(script_file(job))}" for job in jobs),
+        *(f"    {shlex.quote(files.script_file(job))}" for job in jobs),
         ")",
         f'[ -r "${{scripts[SLURM_ARRAY_TASK_ID]}}" ] || exit {UNSEEN}',
         'exec bash "${scripts[SLURM_ARRAY_TASK_ID]}"',
@@ -192,11 +189,22 @@ def batch(job: Job, options: Options) -> str:
     *before, srun = _srun(job, options, {})
     lines = [
         *_header(sbatch_flags(job, options)),
-        f"exec >>{quote(log_file(job))} 2>&1 || exit {UNSEEN}",
+        f"exec >>{quote(files.log_file(job))} 2>&1 || exit {UNSEEN}",
+        "element=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}",
+        "launch_id=${element:-$SLURM_JOB_ID}",
+        f"launch_owner={quote(f'{job.own_dir}/{files.OWNER}')}",
+        f"launch_finished={quote(f'{job.own_dir}/{files.FINISHED}')}",
         f"warning={quote(job.warning_file)}",
         f"requeue={quote(job.requeue_file)}",
+        "# An sbatch that timed out can take effect after it was repeated. Only one job may run.",
+        '(set -C; echo "$launch_id" >"$launch_owner") 2>/dev/null',
+        'if [ -s "$launch_owner" ] && [ "$(cat "$launch_owner")" != "$launch_id" ]; then',
+        '    echo "launch: job $launch_id does nothing, as job $(cat "$launch_owner") came first"',
+        "    exit 1",
+        "fi",
+        f'echo "{files.START_LINE}${{SLURM_RESTART_COUNT:-0}}"',
+        'rm -f "$warning" "$requeue" "$launch_finished"',
         f'[ "${{SLURM_RESTART_COUNT:-0}}" -le {options.max_requeues} ] || exit 1',
-        'rm -f "$warning" "$requeue"',
         "trap ': >\"$warning\"; warned=1' USR1",
         "trap 'stopped=1' TERM",
         *_setup(options),
@@ -205,20 +213,19 @@ def batch(job: Job, options: Options) -> str:
         "# A signal cuts `wait` short, so wait until srun has really gone.",
         'step=$!; until wait "$step"; status=$?; ! kill -0 "$step" 2>/dev/null; do :; done',
         "# After a TERM, it is Slurm that decides whether the job runs again.",
-        '[ -z "$stopped" ] && [ -e "$requeue" ] || exit "$status"',
-        "element=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}",
-        "id=${element:-$SLURM_JOB_ID}",
+        '[ -z "$stopped" ] || exit "$status"',
+        '[ -e "$requeue" ] || { echo "$status" >"$launch_finished"; exit "$status"; }',
         'if [ -s "$requeue" ]; then # it lists the nodes that were left out',
-        """    scontrol show job "$id" | sed -n 's/.* ExcNodeList=\\([^ (]*\\).*/\\1/p' |""",
+        """    scontrol show job "$launch_id" | sed -n 's/.* ExcNodeList=\\([^ (]*\\).*/\\1/p' |""",
         '        xargs -r scontrol show hostnames | sort -u - "$requeue" -o "$requeue"',
         """    left=$(sinfo -hN -p "$SLURM_JOB_PARTITION" -o %N | grep -cvxFf "$requeue")""",
         f'    [ "$left" -ge {needed} ] || exit "$status"',
         "    # Only a pending job can be changed. It cannot start before this script has ended.",
         "    trap '' TERM",
-        '    scontrol requeue "$id" &&',
-        '        scontrol update JobId="$id" ExcNodeList="$(paste -sd, "$requeue")"',
+        '    scontrol requeue "$launch_id" &&',
+        '        scontrol update JobId="$launch_id" ExcNodeList="$(paste -sd, "$requeue")"',
         'elif [ -n "$warned" ]; then',
-        '    scontrol requeue "$id"',
+        '    scontrol requeue "$launch_id"',
         "fi",
         'exit "$status"',
     ]

@@ -16,6 +16,8 @@ import psutil
 import pytest
 from harness import LAUNCH, ROOT, SUPPORT, line_of, wait_until
 
+from launcher.plugins.slurm import Slurm
+
 TOOL = SUPPORT / "slurm-cluster"
 FAULTS = SUPPORT / "faults.py"
 TWO = ["backend=slurm", "topology.nodes=2"]
@@ -309,6 +311,79 @@ def in_front_of(launch, monkeypatch, program, lines):
     real = shutil.which(program)
     launch.write(f"front/{program}", f'#!/bin/bash\nreal={real}\n{lines}\nexec $real "$@"\n')
     monkeypatch.setenv("PATH", str(launch.folder / "front"), prepend=":")
+
+
+HELD = ["backend=slurm", "backend.detach=true", "backend.sbatch.hold=true"]
+
+
+def handle_of(run_dir):
+    return json.loads((run_dir / "run.json").read_text())["handle"]
+
+
+def test_a_job_that_was_given_to_another_cluster_is_unknown_here(launch):
+    run = launch(*HELD, "--", "true")
+    ours = handle_of(run.dir)
+    theirs = ours | {"scripts": {"/elsewhere/job.sh": ""}}
+    theirs["clusters"] = [ours["clusters"][0] | {"name": "far"}]
+    for job_id in (ours["job_id"], "99999"):
+        job = Slurm().attach(theirs | {"job_id": job_id})
+        job.cancel()
+        assert job.poll(False).state == "unknown"
+        assert "asks the cluster test (controller login)" in job.poll(False).reason
+    assert Slurm().attach(ours).poll(False).state == "pending"
+    assert (
+        Slurm().attach(theirs | {"job_id": "99999", "clusters": ours["clusters"]}).poll(False).state
+        == "ended"
+    )
+
+
+def test_an_element_of_an_array_is_found_and_cancelled_without_its_id(launch):
+    sweep = launch.cli("--multirun", *HELD, "job.env.N=1,2,3", "--", "true")
+    stored = handle_of(Path(sweep.out.split()[1]))
+    job = Slurm().attach(stored | {"job_id": ""})
+    assert job.poll(False).state == "pending" and job.label == f"Slurm job {stored['job_id']}"
+    job.cancel()
+    wait_until(lambda: job.poll(True).state == "ended")
+    assert len(slurm("squeue", "-h", "--array").splitlines()) == 2
+
+
+def test_an_sbatch_whose_answer_is_lost_gives_one_job(launch, monkeypatch):
+    lost = """
+        $real "$@" >>queued
+        echo "sbatch: error: Socket timed out on send/recv operation" >&2; exit 1"""
+    in_front_of(launch, monkeypatch, "sbatch", lost)
+    run = launch("backend=slurm", "--", "true")
+    assert Path("queued").read_text().split() == [job_id(run)]
+
+
+def test_the_users_own_script_and_log_are_left_alone(launch):
+    for name in ("job.sbatch", "slurm.log"):
+        launch.write(f"mine/{name}", "mine")
+    run = launch("backend=slurm", "backend.setup=modul load", "--", "true", run_dir="mine", code=1)
+    assert "command not found" in run.cause["summary"]
+    assert {(run.dir / name).read_text() for name in ("job.sbatch", "slurm.log")} == {"mine"}
+
+
+def test_a_preempted_job_goes_on_although_scontrol_is_stuck_on_its_nodes(launch, monkeypatch):
+    in_front_of(launch, monkeypatch, "scontrol", "[[ $SLURM_JOB_ID ]] && exec sleep 600")
+    words = ["backend=slurm", "topology.nodes=3", "backend.exclusive=true"]
+    run = launch.start(*words, "--", launch.write("t.py", SAVES)).until("attempt 0 resumes", 3)
+    slurm("sbatch", "-p", "high", "--wrap=true", "--output=/dev/null")
+    run.until("attempt 1 resumes True", 3)
+    # The log still has the preemption's words, which must not be taken for this stop's.
+    launch.write("front/scontrol", '#!/bin/sh\nexec /usr/bin/scontrol "$@"')
+    slurm("scancel", job_id(run))
+    run.wait(143)
+    kinds = [event["cause"]["kind"] for event in run.events("attempt_ended")]
+    assert kinds == ["preempted", "cancelled"]
+
+
+def test_an_allocation_that_is_known_only_by_its_id_is_used_whole(launch):
+    """That is all that pam_slurm_adopt sets after ssh to one of its nodes."""
+    held = slurm("sbatch", "--parsable", "-N2", "--output=/dev/null", "--wrap=sleep 600")
+    wait_until(lambda: slurm("squeue", "-h", "-j", held, "-o", "%T") == "RUNNING")
+    run = launch(*TWO, "--", "printenv", "SLURM_JOB_ID", env={"SLURM_JOB_ID": held})
+    assert run.log(1) == f"{held}\n"
 
 
 def test_a_sweep_waits_out_a_submit_limit(launch, monkeypatch):
