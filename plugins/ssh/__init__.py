@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,28 +25,15 @@ from launcher.hookspecs import (
     shipping,
 )
 
-from . import gcloud, hosts
+from . import gcloud, hosts, logind, problems
 
 # No prompt is ever answered, so a host key that is not known is refused.
 _SETTINGS = (
     "BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=5", "ServerAliveCountMax=3",
     "ClearAllForwardings=yes", "RemoteCommand=none",
 )  # fmt: skip
-_GCLOUD_KEY = "~/.ssh/google_compute_engine"
-_PROBLEMS = {
-    r"HOST IDENTIFICATION HAS CHANGED": "its host key has changed. If you know why, remove the "
-    "old one with `ssh-keygen -R`.",
-    r"Host key verification failed": "its host key is not known. Log in once with ssh and check "
-    "it, or add it to known_hosts.",
-    r"Permission denied \(|Too many authentication failures": "it refused your key. Check the "
-    "user name, load the key with ssh-add, or install it with ssh-copy-id.",
-    r"Could not resolve hostname": "the name does not resolve. Check it, or add it to "
-    "~/.ssh/config.",
-    r"connect to host .*: (.*)": "it cannot be reached (\\1). Check that it is up, and runs sshd.",
-    r"Timeout, server .* not responding|Broken pipe": "the connection was lost.",
-    r"[Cc]onnection (to .* )?(closed|reset|timed out)": "the connection was lost.",
-    r"bash: (command )?not found": "it has no bash. Install it there.",
-}
+# Without this, bash would wait for more lines on a host that has lost the job.
+_NO_JOB = 'echo "it does not have the job in $run_dir" >&2; exit 1\n'
 
 
 @dataclass(frozen=True)
@@ -63,20 +50,27 @@ class Options:
     max_code_mb: float = option(200, "The most code to send; 0 runs in job.cwd.")
     detach: bool = option(False, "Return as soon as the job has been handed over.")
 
+    def cloud_tpu(self) -> gcloud.Tpu | None:
+        if not self.tpu:
+            return None
+        return gcloud.Tpu(self.tpu, self.zone, self.project, self.internal_ip)
+
 
 class SshJob(Submission):
     """The hosts have no scheduler, so all that is known of the job comes by its routes."""
 
-    def __init__(self, handle: Mapping[str, Any], detached: bool = False) -> None:
+    def __init__(self, handle: Mapping[str, Any], script: str, detached: bool = False) -> None:
+        """`script` is what each host's bash is given. It is kept out of the handle, because setup
+        lines can hold secrets, and a later command must not run them."""
         self.handle, self.detached = handle, detached
         names = [node["host"] for node in handle["nodes"]]
         self.label = f"the job on {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else "")
         self._routes = [
             Route(
                 node["host"],
-                [*handle["ssh"], node["host"], "exec bash"],
+                [*handle["ssh"], *node["options"], node["host"], "exec bash"],
                 node["run_dir"],
-                handle["script"],
+                script,
                 Placement(processes=node["slots"], replaces="nothing"),
             )
             for node in handle["nodes"]
@@ -92,13 +86,11 @@ class SshJob(Submission):
         return self._routes
 
     def explain(self, route: Route, complaint: str) -> str | None:
-        if "backend.setup failed" in complaint:
-            *said, failed = complaint.splitlines()
-            return f"{failed}: {' / '.join(said[-3:])}" if said else failed
-        for pattern, problem in _PROBLEMS.items():
-            if found := re.search(pattern, complaint.replace("\r", "")):
-                return found.expand(problem)
-        return super().explain(route, complaint)
+        known = problems.explain(complaint, self.handle["tpu_login"])
+        return known or super().explain(route, complaint)
+
+    def is_lasting(self, route: Route, complaint: str) -> bool:
+        return problems.is_lasting(complaint)
 
 
 class Ssh(Backend):
@@ -112,10 +104,8 @@ class Ssh(Backend):
         entries = options.hosts or []
         if options.hostfile and not entries:
             entries = [os.path.abspath(os.path.expanduser(options.hostfile))]
-        if options.tpu and not entries:
-            entries = gcloud.workers(
-                options.tpu, options.zone, options.project, options.internal_ip
-            )
+        if not entries and (tpu := options.cloud_tpu()):
+            entries = gcloud.workers(tpu)
         if not (found := hosts.read(entries)):
             raise LaunchError(
                 "backend=ssh needs hosts. Set backend.hosts=[node1,node2], backend.hostfile or "
@@ -146,30 +136,44 @@ class Ssh(Backend):
         backend = dataclasses.replace(config.backend, extra=extra)
         return dataclasses.replace(config, topology=topology, backend=backend)
 
+    def cautions(self, config: Config) -> Iterator[str]:
+        if line := logind.caution():
+            yield line
+
     def code_limit(self, config: Config) -> float:
         return float(self.settings(config).max_code_mb)
 
     def queues(self, job: Job) -> bool:
         return False  # the jobs of a sweep would all want the same devices
 
-    def _handle(self, job: Job) -> dict[str, Any]:
+    def _handle(self, job: Job, logins: Mapping[str, gcloud.Login]) -> dict[str, Any]:
         options = self.settings(job.config)
         ssh = [*options.ssh, "-T", *(f"-o{setting}" for setting in _SETTINGS)]
-        if options.tpu and os.path.exists(key := os.path.expanduser(_GCLOUD_KEY)):
-            ssh += ["-i", key]
         mark = job.token[:8] or "MARK"  # hosts may share a disk, so each has a folder of its own
         stem = re.sub(r"[^\w.-]", "_", os.path.basename(job.run_dir), flags=re.ASCII)[:100]
         nodes = []
         for number, entry in enumerate(options.hosts):
             (host,) = hosts.in_line(entry)
             run_dir = f"{options.folder.rstrip('/')}/runs/{stem}-{mark}.{number}"
-            nodes.append({"host": host.name, "slots": host.slots, "run_dir": run_dir})
-        script = shipping.route_script(job, options.setup, options.folder)
-        return {"ssh": ssh, "nodes": nodes, "script": script}
+            login = _login_options(host.name, logins)
+            nodes.append(
+                {"host": host.name, "options": login, "slots": host.slots, "run_dir": run_dir}
+            )
+        tpu_login = ""
+        if tpu := options.cloud_tpu():
+            tpu_login = shlex.join(tpu.login_command())
+        return {"ssh": ssh, "nodes": nodes, "start": job.resumed, "tpu_login": tpu_login}
+
+    def _first_script(self, job: Job) -> str:
+        """What gives a host the job."""
+        options = self.settings(job.config)
+        return logind.LEAVE_THE_LOGIN + shipping.route_script(job, options.setup, options.folder)
 
     def describe(self, job: Job) -> str:
-        routes = SshJob(self._handle(job)).routes()
+        routes = SshJob(self._handle(job, {}), self._first_script(job)).routes()
         lines = [f"# It {job.shipment}."]
+        if self.settings(job.config).tpu:
+            lines.append("# gcloud adds each worker's user, key and host key when the job starts.")
         for number, route in enumerate(routes):
             spare = ", a spare" if number >= job.config.topology.max_nodes else ""
             lines.append(f"{shlex.join(route.command)}  # in {route.run_dir}{spare}")
@@ -181,10 +185,25 @@ class Ssh(Backend):
         options = self.settings(job.config)
         if not options.ssh or not shutil.which(options.ssh[0]):
             raise LaunchError("backend=ssh needs ssh on PATH. Install it, or set backend.ssh.")
-        return SshJob(self._handle(job), options.detach)
+        logins = {}
+        if tpu := options.cloud_tpu():
+            logins = gcloud.logins(tpu)
+        return SshJob(self._handle(job, logins), self._first_script(job), options.detach)
 
-    def attach(self, handle: Mapping[str, Any]) -> Submission:
-        return SshJob(handle)
+    def attach(self, handle: Mapping[str, Any]) -> Submission | None:
+        if "start" not in handle:
+            return None
+        # In braces, so that bash reads it all first, and leaves none of it on the relay's stdin.
+        script = "{\n" + shipping.way_in_script(handle["start"]) + _NO_JOB + "}\n"
+        return SshJob(handle, script)
+
+
+def _login_options(host: str, logins: Mapping[str, gcloud.Login]) -> list[str]:
+    """What ssh needs for a host that is a TPU's worker. A user that the host names is kept."""
+    user, _, address = host.rpartition("@")
+    if not (login := logins.get(address)):
+        return []
+    return [*login.options, "-l", user or login.user]
 
 
 @hookimpl

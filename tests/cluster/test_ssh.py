@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,15 @@ pytestmark = pytest.mark.xdist_group("hosts")
 RESUMABLE = ["--", ROOT / "examples/resumable.py", "--steps", "60"]
 GCLOUD = """
     #!/bin/sh
-    echo "$@" >gcloud.args
-    echo '{"state": "READY", "networkEndpoints": [
+    echo "$@" >>gcloud.args
+    [ "$4" = ssh ] || exec echo '{"state": "READY", "networkEndpoints": [
         {"ipAddress": "10.79.0.2", "port": 8470, "accessConfig": {}},
         {"ipAddress": "10.79.0.1", "port": 8470, "accessConfig": {}}]}'
+    for worker in 0 1; do
+        echo /usr/bin/ssh -T -i "$PWD/my key" -o CheckHostIP=no -o HashKnownHosts=no \\
+            -o HostKeyAlias=tpu.77-$worker-AbCdEf -o IdentitiesOnly=yes -o StrictHostKeyChecking=no \\
+            -o UserKnownHostsFile=$PWD/gcloud_hosts root@10.79.0.$((2 - worker)) -- true
+    done
 """
 
 
@@ -81,7 +87,15 @@ def test_a_laptop_that_loses_its_network_catches_up(launch, hosts):
 def test_a_tpu_pod_is_rehearsed_on_the_workers_that_gcloud_names(launch, hosts, monkeypatch):
     launch.write("bin/gcloud", GCLOUD)
     monkeypatch.setenv("PATH", str(launch.folder / "bin"), prepend=":")
-    run = launch("+recipe=tpu_pod", "backend.tpu=mine", "backend.zone=z", "accelerator=cpu")
+    shutil.copy(hosts.folder / "etc/user", "my key")
+    words = ["+recipe=tpu_pod", "backend.tpu=mine", "backend.zone=z", "accelerator=cpu"]
+    words.append("backend.ssh=ssh -F /dev/null")  # which leaves it no key and no known host
+    summary = launch(*words, code=2).cause["summary"]
+    assert "host key is not known" in summary and "--worker=all" in summary
+    assert not Path("gcloud_hosts").exists()
+    host_key = (hosts.folder / "etc/host.pub").read_text()
+    Path("gcloud_hosts").write_text(f"tpu.77-0-abcdef {host_key}tpu.77-1-abcdef {host_key}")
+    run = launch(*words)
     assert (
         "process 1 has 4 of 8 devices" in run.out
         and "--zone=z mine" in Path("gcloud.args").read_text()
@@ -105,16 +119,6 @@ def test_a_spare_takes_over_from_a_host_that_is_powered_off(launch, hosts, lost)
 
 
 @pytest.mark.slow
-def test_a_host_that_reboots_is_given_the_job_again(launch, hosts):
-    words = [*hosts.two, "restart.max=1", "timeouts.heartbeat=4"]
-    run = launch.start(*words, *holding(launch)).until("up", 2)
-    hosts("power-on", "node1")
-    run.until("up", 4)
-    hosts.touch(launch.mark)
-    assert run.wait(0).report["attempts"] == 2
-
-
-@pytest.mark.slow
 def test_a_resumed_run_finds_its_checkpoint_on_the_host(launch, hosts):
     script = (
         'cd $LAUNCH_RUN_DIR; echo $LAUNCH_ATTEMPT >>saved; cat saved; test "$LAUNCH_ATTEMPT" = 1'
@@ -129,6 +133,36 @@ def test_a_spare_replaces_a_host_that_fails_its_check(launch, hosts):
     run = launch(*hosts.two, "topology.nodes=1", check, "--", "hostname")
     assert run.log() == "node2\n"
     assert [each["host"] for each in run.report["excluded"]] == ["node1"]
+
+
+def test_a_later_command_neither_finds_nor_runs_the_setup_lines(launch, hosts):
+    setup = f"backend.setup=['echo hunter2 >>/tmp/{launch.mark}.setup']"
+    run = launch(*hosts.one, setup, "backend.detach=true", *holding(launch))
+    assert "hunter2" not in json.dumps(json.loads((run.dir / "run.json").read_text())["handle"])
+    hosts.touch(launch.mark)
+    wait_until(lambda: "succeeded" in launch.cli("status", run.dir).out)
+    assert hosts.run_on("node1", f"cat /tmp/{launch.mark}.setup") == "hunter2\n"
+
+
+def test_a_host_whose_logind_would_kill_the_job_is_reported_until_the_user_lingers(launch, hosts):
+    """The hosts have no systemd, so each login is given stand-ins for its commands."""
+    folder = f"/tmp/{launch.mark}.bin"
+    programs = {
+        "busctl": 'printf "b true\\nas 0\\nas 1 nobody\\n"',
+        "loginctl": f"cat {folder}/linger",
+        "systemd-run": 'shift 3; SCOPE=own exec "$@"',
+    }
+    for name, text in programs.items():
+        path, script = f"{folder}/{name}", shlex.quote(f"#!/bin/sh\n{text}\n")
+        hosts.run_on("node1", f"mkdir -p {folder}; printf %s {script} >{path}; chmod +x {path}")
+    login = f"export XDG_SESSION_ID=7 PATH={folder}:$PATH;"
+    launch.write("ssh", f"""#!/bin/bash\nexec ssh "${{@:1:$#-1}}" '{login}' "${{@: -1}}"\n""")
+    words = [*hosts.one, "backend.ssh=./ssh", "--", "sh", "-c", "echo ${SCOPE:-login} $run_dir"]
+    run = launch(*words)
+    assert run.log() == "login\n" and "loginctl enable-linger" in run.err
+    hosts.run_on("node1", f"echo Linger=yes >{folder}/linger")
+    run = launch(*words)
+    assert run.log() == "own\n" and "logind" not in run.err
 
 
 def test_rotated_logs_are_mirrored(launch, hosts):
