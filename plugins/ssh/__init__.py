@@ -77,7 +77,7 @@ class SshJob(Submission):
         ]
 
     def poll(self, soon: bool) -> Status:
-        return Status("running")
+        return Status("unknown")
 
     def cancel(self) -> None:
         pass

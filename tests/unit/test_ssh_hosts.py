@@ -189,3 +189,7 @@ def test_logind_is_blamed_only_if_it_kills_this_users_processes(
         if line.startswith("LAUNCH_"):
             monkeypatch.setenv(*line.split("=", 1))
     assert ("enable-linger" in "".join(Ssh().cautions(job.config))) == is_killed
+
+
+def test_a_job_on_ssh_hosts_is_unknown_because_there_is_no_scheduler_to_ask():
+    assert submitted(backend__hosts=["a"]).poll(soon=True).state == "unknown"
