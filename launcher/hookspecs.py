@@ -24,13 +24,13 @@ from launcher.model.job import (
     Job,
     Placement,
     Request,
-    Resource,
     Route,
     Status,
     Submission,
 )
 from launcher.model.plan import Device, Fault, Inventory, Node, Slot, Usage
 from launcher.model.report import Report
+from launcher.model.resource import Resource
 from launcher.model.schema import Config, option
 from launcher.model.values import Duration, Limit, Positive, SignalName, Words, join_endpoint
 

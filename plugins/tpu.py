@@ -216,7 +216,26 @@ class Tpu(Accelerator):
                 "accelerator.shape unless the number of chips is a power of two."
             )
         )
-        return Resource(kubernetes="google.com/tpu", node_labels=labels, lacking=lacking)
+        # On GKE a slice is a node pool. One Job can be kept in one pool, but not shared out
+        # among several, and a pool has no machine beyond those of its slice.
+        refusal = ""
+        if settings.slices > 1:
+            refusal = (
+                "backend=kubernetes cannot keep the pods of several TPU slices apart. Set "
+                "accelerator.slices=1, or have a JobSet make the pods and run launch in them."
+            )
+        elif topology.spares:
+            refusal = (
+                "a TPU slice on Kubernetes has no machine for a spare. Set topology.spares=0; "
+                "Kubernetes replaces a lost pod without one."
+            )
+        return Resource(
+            kubernetes="google.com/tpu",
+            node_labels=labels,
+            lacking=lacking,
+            pool_label="cloud.google.com/gke-nodepool",
+            not_on_kubernetes=refusal,
+        )
 
     def ports(self, config: Config, processes: int) -> int:
         return 2 * processes  # libtpu's, then megascale's

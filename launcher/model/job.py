@@ -8,25 +8,13 @@ from typing import Any, Literal
 
 from launcher.model.program import AGENT_COMMAND, RECORD
 from launcher.model.report import Report
+from launcher.model.resource import Resource
 from launcher.model.schema import Config
 
 
 def shell_path(path: str) -> str:
     """Quoted for a shell, which still fills in a leading `~/`."""
     return f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path)
-
-
-@dataclass(frozen=True)
-class Resource:
-    """What schedulers call a kind of device."""
-
-    slurm: str | None = None
-    """Its GRES."""
-    kubernetes: str | None = None
-    node_labels: dict[str, str] = field(default_factory=dict)
-    """Those that a Kubernetes node must have."""
-    lacking: str = ""
-    """What the user has to set before those labels can be known."""
 
 
 @dataclass(frozen=True)

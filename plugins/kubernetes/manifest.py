@@ -23,6 +23,7 @@ _PIPE = f"{_SCRATCH}/results"
 _PIECE = 900_000  # a Secret holds at most 1 MiB
 _KEPT_UNCOLLECTED = 7 * 24 * 3600
 _FAILURES = "metadata.annotations['batch.kubernetes.io/job-index-failure-count']"
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def name_of(job: Job) -> str:
@@ -159,8 +160,26 @@ def _pod(job: Job, options: Options, name: str, secrets: list[str]) -> Object:
         "containers": [main, results],
         "volumes": [{"name": key, **source} for key, (source, _) in volumes.items()],
     }
+    if job.resource.pool_label and job.config.topology.all_nodes > 1:
+        spec["affinity"] = _in_one_pool(name, job.resource.pool_label)
     annotations = {"kubectl.kubernetes.io/default-container": MAIN}
     return {"metadata": {"labels": {LABEL: name}, "annotations": annotations}, "spec": spec}
+
+
+def _in_one_pool(name: str, pool_label: str) -> Object:
+    """The affinity that puts all the job's pods in the pool of the first to be scheduled. Other
+    jobs are kept out of it, because two that each held half a pool would both wait for ever."""
+    ours = {"matchLabels": {LABEL: name}}
+    others = {
+        "matchExpressions": [
+            {"key": LABEL, "operator": "Exists"},
+            {"key": LABEL, "operator": "NotIn", "values": [name]},
+        ]
+    }
+    return {
+        "podAffinity": {_REQUIRED: [{"labelSelector": ours, "topologyKey": pool_label}]},
+        "podAntiAffinity": {_REQUIRED: [{"labelSelector": others, "topologyKey": pool_label}]},
+    }
 
 
 def marker(name: str, pod: Object) -> Object:
@@ -186,9 +205,7 @@ def marker(name: str, pod: Object) -> Object:
             for key in ("nodeName", "imagePullSecrets", "securityContext")
             if key in spec
         },
-        "affinity": {
-            "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
-        },
+        "affinity": {"podAntiAffinity": {_REQUIRED: [apart]}},
         "tolerations": [{"operator": "Exists"}],
         "terminationGracePeriodSeconds": 0,
         "containers": [{"name": "idle", "command": ["sleep", "2000000000"], **container}],
@@ -217,6 +234,8 @@ def _resources(job: Job, options: Options) -> Object:
     devices = job.config.accelerator.count or (
         processes and processes * topology.devices_per_process
     )
+    if job.resource.not_on_kubernetes:
+        raise LaunchError(job.resource.not_on_kubernetes)
     if job.resource.lacking and "nodeSelector" not in options.patch.get("spec", options.patch):
         raise LaunchError(job.resource.lacking)
     if job.resource.kubernetes:

@@ -99,6 +99,33 @@ def test_a_pod_asks_for_the_topologys_devices(accelerator, resource):
     assert list(pod.get("nodeSelector", {}).values()) == labels
 
 
+TPU_SLICE = [
+    "accelerator=tpu",
+    "accelerator.generation=v5e",
+    "topology.nodes=4",
+    "topology.devices_per_process=4",
+]
+
+
+def test_the_pods_of_a_tpu_slice_have_one_node_pool_to_themselves():
+    template = job_of(*TPU_SLICE)["spec"]["template"]
+    affinity = template["spec"]["affinity"]
+    (together,) = affinity["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    (apart,) = affinity["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    assert together["topologyKey"] == apart["topologyKey"] == "cloud.google.com/gke-nodepool"
+    assert together["labelSelector"]["matchLabels"] == template["metadata"]["labels"]
+    assert "affinity" not in job_of(*TPU_SLICE, "topology.nodes=1")["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize(
+    ("word", "said"),
+    [("accelerator.slices=2", "several TPU slices"), ("topology.spares=1", "topology.spares=0")],
+)
+def test_kubernetes_refuses_several_tpu_slices_and_tpu_spares(word, said):
+    with pytest.raises(launcher.LaunchError, match=said):
+        job_of(*TPU_SLICE, word)
+
+
 def test_a_queue_volumes_and_a_patch():
     job = job_of(
         "backend.queue=lab",
