@@ -20,8 +20,8 @@ from launcher.hookspecs import (
 )
 
 from . import cluster, manifest
-from .manifest import Object
 from .options import Options
+from .patching import Object
 
 
 class Kubernetes(Backend):

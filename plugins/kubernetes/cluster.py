@@ -10,6 +10,7 @@ from typing import Any
 from launcher.hookspecs import Report, Route, Status, Submission
 
 from . import manifest
+from .patching import MAIN, RESULTS
 from .pods import Pod
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 10
@@ -170,10 +171,10 @@ class KubernetesJob(Submission):
         if pod and pod.is_running:
             # The file appears when the setup lines have run.
             relay = 'until [ -e "$0" ]; do sleep 0.1; done; exec sh "$0"'
-            command = [*self.kubectl, "exec", "-i", pod.name, "-c", manifest.MAIN, "--"]
+            command = [*self.kubectl, "exec", "-i", pod.name, "-c", MAIN, "--"]
             command += ["sh", "-c", relay, f"{run_dir}/.relay"]
         elif pod and pod.has_results:
-            command = [*self.kubectl, "logs", pod.name, "-c", manifest.RESULTS]
+            command = [*self.kubectl, "logs", pod.name, "-c", RESULTS]
         return Route(f"pod {pod.name if pod else index}", command, run_dir, starts_itself=True)
 
     def explain(self, route: Route, complaint: str) -> str | None:

@@ -7,16 +7,13 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
-from typing import Any
 
 from launcher.hookspecs import Job, LaunchError, shipping
 
 from .options import Options
-
-Object = dict[str, Any]
+from .patching import MAIN, RESULTS, Object, container, patched
 
 LABEL, MARKER = "launch/run", "launch/avoided-by"
-MAIN, RESULTS = "launch", "results"
 PORT = 29400
 _SCRATCH, _SOURCE = "/launch", "/launch-job"
 _PIPE = f"{_SCRATCH}/results"
@@ -106,7 +103,7 @@ def _job(job: Job, options: Options, name: str, secrets: list[str]) -> Object:
         "backoffLimitPerIndex": options.max_replacements + job.config.restart.max,
         "ttlSecondsAfterFinished": _KEPT_UNCOLLECTED,
         **({"suspend": True} if options.queue else {}),
-        "template": _patched(_pod(job, options, name, secrets), options.patch),
+        "template": patched(_pod(job, options, name, secrets), options.patch),
     }
     return _object("batch/v1", "Job", name, labels) | {"spec": spec}
 
@@ -186,10 +183,10 @@ def marker(name: str, pod: Object) -> Object:
     """An idle pod that keeps the job's new pods off the machine of `pod`. A Job's template cannot
     be changed, but the scheduler heeds the anti-affinity of pods that are there already."""
     spec, mark = pod["spec"], hashlib.sha256(pod["spec"]["nodeName"].encode()).hexdigest()[:6]
-    small = next(each for each in spec["containers"] if each["name"] == RESULTS)
-    container = {
-        key: small[key] for key in ("image", "resources", "securityContext") if key in small
-    }
+    idle = {"name": "idle", "command": ["sleep", "2000000000"]}
+    for key, value in container(pod, RESULTS).items():
+        if key in ("image", "imagePullPolicy", "env", "resources", "securityContext"):
+            idle[key] = value
     apart = {
         "labelSelector": {"matchLabels": {LABEL: name}},
         "topologyKey": "kubernetes.io/hostname",
@@ -208,7 +205,7 @@ def marker(name: str, pod: Object) -> Object:
         "affinity": {"podAntiAffinity": {_REQUIRED: [apart]}},
         "tolerations": [{"operator": "Exists"}],
         "terminationGracePeriodSeconds": 0,
-        "containers": [{"name": "idle", "command": ["sleep", "2000000000"], **container}],
+        "containers": [idle],
     }
     return found
 
@@ -250,28 +247,3 @@ def _resources(job: Job, options: Options) -> Object:
     if options.cpus_per_process:
         requests["cpu"] = f"{options.cpus_per_process * (processes or devices or 1):g}"
     return {key: each for key, each in (("limits", limits), ("requests", requests)) if each}
-
-
-def _patched(pod: Object, patch: Object) -> Object:
-    """Keys other than `metadata` and `spec` are taken to be in `spec`."""
-    inner = {key: value for key, value in patch.items() if key not in pod}
-    outer = {key: value for key, value in patch.items() if key in pod}
-    merged: Object = _merged(_merged(pod, outer), {"spec": inner})
-    return merged
-
-
-def _merged(ours: Any, theirs: Any) -> Any:
-    """As a strategic merge: null removes a key, and lists of named things merge by name. An entry
-    without a name in a list of containers is about the first."""
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        both = {key: _merged(ours.get(key), value) for key, value in theirs.items()}
-        return {key: value for key, value in (ours | both).items() if value is not None}
-    if not (isinstance(ours, list) and isinstance(theirs, list)):
-        return theirs
-    if not ours or not all(isinstance(each, dict) for each in (*ours, *theirs)):
-        return theirs
-    by_name = {each.get("name"): each for each in ours}
-    for each in theirs:
-        name = each.get("name", MAIN if MAIN in by_name and RESULTS in by_name else object())
-        by_name[name] = _merged(by_name.get(name), each)
-    return list(by_name.values())

@@ -5,7 +5,7 @@ from typing import Any
 
 from launcher.hookspecs import shipping
 
-from .manifest import MAIN, RESULTS
+from .patching import MAIN, RESULTS
 
 _CANNOT_PULL = ("ErrImagePull", "ImagePullBackOff")
 _CANNOT_START = ("InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")

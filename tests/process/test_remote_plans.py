@@ -126,6 +126,36 @@ def test_kubernetes_refuses_several_tpu_slices_and_tpu_spares(word, said):
         job_of(*TPU_SLICE, word)
 
 
+@pytest.mark.parametrize(
+    ("word", "visible"),
+    [
+        ("accelerator=auto", "void"),
+        ("accelerator=cpu", "void"),
+        ("accelerator=cuda", None),
+        ("backend.patch={containers: [{resources: {limits: {nvidia.com/mig-1g.5gb: 1}}}]}", None),
+        ("backend.patch={containers: [{resources: {claims: [{name: mine}]}}]}", None),
+        ("backend.patch={containers: [{env: [{name: NVIDIA_VISIBLE_DEVICES, value: all}]}]}", "all"),
+    ],
+)  # fmt: skip
+def test_a_container_that_requests_no_gpu_is_shown_none(word, visible):
+    found = []
+    for container in job_of(word)["spec"]["template"]["spec"]["containers"]:
+        env = {each["name"]: each.get("value") for each in container["env"]}
+        found.append(env.get("NVIDIA_VISIBLE_DEVICES"))
+    assert found == [visible, "void"]
+
+
+def test_the_results_container_gets_the_main_containers_security_context():
+    job = job_of("backend.patch={containers: [{securityContext: {runAsUser: 1000}}]}")
+    containers = job["spec"]["template"]["spec"]["containers"]
+    assert [each["securityContext"] for each in containers] == [{"runAsUser": 1000}] * 2
+
+
+def test_a_patch_that_removes_the_containers_is_refused():
+    with pytest.raises(launcher.LaunchError, match="removes the container"):
+        job_of("backend.patch={containers: null}")
+
+
 def test_a_queue_volumes_and_a_patch():
     job = job_of(
         "backend.queue=lab",
