@@ -1,6 +1,6 @@
 """backend=kubernetes"""
 
-import json
+import itertools
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,9 @@ from launcher.hookspecs import (
     hookimpl,
 )
 
-from . import cluster, manifest
+from . import creating, manifest
+from .cluster import KubernetesJob
+from .kubectl import Kubectl
 from .options import Options
 from .patching import Object
 
@@ -29,6 +31,10 @@ class Kubernetes(Backend):
     summary = "Run as an Indexed Job in any image that has Python, with no operator."
     options = Options
     remote = True
+
+    def __init__(self) -> None:
+        self.foreseen: dict[str, Kubectl] = {}
+        """By job name. A job must go to the cluster that its stored handle names."""
 
     def check(self, config: Config) -> None:
         options = self.settings(config)
@@ -50,13 +56,20 @@ class Kubernetes(Backend):
     def code_limit(self, config: Config) -> float:
         return float(self.settings(config).max_code_mb)
 
-    def _objects(self, jobs: Sequence[Job]) -> list[Object]:
+    def _objects(self, jobs: Sequence[Job]) -> list[list[Object]]:
         return manifest.objects(jobs, [self.settings(job.config) for job in jobs])
 
-    def _kubectl(self, job: Job) -> list[str]:
+    def _kubectl(self, job: Job) -> Kubectl:
         options = self.settings(job.config)
         flags = {"context": options.context, "namespace": options.namespace}
-        return [*options.kubectl, *(f"--{key}={value}" for key, value in flags.items() if value)]
+        added = [f"--{key}={value}" for key, value in flags.items() if value]
+        return Kubectl((*options.kubectl, *added))
+
+    def _groups(self, jobs: Sequence[Job]) -> list[Sequence[Job]]:
+        """The jobs that can share Secrets, in their order."""
+        if len({self._kubectl(job) for job in jobs}) == 1:
+            return [jobs]
+        return [(job,) for job in jobs]
 
     def render_request(self, jobs: Sequence[Job]) -> Request:
         import yaml
@@ -68,51 +81,67 @@ class Kubernetes(Backend):
             def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> Any:
                 return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
-        def shown(each: Object) -> Object:
-            return (
-                each | {"data": dict.fromkeys(each["data"], "not shown")}
-                if "data" in each
-                else each
-            )
-
-        text = yaml.dump_all(map(shown, self._objects(jobs)), Dumper=Dumper, sort_keys=False)
-        command = " ".join(self._kubectl(jobs[0])).replace("\n", " ")
+        shown = []
+        for group in self._groups(jobs):
+            for each in itertools.chain.from_iterable(self._objects(group)):
+                if "data" in each:
+                    each = each | {"data": dict.fromkeys(each["data"], "not shown")}
+                shown.append(each)
+        text = yaml.dump_all(shown, Dumper=Dumper, sort_keys=False)
+        command = " ".join(self._kubectl(jobs[0]).command).replace("\n", " ")
         return Request(tuple(jobs), f"# {command} create -f -\n{text}")
 
+    def foresee(self, request: Request) -> Sequence[Mapping[str, Any]]:
+        handles = []
+        for jobs in self._groups(request.jobs):
+            kubectl = self._pinned(jobs[0])
+            self.foreseen[manifest.name_of(jobs[0])] = kubectl
+            handles += [self._handle(job, kubectl, manifest.sweep_of(jobs)) for job in jobs]
+        return handles
+
     def submit_request(self, request: Request) -> Iterator[Submission]:
-        places = {tuple(self._kubectl(job)) for job in request.jobs}
-        together = [request.jobs] if len(places) == 1 else [(job,) for job in request.jobs]
-        for jobs in together:
+        for jobs in self._groups(request.jobs):
             yield from self._submit(jobs, len(request.jobs))
 
     def _submit(self, jobs: Sequence[Job], company: int) -> Iterator[Submission]:
-        kubectl = self._pinned(self._kubectl(jobs[0]))
-        waiting, owners = self._objects(jobs), dict[str, list[Object]]()
-        for job in jobs:
-            end = next(index for index, each in enumerate(waiting) if each["kind"] == "Job") + 1
-            batch, waiting = waiting[:end], waiting[end:]
-            _own(kubectl, batch[-1], _create(kubectl, batch), owners)
-            options = self.settings(job.config)
-            handle = {"name": manifest.name_of(job), "kubectl": kubectl, "folder": options.folder}
-            handle["nodes"] = job.config.topology.all_nodes
-            yield cluster.KubernetesJob(handle, options.detach, company)
+        kubectl = self.foreseen.pop(manifest.name_of(jobs[0]), None) or self._pinned(jobs[0])
+        for job, objects in zip(jobs, self._objects(jobs), strict=True):
+            uid = creating.create(kubectl, objects)
+            adoption = creating.adopt(kubectl, objects[-1], uid)
+            handle = self._handle(job, kubectl, manifest.sweep_of(jobs))
+            submission = KubernetesJob(handle, self.settings(job.config).detach, company)
+            if not adoption.is_ok:
+                submission.tell(
+                    "Kubernetes will not remove this job's Secrets and Service by itself, though "
+                    f"`launch clean` does: {adoption.complaint}"
+                )
+            yield submission
 
-    def _pinned(self, kubectl: list[str]) -> list[str]:
-        """With the context and the namespace spelt out, as the current ones may change later."""
-        if not shutil.which(kubectl[0]):
+    def _pinned(self, job: Job) -> Kubectl:
+        kubectl = self._kubectl(job)
+        if not shutil.which(kubectl.command[0]):
             raise LaunchError("backend=kubernetes needs kubectl on PATH. Install it.")
-        done = cluster.call(kubectl, "config", "view", "--minify", "-o", "json")
-        for each in json.loads(done.stdout).get("contexts") or () if done.returncode == 0 else ():
-            pinned = {
-                "context": each["name"],
-                "namespace": each["context"].get("namespace", "default"),
-            }
-            given = {"--namespace" if word == "-n" else word.partition("=")[0] for word in kubectl}
-            return [*kubectl, *(f"--{k}={v}" for k, v in pinned.items() if f"--{k}" not in given)]
-        return kubectl
+        return kubectl.pinned()
+
+    def _handle(self, job: Job, kubectl: Kubectl, sweep: str) -> dict[str, Any]:
+        topology = job.config.topology
+        return {
+            "name": manifest.name_of(job),
+            "kubectl": list(kubectl.command),
+            "server": kubectl.server,
+            "folder": self.settings(job.config).folder,
+            "nodes": topology.all_nodes,
+            "min_nodes": topology.min_nodes,
+            "spares": topology.spares,
+            "start": job.resumed,
+            "first_attempt": job.first_attempt,
+            "sweep": sweep,
+        }
 
     def attach(self, handle: Mapping[str, Any]) -> Submission | None:
-        return cluster.KubernetesJob(handle) if shutil.which(handle["kubectl"][0]) else None
+        if not shutil.which(handle["kubectl"][0]):
+            return None
+        return KubernetesJob(handle)
 
     def place(self, job: Job, environ: Mapping[str, str]) -> Placement:
         options, index = self.settings(job.config), int(environ["JOB_COMPLETION_INDEX"])
@@ -121,6 +150,8 @@ class Kubernetes(Backend):
         most = job.config.restart.max + 1
         most += options.max_replacements if job.config.topology.all_nodes > 1 else 0
         failures = int(environ.get("LAUNCH_FAILURES") or 0)
+        # Kubernetes counts no failure when it suspends a Job, so a client's note may know of more.
+        noted = int(environ.get("LAUNCH_EARLIER_ATTEMPTS") or 0) - job.first_attempt
         replaces: Literal["node", "job"] = "node" if job.config.topology.all_nodes > 1 else "job"
         return Placement(
             node_rank=index,
@@ -128,7 +159,7 @@ class Kubernetes(Backend):
             serves=index == 0,
             host=environ.get("LAUNCH_MACHINE"),
             replacements=options.max_replacements,
-            first_attempt=failures * most,
+            first_attempt=max(failures * most, noted),
             replaces=replaces if failures < options.max_replacements else "nothing",
             linger=options.linger,
         )
@@ -136,40 +167,8 @@ class Kubernetes(Backend):
     def interruption(self, job: Job, warning: bool) -> Interruption | None:
         """Deleting, evicting and draining all come as TERM, and the Job then makes another pod."""
         pod = f"pod {os.uname().nodename} on {os.environ.get('LAUNCH_MACHINE')}"
-        summary = f"{pod} was deleted or evicted"
+        summary = f"{pod} was deleted, evicted or preempted"
         return Interruption("preempted", summary, requeue=True, only_this_node=True)
-
-
-def _create(kubectl: list[str], objects: list[Object]) -> str:
-    """Returns the uid of the last one, which is the Job. Nothing is left if any is refused."""
-
-    def listed(items: list[Object]) -> str:
-        return json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
-
-    template = '-o=go-template={{.kind}}/{{.metadata.name}} {{.metadata.uid}}{{"\\n"}}'
-    done = cluster.call(kubectl, "create", "-f", "-", template, text=listed(objects), timeout=600)
-    made = dict(line.split() for line in done.stdout.splitlines() if line.count(" ") == 1)
-    if done.returncode == 0:
-        return made[f"Job/{objects[-1]['metadata']['name']}"]
-    if made:
-        cluster.call(kubectl, "delete", *made, "--wait=false")
-    raise LaunchError(
-        f"Kubernetes rejected the job: {cluster.complaint(done)}. `launch plan` with the same "
-        "arguments shows what was asked for."
-    )
-
-
-def _own(kubectl: list[str], job: Object, uid: str, owners: dict[str, list[Object]]) -> None:
-    """Have the cluster remove a job's Service and Secrets when no Job that uses them is left."""
-    name = job["metadata"]["name"]
-    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
-    patches: dict[str, list[str]] = {}
-    for each in (f"service/{name}", *(f"secret/{s}" for s in manifest.secrets_of(job))):
-        owners.setdefault(each, []).append(owner)
-        patch = json.dumps({"metadata": {"ownerReferences": owners[each]}})
-        patches.setdefault(patch, []).append(each)
-    for patch, names in patches.items():
-        cluster.call(kubectl, "patch", *names, "--type=merge", "--patch", patch)
 
 
 @hookimpl

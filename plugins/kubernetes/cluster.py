@@ -1,8 +1,8 @@
-"""Talk to Kubernetes about a job that was submitted, through kubectl."""
+"""A job that has been submitted: follow it, reach its pods, and remove it."""
 
 import dataclasses
 import json
-import subprocess
+import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,160 +10,132 @@ from typing import Any
 from launcher.hookspecs import Report, Route, Status, Submission
 
 from . import manifest
+from .details import CachedDetails
+from .kubectl import Kubectl, NoAnswer
+from .lost import LostPods
 from .patching import MAIN, RESULTS
 from .pods import Pod
+from .status import Past, Snapshot, judge
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 10
-_FOR_AN_IMAGE = 20
-"""For how long a pull may keep failing."""
-_BEFORE_LOOKING_AT_EVENTS = 5
-
-
-def call(
-    kubectl: Sequence[str], *words: str, text: str = "", timeout: float | None = 30
-) -> "subprocess.CompletedProcess[str]":
-    try:
-        return subprocess.run(
-            [*kubectl, *words],
-            input=text,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=timeout,
-            start_new_session=True,  # Ctrl-C must not leave it unknown what was created
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return subprocess.CompletedProcess(words, 127, "", str(error))
-
-
-def complaint(done: "subprocess.CompletedProcess[str]") -> str:
-    return done.stderr.strip().rpartition("\n")[2][:600]
+_SHORTEST_PAUSE, _LONGEST_PAUSE_IF_SOON, _LONGEST_PAUSE = 0.5, 2, 10
+_BEFORE_NOTING_AGAIN = 5
 
 
 class KubernetesJob(Submission):
     def __init__(self, handle: Mapping[str, Any], detached: bool = False, company: int = 1) -> None:
-        """`company` is how many jobs this client follows."""
+        """`company` is how many jobs this client follows. A handle that an older launch has stored
+        has only `name`, `kubectl`, `folder` and `nodes`."""
         self.handle, self.detached = handle, detached
-        self.name, self.kubectl = handle["name"], handle["kubectl"]
+        self.name: str = handle["name"]
         self.label = f"Kubernetes job {self.name}"
+        self.selector = f"--selector={manifest.LABEL}={self.name}"
+        self.kubectl = Kubectl(tuple(handle["kubectl"]), handle.get("server", ""))
+        self.details = CachedDetails(self.kubectl)
+        self.lost = LostPods(self.kubectl, handle.get("min_nodes", 1), handle.get("spares", 0))
+
         self.least_pause = _SHORTEST_PAUSE * company
-        self.began, self.asked_at, self.changed_at = time.monotonic(), -float("inf"), 0.0
+        self.asked_at, self.changed_at = -math.inf, time.monotonic()
         self.status = Status("pending")
-        self.pods: dict[int, Pod] = {}
+        self.snapshot = Snapshot(None, ())
+        """The last reply that could be read."""
+        self.is_snapshot_current = False
         self.fates: dict[str, tuple[Pod, str]] = {}
-        self.pull_failed_at: float | None = None
-        self.told: set[str] = set()
+        self.has_existed = self.has_started = self.is_removed = False
+
+        self.first_attempt: int = handle.get("first_attempt", 0)
+        self.attempts = self.attempts_noted = self.first_attempt
+        self.note_again_at = -math.inf
         self.avoided: set[str] = set()
+        self.told: set[str] = set()
         self.said: list[str] = []
-        self.is_unreachable = self.is_deleted = False
 
-    # What it is doing.
-
-    def poll(self, soon: bool) -> Status:
-        now = time.monotonic()
-        pause = min((now - self.changed_at) / 4, _LONGEST_PAUSE / 5 if soon else _LONGEST_PAUSE)
-        if self.status.state != "ended" and now - self.asked_at >= max(pause, self.least_pause):
-            self._look()
-        return self.status
-
-    def _look(self) -> None:
-        selector = f"--selector={manifest.LABEL}={self.name}"
-        done = call(
-            self.kubectl, "get", "jobs,pods", selector, "-o", "json", "--request-timeout=10s"
-        )
-        self.asked_at = time.monotonic()
-        if done.returncode:
-            if not self.is_unreachable:
-                self.said.append(
-                    f"cannot reach the cluster: {complaint(done)}. The job does not depend on "
-                    "that, and we keep trying."
-                )
-            self.is_unreachable = True
-            return
-        items, before = json.loads(done.stdout)["items"], (self.status, self.routes())
-        pods = sorted(
-            (Pod(each) for each in items if each["kind"] == "Pod"), key=lambda p: p.age_order
-        )
-        self.is_unreachable, self.pods = False, {pod.index: pod for pod in pods}
-        for pod in pods if not self.is_deleted else ():
-            if fate := pod.fate():
-                self.fates[pod.name] = pod, fate
-                self._tell(f"{pod} {fate}")
-        self.status = self._judge(next((each for each in items if each["kind"] == "Job"), None))
-        if (self.status, self.routes()) != before or not self.changed_at:
-            self.changed_at = self.asked_at
-
-    def _tell(self, message: str) -> None:
+    def tell(self, message: str) -> None:
+        """Put a line on the user's console, unless it has been there."""
         if message not in self.told:
             self.told.add(message)
             self.said.append(message)
-
-    def _judge(self, job: dict[str, Any] | None) -> Status:
-        if job is None:
-            return Status("ended", f"{self.label} was deleted", "cancelled")
-        conditions = {
-            c["type"]: c for c in job["status"].get("conditions", ()) if c["status"] == "True"
-        }
-        pods = list(self.pods.values())
-        if hopeless := self._why_hopeless(pods):
-            return Status("ended", hopeless, "start_failed")
-        if "Complete" in conditions:
-            return Status("ended")
-        if "Failed" in conditions:
-            return self._failure(conditions["Failed"].get("message", ""))
-        pending = next(((pod, why) for pod in pods if (why := pod.why_pending())), None)
-        if any(pod.is_running or pod.has_ended for pod in pods):
-            if pending:
-                self._tell(f"{pending[0]} is pending: {pending[1]}")
-            return Status("running")
-        if job["spec"].get("suspend"):
-            queue = job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
-            return Status(
-                "pending", f"it waits in the Kueue queue {queue}" if queue else "suspended"
-            )
-        return Status(
-            "pending", pending[1] if pending else self._warning() or "its pods are starting"
-        )
-
-    def _why_hopeless(self, pods: list[Pod]) -> str | None:
-        for pod in pods:
-            if why := pod.why_hopeless():
-                return f"{pod} cannot start: {why}"
-        if not (unpulled := [pod for pod in pods if pod.cannot_pull]):
-            return None
-        self.pull_failed_at = self.pull_failed_at or self.asked_at
-        if self.asked_at - self.pull_failed_at < _FOR_AN_IMAGE or any(p.is_running for p in pods):
-            return None
-        why = unpulled[0].why_pending()
-        return f"{unpulled[0]} cannot start: {why}. Check backend.image, and any imagePullSecrets."
-
-    def _failure(self, message: str) -> Status:
-        for pod, fate in reversed(self.fates.values()):
-            return Status(
-                "ended", f"{pod} {fate}", "out_of_memory" if pod.is_out_of_memory else "node_lost"
-            )
-        return Status("ended", f"{self.label} failed: {message}")
-
-    def _warning(self) -> str | None:
-        """Only events say why a pod was not made, as for a quota, or why a volume is missing."""
-        if self.asked_at - self.began < _BEFORE_LOOKING_AT_EVENTS and self.pods:
-            return None
-        done = call(self.kubectl, "get", "events", "--field-selector=type=Warning", "-o", "json")
-        events = [] if done.returncode else json.loads(done.stdout)["items"]
-        ours = [
-            each for each in events if each["involvedObject"].get("name", "").startswith(self.name)
-        ]
-        last = max(ours, key=lambda each: each.get("lastTimestamp") or "", default=None)
-        return last and f"{last['reason']}: {last['message']}"
 
     def messages(self) -> list[str]:
         said, self.said = self.said, []
         return said
 
+    # What it is doing.
+
+    def poll(self, soon: bool) -> Status:
+        now = time.monotonic()
+        # The longer nothing has changed, the less often we ask.
+        pause = min((now - self.changed_at) / 4, _LONGEST_PAUSE)
+        if soon:
+            pause = min(pause, _LONGEST_PAUSE_IF_SOON)
+        if now - self.asked_at >= max(pause, self.least_pause):
+            self._look()
+        return self.status
+
+    def _look(self) -> None:
+        """Even a job that has ended is asked about, because its pods can go at any time."""
+        before = (self.status, self.routes())
+        try:
+            self._read(Snapshot.of(self.kubectl.get("jobs,pods", self.selector)))
+        except NoAnswer as error:
+            self._without_an_answer(str(error))
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            self._without_an_answer(f"kubectl printed an object that cannot be read ({error!r})")
+        self.asked_at = time.monotonic()
+        if (self.status, self.routes()) != before:
+            self.changed_at = self.asked_at
+
+    def _without_an_answer(self, problem: str) -> None:
+        self.is_snapshot_current = False
+        if self.status.state != "ended":  # which was proved, and cannot change
+            self.status = Status("unknown", f"cannot ask the cluster: {problem}")
+
+    def _read(self, now: Snapshot) -> None:
+        """Raises if the reply proves nothing, and then leaves the status and the pods alone."""
+        if now.job:
+            self.has_existed = True
+            self._tell_about_pods(now)
+        elif not self.has_existed:
+            self._check_it_is_the_same_cluster()
+        self.has_started = self.has_started or bool(now.answering)
+        if self.status.state != "ended":
+            has_run = self.attempts > self.first_attempt
+            past = Past(list(self.fates.values()), self.has_started, has_run, self.has_existed)
+            self.status = judge(self.label, now, past, self.details)
+        self.snapshot, self.is_snapshot_current = now, True
+
+    def _check_it_is_the_same_cluster(self) -> None:
+        """Different kubeconfigs often give their contexts the same name, such as `default`."""
+        if not self.kubectl.server:
+            return
+        server = self.kubectl.current_server()
+        if server != self.kubectl.server:
+            raise NoAnswer(
+                f"the job was submitted to {self.kubectl.server}, and kubectl now talks to "
+                f"{server or 'another cluster'}. Check KUBECONFIG"
+            )
+
+    def _tell_about_pods(self, now: Snapshot) -> None:
+        for pod in now.pods:
+            fate = pod.fate()
+            if now.is_suspended and pod.is_being_deleted:
+                self.tell(f"{pod} is stopped, because the job was preempted or suspended")
+            elif fate:
+                self.fates[pod.name] = pod, fate
+                self.tell(f"{pod} {fate}")
+            if pod.is_given_up and self.lost.may_be_running_the_job(now):
+                self.tell(self.lost.advice(pod))
+        if not now.answering:
+            return  # the status says why it is pending
+        for pod in now.pods:
+            if why := pod.why_pending():
+                self.tell(f"{pod} is pending: {why}")
+                break
+
     # Reaching its pods.
 
     def routes(self) -> Sequence[Route]:
-        return [self._route(index, self.pods.get(index)) for index in range(self.handle["nodes"])]
+        newest = self.snapshot.newest
+        return [self._route(index, newest.get(index)) for index in range(self.handle["nodes"])]
 
     def _route(self, index: int, pod: Pod | None) -> Route:
         run_dir = manifest.run_dir(self.name, self.handle["folder"], index)
@@ -171,24 +143,46 @@ class KubernetesJob(Submission):
         if pod and pod.is_running:
             # The file appears when the setup lines have run.
             relay = 'until [ -e "$0" ]; do sleep 0.1; done; exec sh "$0"'
-            command = [*self.kubectl, "exec", "-i", pod.name, "-c", MAIN, "--"]
+            command = [*self.kubectl.command, "exec", "-i", pod.name, "-c", MAIN, "--"]
             command += ["sh", "-c", relay, f"{run_dir}/.relay"]
         elif pod and pod.has_results:
-            command = [*self.kubectl, "logs", pod.name, "-c", RESULTS]
+            command = [*self.kubectl.command, "logs", pod.name, "-c", RESULTS]
         return Route(f"pod {pod.name if pod else index}", command, run_dir, starts_itself=True)
 
     def explain(self, route: Route, complaint: str) -> str | None:
         """Pods come and go, and `poll` says why."""
         return complaint.rpartition("\n")[2] if "Forbidden" in complaint else None
 
+    # Helping it to go on.
+
     def avoid(self, host: str) -> None:
-        pod = next((pod for pod in self.pods.values() if pod.machine == host), None)
-        if pod and host not in self.avoided:
-            self.avoided.add(host)
-            marker = json.dumps(manifest.marker(self.name, pod.raw))
-            done = call(self.kubectl, "create", "-f", "-", text=marker)
-            if done.returncode and "AlreadyExists" not in done.stderr:
-                self.said.append(f"new pods cannot be kept off {host}: {complaint(done)}")
+        there = [pod for pod in self.snapshot.pods if pod.machine == host]
+        if not there or host in self.avoided:
+            return
+        self.avoided.add(host)
+        marker = json.dumps(manifest.marker(self.name, there[0].raw))
+        reply = self.kubectl.insist("create", "-f", "-", text=marker)
+        if not reply.is_ok and "(AlreadyExists)" not in reply.err:
+            self.tell(f"new pods cannot be kept off {host}: {reply.complaint}")
+
+    def note_attempts(self, count: int) -> None:
+        self.attempts = max(self.attempts, count)
+        if self.attempts == self.attempts_noted or self.status.state == "ended":
+            return
+        if time.monotonic() < self.note_again_at:
+            return
+        secret, patch = manifest.attempts_note(self.name, self.attempts)
+        reply = self.kubectl.call("patch", "secret", secret, "--patch", json.dumps(patch))
+        if reply.is_ok or reply.is_refusal:
+            self.attempts_noted = self.attempts
+        else:
+            self.note_again_at = time.monotonic() + _BEFORE_NOTING_AGAIN
+
+    def tend(self) -> None:
+        if not self.is_snapshot_current or self.status.state == "ended":
+            return
+        for line in self.lost.clear(self.snapshot):
+            self.tell(line)
 
     # Its end.
 
@@ -207,19 +201,49 @@ class KubernetesJob(Submission):
         return report
 
     def cancel(self) -> None:
-        self.clean_up()
-        self.asked_at = -float("inf")
+        for words in self._deletions():
+            reply = self.kubectl.call(*words)
+            if reply.is_refusal:
+                self.tell(f"{self.label} could not be deleted: {reply.complaint}")
+            if not reply.is_ok:
+                break  # pods that were deleted before their Job would be replaced
+        self.asked_at, self.changed_at = -math.inf, time.monotonic()
 
     def clean_up(self) -> None:
-        if self.is_deleted:
+        if self.is_removed:
             return
-        selector = f"--selector={manifest.LABEL}={self.name}"
-        done = call(self.kubectl, "delete", "jobs,services,secrets", selector, "--wait=false")
-        self.is_deleted = done.returncode == 0
-        if not self.is_deleted:
-            self.said.append(f"{self.label} could not be deleted: {complaint(done)}")
-            return
+        for words in self._deletions():
+            if not self._delete(*words):
+                return
+        self.is_removed = self._delete_shared_secrets()
+
+    def _deletions(self) -> list[tuple[str, ...]]:
+        """They go by label, so they also find objects that were never given an owner."""
         markers = f"--selector={manifest.MARKER}={self.name}"
-        call(self.kubectl, "delete", "pods", markers, "--wait=false")
-        # A pod on a machine that is lost stays until that has been dealt with.
-        call(self.kubectl, "delete", "pods", selector, "--grace-period=1", "--timeout=10s")
+        return [
+            ("delete", "jobs,services,secrets", self.selector, "--wait=false"),
+            ("delete", "pods", self.selector, "--grace-period=1", "--wait=false"),
+            ("delete", "pods", markers, "--wait=false"),
+        ]
+
+    def _delete(self, *words: str) -> bool:
+        reply = self.kubectl.insist(*words)
+        if not reply.is_ok:
+            self.tell(
+                f"{self.label} could not be deleted: {reply.complaint}. To finish that, run "
+                f"`{self.kubectl.spelt(*words)}`."
+            )
+        return reply.is_ok
+
+    def _delete_shared_secrets(self) -> bool:
+        """Remove the Secrets of a sweep if none of its Jobs is left. Kubernetes does so too, but
+        only for those that were given an owner. Returns whether nothing is left to do."""
+        if not (sweep := self.handle.get("sweep")):
+            return True
+        selector = f"--selector={manifest.SWEEP}={sweep}"
+        reply = self.kubectl.insist("get", "jobs", selector, "-o", "name")
+        if not reply.is_ok:
+            return False
+        if reply.out.strip():
+            return True
+        return self._delete("delete", "secrets", selector, "--wait=false")

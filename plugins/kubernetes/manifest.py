@@ -13,7 +13,8 @@ from launcher.hookspecs import Job, LaunchError, shipping
 from .options import Options
 from .patching import MAIN, RESULTS, Object, container, patched
 
-LABEL, MARKER = "launch/run", "launch/avoided-by"
+LABEL, MARKER, SWEEP = "launch/run", "launch/avoided-by", "launch/sweep"
+QUEUE = "kueue.x-k8s.io/queue-name"
 PORT = 29400
 _SCRATCH, _SOURCE = "/launch", "/launch-job"
 _PIPE = f"{_SCRATCH}/results"
@@ -35,25 +36,44 @@ def run_dir(name: str, folder: str, index: object) -> str:
     return f"{folder.rstrip('/')}/runs/{re.sub(r'-r[0-9]+$', '', name)}.{index}"
 
 
-def objects(jobs: Sequence[Job], options: Sequence[Options]) -> list[Object]:
-    """Jobs that send the same files share their Secrets. Each Job comes after all that it uses."""
-    found: list[Object] = []
+def sweep_of(jobs: Sequence[Job]) -> str:
+    """The value of the label `SWEEP` for jobs that are submitted together. Empty for one job."""
+    if len(jobs) == 1:
+        return ""
+    return name_of(jobs[0])
+
+
+def objects(jobs: Sequence[Job], options: Sequence[Options]) -> list[list[Object]]:
+    """For each job, the objects to create, with its Job last. Jobs that send the same files share
+    their Secrets, which come with the first of them."""
+    found: list[list[Object]] = []
     stored: dict[bytes, list[str]] = {}
+    sweep = sweep_of(jobs)
     for job, settings in zip(jobs, options, strict=True):
-        name, sources = name_of(job), []
-        parcels = shipping.parcels(job)
-        for part, data in parcels.items():
+        name, sources, batch = name_of(job), [], []
+        for part, data in shipping.parcels(job).items():
             if data not in stored:
                 # Only a Secret that no other job can need is deleted by this job's label.
-                labels = {LABEL: name} if part == "order" or len(jobs) == 1 else {}
+                labels = {LABEL: name}
+                if sweep and part != "order":
+                    labels = {SWEEP: sweep}
                 secrets = _secrets(f"{name}-{part}", part, data, labels)
                 stored[data] = [each["metadata"]["name"] for each in secrets]
-                found += secrets
+                batch += secrets
             sources += stored[data]
         script = _object("v1", "Secret", f"{name}-start", {LABEL: name})
         script |= {"immutable": True, "stringData": {"start.sh": _script(job, settings, name)}}
-        found += [script, _service(name), _job(job, settings, name, [f"{name}-start", *sources])]
+        note_name, note = attempts_note(name, job.first_attempt)
+        attempts = _object("v1", "Secret", note_name, {LABEL: name}) | note
+        mounted = [f"{name}-start", note_name, *sources]
+        batch += [script, attempts, _service(name), _job(job, settings, name, mounted, sweep)]
+        found.append(batch)
     return found
+
+
+def attempts_note(name: str, count: int) -> tuple[str, Object]:
+    """The name and the content of the Secret that tells new pods how many attempts there were."""
+    return f"{name}-attempts", {"stringData": {"attempts": str(count)}}
 
 
 def secrets_of(job: Object) -> list[str]:
@@ -82,6 +102,8 @@ def _script(job: Job, options: Options, name: str) -> str:
         f"# It {job.shipment}.".replace("\n", " "),
         f"mkfifo {_PIPE} 2>/dev/null; exec 9>{_PIPE}",
         f"export LAUNCH_SERVICE={name}",
+        # It is read once, because the file changes while the pod runs.
+        f"export LAUNCH_EARLIER_ATTEMPTS=$(cat {_SOURCE}/attempts)",
         f"run_dir={folder}$JOB_COMPLETION_INDEX",
         shipping.resident_script(job, options.setup, options.folder, _SOURCE),
     ]
@@ -93,14 +115,23 @@ def _service(name: str) -> Object:
     return _object("v1", "Service", name, {LABEL: name}) | {"spec": spec}
 
 
-def _job(job: Job, options: Options, name: str, secrets: list[str]) -> Object:
+def _job(job: Job, options: Options, name: str, secrets: list[str], sweep: str) -> Object:
     nodes = job.config.topology.all_nodes
-    labels = {LABEL: name} | ({"kueue.x-k8s.io/queue-name": options.queue} if options.queue else {})
+    labels = {LABEL: name}
+    if options.queue:
+        labels[QUEUE] = options.queue
+    if sweep:
+        labels[SWEEP] = sweep
+    # A pod whose run has failed is not replaced. FailJob would also delete the other pods, with
+    # the logs that they have yet to hand in.
+    run_failed = {"containerName": MAIN, "operator": "In", "values": [shipping.RUN_FAILED]}
     spec = {
         "completionMode": "Indexed",
         "completions": nodes,
         "parallelism": nodes,
         "backoffLimitPerIndex": options.max_replacements + job.config.restart.max,
+        "podFailurePolicy": {"rules": [{"action": "FailIndex", "onExitCodes": run_failed}]},
+        "podReplacementPolicy": "Failed",
         "ttlSecondsAfterFinished": _KEPT_UNCOLLECTED,
         **({"suspend": True} if options.queue else {}),
         "template": patched(_pod(job, options, name, secrets), options.patch),
