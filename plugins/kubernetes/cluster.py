@@ -40,7 +40,8 @@ class KubernetesJob(Submission):
         """The last reply that could be read."""
         self.is_snapshot_current = False
         self.fates: dict[str, tuple[Pod, str]] = {}
-        self.has_existed = self.has_started = self.is_removed = False
+        self.has_existed = self.has_started = False
+        self.is_cancelled = self.is_removed = False
 
         self.first_attempt: int = handle.get("first_attempt", 0)
         self.attempts = self.attempts_noted = self.first_attempt
@@ -115,6 +116,8 @@ class KubernetesJob(Submission):
             )
 
     def _tell_about_pods(self, now: Snapshot) -> None:
+        if self.is_cancelled:
+            return  # what befalls them now is our own doing
         for pod in now.pods:
             fate = pod.fate()
             if now.is_suspended and pod.is_being_deleted:
@@ -201,49 +204,51 @@ class KubernetesJob(Submission):
         return report
 
     def cancel(self) -> None:
+        self.is_cancelled = True
         for words in self._deletions():
             reply = self.kubectl.call(*words)
             if reply.is_refusal:
                 self.tell(f"{self.label} could not be deleted: {reply.complaint}")
-            if not reply.is_ok:
-                break  # pods that were deleted before their Job would be replaced
         self.asked_at, self.changed_at = -math.inf, time.monotonic()
 
     def clean_up(self) -> None:
         if self.is_removed:
             return
         for words in self._deletions():
-            if not self._delete(*words):
+            reply = self.kubectl.insist(*words)
+            if not reply.is_ok:
+                self._tell_how_to_remove(reply.complaint)
                 return
-        self.is_removed = self._delete_shared_secrets()
+        try:
+            self._delete_shared_secrets()
+        except NoAnswer as error:
+            self.tell(f"the Secrets of the sweep could not be deleted: {error}")
+            return
+        self.is_removed = True
 
     def _deletions(self) -> list[tuple[str, ...]]:
         """They go by label, so they also find objects that were never given an owner."""
         markers = f"--selector={manifest.MARKER}={self.name}"
+        # The pods go first. Deleting the Job gives them their full grace, and a kubelet does not
+        # shorten one that has begun.
         return [
-            ("delete", "jobs,services,secrets", self.selector, "--wait=false"),
             ("delete", "pods", self.selector, "--grace-period=1", "--wait=false"),
+            ("delete", "jobs,services,secrets", self.selector, "--wait=false"),
             ("delete", "pods", markers, "--wait=false"),
         ]
 
-    def _delete(self, *words: str) -> bool:
-        reply = self.kubectl.insist(*words)
-        if not reply.is_ok:
-            self.tell(
-                f"{self.label} could not be deleted: {reply.complaint}. To finish that, run "
-                f"`{self.kubectl.spelt(*words)}`."
-            )
-        return reply.is_ok
+    def _tell_how_to_remove(self, problem: str) -> None:
+        command = self.kubectl.spelt("delete", "jobs,services,secrets", self.selector)
+        self.tell(f"{self.label} could not be deleted: {problem}. To do that, run `{command}`.")
 
-    def _delete_shared_secrets(self) -> bool:
+    def _delete_shared_secrets(self) -> None:
         """Remove the Secrets of a sweep if none of its Jobs is left. Kubernetes does so too, but
-        only for those that were given an owner. Returns whether nothing is left to do."""
+        only for those that were given an owner. It raises NoAnswer."""
         if not (sweep := self.handle.get("sweep")):
-            return True
+            return
         selector = f"--selector={manifest.SWEEP}={sweep}"
         reply = self.kubectl.insist("get", "jobs", selector, "-o", "name")
+        if reply.is_ok and not reply.out.strip():
+            reply = self.kubectl.insist("delete", "secrets", selector, "--wait=false")
         if not reply.is_ok:
-            return False
-        if reply.out.strip():
-            return True
-        return self._delete("delete", "secrets", selector, "--wait=false")
+            raise NoAnswer(reply.complaint)
