@@ -1,6 +1,8 @@
 """backend=kubernetes, on a real cluster. See test_remote.py for what it shares with ssh."""
 
+import base64
 import json
+import re
 import signal
 
 import pytest
@@ -21,6 +23,40 @@ backend:
     tolerations:
       - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 1}
 """
+RESTRICTED = """
+backend:
+  patch:
+    containers:
+      - securityContext:
+          runAsNonRoot: true
+          runAsUser: 1000
+          allowPrivilegeEscalation: false
+          capabilities: {drop: [ALL]}
+          seccompProfile: {type: RuntimeDefault}
+"""
+# Of every five calls of one verb, the first fails. If they change something, the second loses its reply.
+FLAKY = """
+    #!/bin/sh
+    for verb; do case $verb in -*) ;; *) break ;; esac; done
+    echo >>"$0.$verb"
+    case $verb:$(($(wc -l <"$0.$verb") % 5)) in
+    *:1) ;;
+    create:2 | patch:2 | delete:2) kubectl "$@" >/dev/null 2>&1 ;;
+    *) exec kubectl "$@" ;;
+    esac
+    echo "Unable to connect to the server: net/http: TLS handshake timeout" >&2
+    exit 1
+"""
+
+
+def the_job(kube):
+    (job,) = json.loads(kube.kubectl("get", "jobs", "-o", "json"))["items"]
+    return job
+
+
+def suspend(kube, is_suspended):
+    patch = json.dumps({"spec": {"suspend": is_suspended}})
+    kube.kubectl("patch", "job", the_job(kube)["metadata"]["name"], "--patch", patch)
 
 
 def test_the_plan_is_what_is_applied_and_pod_0_is_replaced(launch, kube):
@@ -28,7 +64,7 @@ def test_the_plan_is_what_is_applied_and_pod_0_is_replaced(launch, kube):
     script = "df -m /dev/shm | tail -1; touch /data/$RANK; " + HOLD[-1]
     run = launch.start(*words, *HOLD[:-1], script).until("up", 2)
     planned = launch.plan(f"run.dir={run.dir}", *words, *HOLD[:-1], script)["request"]
-    (job,) = json.loads(kube.kubectl("get", "jobs", "-o", "json"))["items"]
+    job = the_job(kube)
     *_, wanted = yaml.safe_load_all(planned)
     assert wanted["metadata"]["name"] == job["metadata"]["name"]
     assert (
@@ -86,6 +122,7 @@ def test_the_only_pod_is_evicted_and_the_job_resumes(launch, kube):
 def test_a_machine_is_powered_off_and_the_weights_are_the_same(launch, kube, index):
     calm = launch(*RESUMABLE).log().splitlines()[-1]
     words = [launch.write("apart.yaml", APART), *kube.two, "timeouts.heartbeat=4"]
+    words.append("timeouts.shutdown=2")  # the lost pod is cleared only after its grace
     run = launch.start(*words, *RESUMABLE, "--pause", "0.2")
     nodes = wait_until(lambda: run.events("attempt_started"))[0]["nodes"]
     assert nodes[0]["host"] != nodes[1]["host"]
@@ -93,6 +130,7 @@ def test_a_machine_is_powered_off_and_the_weights_are_the_same(launch, kube, ind
     wait_until(lambda: kube.kubectl(*saved))
     with kube.without(nodes[index]["host"]):
         run.wait(0)
+    assert "has been cleared" in run.err
     assert "resuming from step" in run.out and calm in run.out
     cause = run.events("attempt_ended")[0]["cause"]
     assert (cause["kind"], cause["hosts"]) == ("node_lost", [nodes[index]["host"]])
@@ -119,3 +157,104 @@ def test_a_resumed_run_finds_its_checkpoint_on_a_volume(launch, kube):
     run = launch(*words, "--", "sh", "-c", script, code=1)
     launch.cli("resume", run.dir)
     assert run.report["state"] == "succeeded" and run.log(attempt=1) == "0\n1\n"
+
+
+def test_a_failed_run_is_a_failed_job_and_looking_at_it_deletes_nothing(launch, kube):
+    run = launch(*kube.two, "backend.detach=true", "--", "sh", "-c", "echo bye; exit 3")
+    kube.kubectl("wait", "jobs", "--all", "--for=condition=Failed", "--timeout=90s")
+    objects = kube.leftovers()
+    assert len([name for name in objects if name.startswith("pod/")]) == 2
+    assert "exited with code 3" in launch.cli("report", run.dir).out
+    assert kube.leftovers() == objects
+    launch.cli("cancel", run.dir)
+
+
+@pytest.mark.slow
+def test_a_job_whose_finished_pods_are_gone_has_still_succeeded(launch, kube):
+    run = launch(*kube.one, "backend.detach=true", "--", "true")
+    kube.kubectl("wait", "jobs", "--all", "--for=condition=Complete", "--timeout=90s")
+    kube.kubectl("delete", "pods", "--all")
+    assert "succeeded" in launch.cli("status", run.dir).out
+    launch.cli("cancel", run.dir)
+
+
+def test_a_job_runs_once_and_leaves_nothing_though_kubectl_keeps_failing(launch, kube):
+    flaky = launch.folder / launch.write("bin/flaky", FLAKY)
+    run = launch(*kube.one, f"backend.kubectl={flaky}", "--", "echo", "result")
+    assert run.log() == "result\n" and run.report["attempts"] == 1
+
+
+@pytest.mark.slow
+def test_the_job_of_a_client_that_is_killed_as_it_submits_can_be_cancelled(launch, kube):
+    script = '#!/bin/sh\ncase " $* " in *" patch service/"*) kill -9 $PPID; exit ;; esac\nexec kubectl "$@"\n'
+    fatal = launch.folder / launch.write("bin/fatal", script)
+    run = launch.start(*kube.one, f"backend.kubectl={fatal}", *HOLD).wait()
+    assert "ownerReferences" not in kube.kubectl("get", "secrets", "-o", "json") and the_job(kube)
+    launch.cli("cancel", run.dir)
+
+
+@pytest.mark.slow
+def test_a_setup_that_fails_in_one_pod_does_not_end_the_job(launch, kube):
+    line = f'[ "$JOB_COMPLETION_INDEX" = 0 ] || ! mkdir /data/{launch.mark} || exit 1'
+    job = {"backend": {"setup": [line], "volumes": ["shared:/data"]}}
+    run = launch(launch.write("job.yaml", json.dumps(job)), *kube.two, "--", "true")
+    assert "cannot start" in run.err and run.report["state"] == "succeeded"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("word", "said"),
+    [
+        ("backend.image=Not/Valid:", "InvalidImageName"),
+        ("backend.patch={securityContext: {runAsNonRoot: true}, containers: [{name: results, securityContext: {}}, {securityContext: {runAsUser: 1000}}]}", "runAsNonRoot"),
+    ],
+    ids=["image", "results"],
+)  # fmt: skip
+def test_a_job_that_can_never_start_is_cancelled_with_the_reason(launch, kube, word, said):
+    run = launch(*kube.one, word, "--", "true", code=2)
+    assert run.cause["kind"] == "start_failed" and said in run.cause["summary"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_suspended_job_goes_on_as_its_next_attempt(launch, kube, nodes):
+    script = "echo attempt $LAUNCH_ATTEMPT; " + HOLD[-1]
+    run = launch.start(*kube.one, f"topology.nodes={nodes}", *HOLD[:-1], script)
+    run.until("] up", nodes)
+    note = ["get", "secret", the_job(kube)["metadata"]["name"] + "-attempts", "-o", "json"]
+    wait_until(
+        lambda: base64.b64decode(json.loads(kube.kubectl(*note))["data"]["attempts"]) == b"1"
+    )
+    suspend(kube, True)
+    run.until("it was preempted or suspended")
+    wait_until(lambda: not kube.pods())
+    suspend(kube, False)
+    run.until("] up", 2 * nodes)
+    kube.touch("go")
+    run.wait(0)
+    assert [run.log(attempt=n) for n in (0, 1)] == ["attempt 0\nup 0\n", "attempt 1\nup 0\n"]
+
+
+@pytest.mark.slow
+def test_the_only_pod_on_a_lost_machine_is_replaced_when_the_user_removes_it(launch, kube):
+    run = launch.start(launch.write("apart.yaml", APART), *kube.one, *HOLD).until("up 0")
+    with kube.without(run.events("attempt_started")[0]["nodes"][0]["host"]):
+        run.until("If you know that the machine is off")
+        launch.spawn(["sh", "-c", re.search("is off, run `(.*)`", run.err)[1]]).wait(0)
+        run.until("up 0", 2)
+        kube.touch("go")
+        assert run.wait(0).report["attempts"] == 2
+
+
+@pytest.mark.slow
+def test_a_restricted_namespace_takes_the_pods_with_the_documented_patch(launch, kube):
+    level = "pod-security.kubernetes.io/enforce"
+    kube.kubectl("label", "namespace", "default", f"{level}=restricted")
+    try:
+        refused = launch.start(*kube.one, "--", "true").until("violates PodSecurity")
+        refused.send(signal.SIGINT)
+        refused.wait(130)
+        run = launch(launch.write("job.yaml", RESTRICTED), *kube.one, "--", "id", "-u")
+    finally:
+        kube.kubectl("label", "namespace", "default", f"{level}-")
+    assert run.log() == "1000\n"
