@@ -3,11 +3,12 @@
 import dataclasses
 import json
 import math
+import re
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from launcher.hookspecs import Report, Route, Status, Submission
+from launcher.hookspecs import Report, Route, Status, Submission, shipping
 
 from . import manifest
 from .details import CachedDetails
@@ -19,6 +20,12 @@ from .status import Past, Snapshot, judge
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE_IF_SOON, _LONGEST_PAUSE = 0.5, 2, 10
 _BEFORE_NOTING_AGAIN = 5
+_ENTER = f'{shipping.PREPARING}; until [ -e "$0" ]; do sleep 0.1; done; exec sh "$0"'
+"""Shell that is given the way in, which appears when the setup lines have run."""
+_LOG_IS_GONE = re.compile(r'in pod "[^"]*" is terminated|unable to retrieve container logs')
+_POD_HAS_ENDED = re.compile(
+    r'pods "[^"]*" not found|container not found|in a completed pod|with exit code 137'
+)
 
 
 class KubernetesJob(Submission):
@@ -136,25 +143,35 @@ class KubernetesJob(Submission):
 
     # Reaching its pods.
 
+    @property
+    def has_routes(self) -> bool:
+        return True
+
     def routes(self) -> Sequence[Route]:
-        newest = self.snapshot.newest
-        return [self._route(index, newest.get(index)) for index in range(self.handle["nodes"])]
+        return [self._route(pod) for pod in self.snapshot.pods if pod.may_hold_logs]
 
-    def _route(self, index: int, pod: Pod | None) -> Route:
-        run_dir = manifest.run_dir(self.name, self.handle["folder"], index)
+    def _route(self, pod: Pod) -> Route:
+        run_dir = manifest.run_dir(self.name, self.handle["folder"], pod.index)
+        # Between the ends of its two containers, it cannot be asked.
         command: list[str] = []
-        if pod and pod.is_running:
-            # The file appears when the setup lines have run.
-            relay = 'until [ -e "$0" ]; do sleep 0.1; done; exec sh "$0"'
+        if pod.is_running:
+            way_in = shipping.way_in(run_dir, self.handle.get("start", 0))
             command = [*self.kubectl.command, "exec", "-i", pod.name, "-c", MAIN, "--"]
-            command += ["sh", "-c", relay, f"{run_dir}/.relay"]
-        elif pod and pod.has_results:
+            command += ["sh", "-c", _ENTER, way_in]
+        elif pod.has_results:
             command = [*self.kubectl.command, "logs", pod.name, "-c", RESULTS]
-        return Route(f"pod {pod.name if pod else index}", command, run_dir, starts_itself=True)
+        return Route(f"pod {pod.name}", command, run_dir, starts_itself=True)
 
-    def explain(self, route: Route, complaint: str) -> str | None:
-        """Pods come and go, and `poll` says why."""
-        return complaint.rpartition("\n")[2] if "Forbidden" in complaint else None
+    def explain(self, route: Route, complaint: str) -> str:
+        last_line = complaint.strip().rpartition("\n")[2]
+        if _LOG_IS_GONE.search(last_line):
+            return "its machine no longer has its log"
+        if _POD_HAS_ENDED.search(last_line):
+            return "it has ended"
+        return last_line[:300] or "kubectl ended, and did not say why"
+
+    def is_lasting(self, route: Route, complaint: str) -> bool:
+        return _LOG_IS_GONE.search(complaint) is not None
 
     # Helping it to go on.
 

@@ -94,6 +94,19 @@ class Pod:
         """Whether the log of `results` is complete."""
         return self.has_ended and bool(self._state(RESULTS, "terminated"))
 
+    @property
+    def may_hold_logs(self) -> bool:
+        """False if nothing can be fetched from it: it has not come to run the job, or its
+        machine has lost what it had."""
+        if not self.has_started or self.script_failure():
+            return False
+        if self.is_being_deleted and self.is_out_of_reach:
+            return False
+        if self.is_over:
+            results = self._state(RESULTS, "terminated")
+            return bool(results) and results.get("reason") != "ContainerStatusUnknown"
+        return True
+
     # Why it does not start.
 
     def why_pending(self) -> str | None:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -400,6 +401,52 @@ def test_an_eviction_by_the_kubelet_is_told_with_its_reason(fake):
 def test_a_pod_is_out_of_memory_only_if_that_ended_it(fake, code, kind):
     killed = pod(0, exited(code, "OOMKilled"), failures=3)
     assert fake.shows(attached(1), job("Failed", 1), killed).kind == kind
+
+
+# Routes.
+
+
+def test_each_pod_that_may_hold_logs_has_a_route(fake):
+    submission = attached(4)
+    assert submission.has_routes and not submission.routes()
+    replaced, replacement = pod(0, exited(shipping.REPLACE_ME)), pod(0, failures=1)
+    between_containers = pod(1, exited(0), results=RUNNING)
+    never_started = [pod(2, exited(1)), pod(2, waiting("ContainerCreating"), failures=1)]
+    pods = [replaced, replacement, between_containers, *never_started, given_up(3)]
+    fake.shows(submission, job(nodes=4), *pods)
+    assert {route.name: route.command[1:2] for route in submission.routes()} == {
+        f"pod {NAME}-0-0": ["logs"],
+        f"pod {NAME}-0-1": ["exec"],
+        f"pod {NAME}-1-0": [],
+    }
+
+
+def test_a_running_pods_route_says_that_it_is_preparing_and_then_takes_the_way_in(fake, tmp_path):
+    submission = attached(1, folder=str(tmp_path), start=1)
+    fake.shows(submission, job(nodes=1), pod(0))
+    (route,) = submission.routes()
+    way_in = Path(shipping.way_in(route.run_dir, 1))
+    way_in.parent.mkdir(parents=True)
+    (tmp_path / "script").write_text("echo relay")
+    inside = route.command[route.command.index("--") + 1 :]
+    with subprocess.Popen(inside, stdout=subprocess.PIPE, text=True) as shell:
+        said = shell.stdout.readline() + shell.stdout.readline()
+        (tmp_path / "script").rename(way_in)
+        assert "preparing" in said and shell.stdout.read() == "relay\n"
+
+
+def test_the_route_of_a_pod_that_is_removed_after_the_end_goes_too(fake):
+    submission = attached(1)
+    ended = fake.shows(submission, job("Complete", 1), pod(0, exited(0)))
+    assert submission.routes()
+    assert fake.shows(submission) == ended and not submission.routes()
+
+
+@pytest.mark.parametrize(
+    "complaint", ["", BLIP, 'Error from server (NotFound): pods "p" not found']
+)
+def test_a_routes_failure_always_has_a_reason(fake, complaint):
+    assert attached().explain(None, complaint)
 
 
 # Pods that cannot start.
