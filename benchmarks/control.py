@@ -93,7 +93,7 @@ class Cluster:
             elif isinstance(effect, e.Order):
                 heard.append((0, effect.message))
             elif isinstance(effect, e.TellPlugins):
-                self.events.append(effect.event)
+                self.events.append(effect.event.to_json())
         self.cpu += time.process_time() - began
         for index, message in heard:
             if answer := self.answer(index, message):

@@ -107,7 +107,7 @@ def run(
     """
     running = embedded.Running(*_job(function_or_command, args, kwargs, overrides, recipe))
     report = running.wait()
-    (running.run.path / "call" / "call.pkl").unlink(missing_ok=True)
+    (running.run.own / "call" / "call.pkl").unlink(missing_ok=True)
     if report.state != "succeeded":
         raise JobFailed(report, running.run.path)
     return Result([*calling.collect(running.run, report).values()], report, running.run.path)

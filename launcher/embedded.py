@@ -7,20 +7,22 @@ import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
-from launcher.client import started
+from launcher.client import starting
 from launcher.config.compose import compose
 from launcher.config.overrides import Override, expand
 from launcher.errors import LaunchError
 from launcher.model.job import Job
+from launcher.model.program import RECORD
 from launcher.model.report import Report
 from launcher.model.values import placeholder
 from launcher.planning.prepare import prepare
+from launcher.present.attached import Attached
 from launcher.present.console import Console, Sink
 from launcher.registry import installed
 from launcher.runs.directory import RunDir
 from launcher.worker.frames import is_library
 
-GENERATED_MAIN = f"{placeholder('run_dir')}/call/main.py"
+GENERATED_MAIN = f"{placeholder('run_dir')}/{RECORD}/call/main.py"
 
 
 def configure(
@@ -70,12 +72,14 @@ class Running:
         show: bool = True,
         prefixes: Callable[[int, int], str] | None = None,
     ) -> None:
-        """`files` go into the run directory's `call` folder before the job starts."""
-        started.check(job)
-        (self.handle,) = started.start([job], files=files)
+        """`files` go into the record's `call` folder before the job starts."""
+        starting.check(job)
+        (self.handle,) = starting.start([job], files=files)
+        self.is_stopping = False
+        self.shown: Attached | None = None
         if show:
             console = Console(_python_sink("stdout"), _python_sink("stderr"), shared=False)
-            self.handle.show(console, prefixes)
+            self.shown = Attached(self.handle, console, prefixes)
 
     @property
     def run(self) -> RunDir:
@@ -83,7 +87,9 @@ class Running:
 
     def poll(self, timeout: float = 0.02) -> Report | None:
         if report := self.handle.poll(timeout):
-            self.handle.finish_showing()
+            if self.shown:
+                self.shown.finish()
+            self.handle.finish()
         return report
 
     def wait(self) -> Report:
@@ -91,6 +97,8 @@ class Running:
         try:
             while not (report := self.poll()):
                 pass
+        except LaunchError:  # it has been asked to end, and cannot be reached
+            raise
         except BaseException:
             self.stop(signal.SIGINT)
             raise
@@ -98,5 +106,9 @@ class Running:
 
     def stop(self, number: int = signal.SIGTERM) -> Report:
         if self.poll(0) is None:
-            self.handle.stop(number)
+            if self.is_stopping and number == signal.SIGINT:
+                self.handle.kill()
+            else:
+                self.handle.stop(number)
+            self.is_stopping = True
         return self.wait()

@@ -9,6 +9,11 @@ class LaunchError(Exception):
     """Bad input, or a machine that cannot run the job. The message names the cause and the fix."""
 
 
+class Unconfirmed(LaunchError):
+    """A backend cannot tell whether its scheduler has taken a job. The run directory is then kept,
+    so that `launch status` and `launch cancel` can find the job by its foreseen handle."""
+
+
 def suggest(word: str, known: Iterable[str], otherwise: str | None = None) -> str:
     """A sentence that offers the nearest known word. If none is near it is `otherwise`, which by
     default lists them all."""

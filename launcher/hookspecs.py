@@ -16,9 +16,10 @@ import pluggy
 
 from launcher import shipping
 from launcher.command import ask_ranks_python
-from launcher.errors import LaunchError
+from launcher.errors import LaunchError, Unconfirmed
 from launcher.model import schema
 from launcher.model.evidence import Abort, Dump, Frame, Operation, RankEvidence
+from launcher.model.finding import Finding
 from launcher.model.job import (
     Interruption,
     Job,
@@ -43,7 +44,7 @@ __all__ = [
     "Frame", "Framework", "Interruption", "Inventory", "Job", "LaunchError", "Limit", "Listener",
     "Node", "Operation", "Placement", "Positive", "Preload", "Provider", "RankEvidence", "Report",
     "Request", "Resource", "Route", "SignalName", "Slot", "Status", "StoreType", "Submission",
-    "Usage", "Words", "hookimpl", "join_endpoint", "option", "shipping",
+    "Unconfirmed", "Usage", "Words", "hookimpl", "join_endpoint", "option", "shipping",
 ]  # fmt: skip
 
 hookimpl = pluggy.HookimplMarker("launch")
@@ -82,16 +83,6 @@ def launch_surroundings(
     """Config values that follow from where `launch` was started, such as inside a scheduler's
     task. `given` holds the keys that the user set, which should be left alone, and `values` what
     they were set to, unchecked. Take only the arguments that you need."""
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A line of `launch doctor`. It is a problem if it has a fix."""
-
-    text: str
-    fix: str | None = None
-    breaks_jobs: bool = True
-    """If not, it is only a warning."""
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,37 @@
-"""A node that starts by itself, as a pod does. See `shipping.resident_script`."""
+"""The first process of a node that starts by itself, as a pod does. See `resident_script`.
+
+It does there what `launch` does on a laptop: it starts the guard, and shows the ranks' output.
+"""
 
 import contextlib
 import dataclasses
 import io
-import json
 import os
-import shutil
 import signal
 import subprocess
-import tempfile
 import time
 from pathlib import Path
-from typing import IO
 
 import psutil
 
 from launcher.diagnosis import render
 from launcher.diagnosis.quiet import circumstance
 from launcher.errors import LaunchError
+from launcher.model import protocol as p
 from launcher.model import records
 from launcher.model.job import Job
 from launcher.model.report import make_report
 from launcher.node.files import staging
 from launcher.node.process import SIGNALS
-from launcher.node.relay import Relay
+from launcher.node.service import Service
 from launcher.present.console import Console
 from launcher.present.follow import Follower
 from launcher.registry import installed
+from launcher.runs import fetched
 from launcher.runs.directory import RunDir
 from launcher.runs.feed import Feed
+from launcher.runs.start import Start
 from launcher.shipping import REPLACE_ME, RUN_FAILED
-from launcher.shipping.order import Order
-from launcher.transport import stream
 
 _RESULTS = 9
 _MOST_RESULTS = 8 << 20  # Kubernetes shows only the last 10 MiB of a container's log
@@ -40,49 +40,58 @@ _FOR_A_CLIENT_WHEN_STOPPED = 5
 
 
 def serve(source: str, run_dir: str) -> int:
-    def parcel(name: str) -> bytes:
+    def read(name: str) -> bytes:
         return b"".join(path.read_bytes() for path in sorted(Path(source).glob(f"{name}*")))
 
     os.set_inheritable(_RESULTS, False)
-    run, order = RunDir(run_dir), records.load(Order, json.loads(parcel("order")))
-    node = _Resident(run, records.load(Job, order.job))
+    order = p.TO_NODE.decode(read("order"))
+    assert isinstance(order, p.Order)
+    job = records.load(Job, order.job)
+    start = Start(RunDir(run_dir), job.resumed)
+    pod = _Pod(start)
     try:
-        node.run_job(staging.stage(run, order, io.BytesIO(parcel("code"))))
+        start.path.mkdir(parents=True, exist_ok=True)
+        for name in start.nodes.names():  # of the pod that this one replaces, on a volume
+            start.nodes.leave(name)
+        start.reopen()
+        pod.run_job(staging.stage(start, order, io.BytesIO(read("code"))))
     except LaunchError as error:
-        cause = circumstance("start_failed", f"on {node.host}, {error}", "", 2)
-        run.write_report(make_report(cause, 0, node.job.run_id))
-        staging.leave_a_way_in(run)
-    if report := run.report():
-        node.console.say(render.verdict(report, run.path))
-    node.hand_in_results()
-    if not (report and report.final) or run.left_early.exists():
+        cause = circumstance("start_failed", f"on {os.uname().nodename}, {error}", "", 2)
+        start.write_report(make_report(cause, 0, job.run_id))
+        staging.leave_a_way_in(start)
+    if report := start.report():
+        pod.console.say(render.verdict(report, start.run.path))
+    pod.hand_in_results()
+    if not (report and report.final) or start.left_early.exists():
         return REPLACE_ME
     return 0 if report.state == "succeeded" else RUN_FAILED
 
 
-class _Resident:
-    def __init__(self, run: RunDir, job: Job) -> None:
-        self.run, self.job, self.console = run, job, Console.standard()
-        self.placement = installed().backend(job.config.backend.name).place(job, os.environ)
-        self.host = self.placement.host or os.uname().nodename
+class _Pod:
+    def __init__(self, start: Start) -> None:
+        self.start, self.console = start, Console.standard()
         self.guard: subprocess.Popen[bytes] | None = None
-        self.stopped_at: float | None = None
+        self.is_stopped = False
+        self.linger = 0.0
         for number in SIGNALS:
             signal.signal(number, self._pass_on)
 
     def _pass_on(self, number: int, frame: object) -> None:
-        if number == signal.SIGTERM:
-            self.stopped_at = time.monotonic()
+        self.is_stopped |= number == signal.SIGTERM
         if self.guard:
             self.guard.send_signal(number)
 
     def run_job(self, job: Job) -> None:
-        if self.stopped_at:
+        if self.is_stopped:
             return
+        self.linger = installed().backend(job.config.backend.name).place(job, os.environ).linger
         logs = dataclasses.replace(job.config.logs, console="all")
-        follower = Follower(Feed(self.run), self.console, logs)
-        follower.offset = self.run.read_events()[1]
-        self.guard = staging.start(self.run, job)
+        follower = Follower(Feed(self.start.run), self.console, logs)
+        follower.offset = self.start.run.read_events()[1]
+        self.guard = staging.start(job)
+        staging.leave_a_way_in(self.start)
+        if self.is_stopped:  # while the guard was being started
+            self.guard.terminate()
         while self.guard.poll() is None:
             if not follower.step():
                 time.sleep(0.2)
@@ -92,30 +101,47 @@ class _Resident:
         """This node's files end with it. So a client that is attached is let finish, and any other
         finds them in the log. Only if they are too large for that does the node wait for one."""
         self._wait_for_a_client(_FOR_A_CLIENT_TO_FINISH, only_if_attached=True)
-        with self._results() as results:
-            is_too_large = results.tell() > _MOST_RESULTS
-        if is_too_large and self.placement.linger:
-            limit = render.duration(self.placement.linger)
+        results = self._everything()
+        if results is None and self.linger and not self.start.collected.exists():
+            limit = render.duration(self.linger)
             self.console.say(f"launch: waiting up to {limit} for `launch` to fetch the logs")
-            self._wait_for_a_client(self.placement.linger, only_if_attached=False)
-        with self._results() as results, open(_RESULTS, "wb") as out:
-            results.seek(0)
-            shutil.copyfileobj(results, out)
+            self._wait_for_a_client(self.linger, only_if_attached=False)
+        with open(_RESULTS, "wb") as out:
+            out.write(results or self._last_lines())
 
-    def _results(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile(dir=self.run.path)  # noqa: SIM115
+    def _everything(self) -> bytes | None:
+        """What a client that has nothing would be sent. None if that is too much."""
+        service = Service(self.start)
+        data = bytearray(p.FROM_NODE.encode(service.holding()))
+        for message in service.news():
+            data += p.FROM_NODE.encode(message)
+            if len(data) > _MOST_RESULTS:
+                return None
+        return bytes(data)
 
-        def write(message: stream.FromNode) -> None:
-            file.write(stream.FROM_NODE.encode(message))
-
-        Relay(self.run, {}, write).send_news(with_files=not self.run.collected.exists())
-        return file
+    def _last_lines(self) -> bytes:
+        """The events, the report, and the end of each log as a file of its own."""
+        service = Service(self.start)
+        holding = service.holding()
+        logs = [name for name in holding.files if fetched.is_appended_to(name)]
+        messages: list[p.FromNode] = [holding]
+        if not self.start.collected.exists():
+            for name in logs:
+                data = self.start.run.open_log(name).tail(_MOST_RESULTS // 2 // len(logs))
+                messages.append(p.Chunk(f"{name}.end", 0, data, is_last=True))
+        service.follow(p.Follow(0, holding.files))
+        for message in service.news():
+            if isinstance(message, p.Over) and not self.start.collected.exists():
+                problem = "its logs were too large to outlast it; *.log.end have their last lines"
+                message = dataclasses.replace(message, files={}, problem=problem)
+            messages.append(message)
+        return b"".join(map(p.FROM_NODE.encode, messages))
 
     def _wait_for_a_client(self, seconds: float, only_if_attached: bool) -> None:
         began = time.monotonic()
-        while not self.run.collected.exists() and (not only_if_attached or _is_a_relay_running()):
-            limit = _FOR_A_CLIENT_WHEN_STOPPED if self.stopped_at else seconds
-            if time.monotonic() - began > limit:
+        while not self.start.collected.exists():
+            limit = _FOR_A_CLIENT_WHEN_STOPPED if self.is_stopped else seconds
+            if time.monotonic() - began > limit or (only_if_attached and not _is_a_relay_running()):
                 return
             time.sleep(0.1 if only_if_attached else 1)
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.metadata
 import os
+import sys
 from pathlib import Path
 from typing import Any, cast
 
@@ -23,6 +24,8 @@ from launcher.hookspecs import (
 from launcher.model import schema
 from launcher.model.schema import GROUPS, Config
 
+BROUGHT_PLUGINS = "LAUNCH_PLUGINS"
+"""On a node, this variable names the folder of the plugins that came with the job."""
 _AUTO = ("accelerator", "framework")
 
 
@@ -33,6 +36,9 @@ class Registry:
         self.providers: dict[str, dict[str, Provider]] = {group: {} for group in GROUPS}
         self.listeners: dict[str, Listener] = {}
         self.broken: dict[str, str] = {}
+        self.foreign: dict[str, importlib.metadata.EntryPoint] = {}
+        """The plugins that have loaded and are not built in."""
+        self._provided: dict[str, list[Provider]] = {}
         self._recipe_dirs: list[Path] = []
         self._preloads: list[Preload] = []
 
@@ -60,6 +66,9 @@ class Registry:
             if plugin is not None and not _is_ours(getattr(plugin, "__name__", "")):
                 self.manager.unregister(plugin)
             return
+        self._provided[entry.name] = provided
+        if not _is_ours(entry.value):
+            self.foreign[entry.name] = entry
         for provider in provided:
             if isinstance(provider, Listener):
                 self.listeners[provider.name] = provider
@@ -71,6 +80,37 @@ class Registry:
             if implementation.plugin_name == plugin:
                 return implementation.function()
         return None
+
+    def used_by(self, config: Config, frameworks: tuple[str, ...]) -> dict[str, bool]:
+        """Other people's plugins that have a part in a job, each with whether the job asks for it.
+        The rest, such as one that hears every job, only take part because they are installed."""
+        asked = {(group, getattr(config, group).name) for group in GROUPS}
+        asked |= {("framework", name) for name in frameworks}
+        for name, listener in self.listeners.items():
+            if listener.settings(config) != listener.options():
+                asked.add((listener.group, name))
+        hooks = (self.manager.hook.launch_event, self.manager.hook.launch_preload)
+        used = {each.plugin_name: False for hook in hooks for each in hook.get_hookimpls()}
+        for plugin, provided in self._provided.items():
+            if any((each.group, each.name) in asked for each in provided):
+                used[plugin] = True
+            elif any(
+                isinstance(each, Listener) or (each.group, "auto") in asked for each in provided
+            ):
+                used[plugin] = False
+        return {plugin: is_asked for plugin, is_asked in used.items() if plugin in self.foreign}
+
+    def why_missing(self, plugin: str) -> str | None:
+        """On a node, for a plugin that the client has."""
+        if plugin in self.foreign:
+            return None
+        why = self.broken.get(plugin, "it is not installed, and is too large to be sent")
+        return f"the plugin {plugin} cannot be loaded on {os.uname().nodename} ({why})"
+
+    def check_has(self, plugins: dict[str, bool]) -> None:
+        for plugin, is_asked_for in plugins.items():
+            if is_asked_for and (why := self.why_missing(plugin)):
+                raise LaunchError(f"{why}. Install it there, with what it needs.")
 
     def check(self, group: str, name: str) -> None:
         known = [*self.providers[group], *(["auto"] if group in _AUTO else [])]
@@ -137,6 +177,8 @@ def _is_ours(module: str) -> bool:
 @functools.cache
 def installed() -> Registry:
     registry = Registry()
+    if folder := os.environ.get(BROUGHT_PLUGINS):
+        sys.path.insert(0, folder)
     entries = importlib.metadata.entry_points(group="launch.plugins")
     for entry in sorted(entries, key=lambda entry: (not _is_ours(entry.value), entry.name)):
         registry.load(entry)

@@ -12,10 +12,11 @@ from launcher.cli.parsers import Parser
 from launcher.client import finding
 from launcher.diagnosis import dumps, quiet, render
 from launcher.errors import LaunchError
-from launcher.model import records
+from launcher.model import events, records
 from launcher.model.evidence import Dump
 from launcher.registry import installed
-from launcher.runs.directory import FORMAT, RunDir
+from launcher.runs.directory import RunDir
+from launcher.runs.files import FORMAT
 from launcher.worker.debug import swallow
 from launcher.worker.ranges import named
 
@@ -32,7 +33,7 @@ def main(arguments: list[str]) -> int:
     folder = Path(options.folder) if options.folder else finding.directory(None).path
     if not folder.is_dir():
         raise LaunchError(f"{folder} is not a folder. Name the one that holds the dumps.")
-    attempts = [RunDir(folder).attempt(number) for number in RunDir(folder).attempts()]
+    attempts = [RunDir(folder).attempt(number) for number in RunDir(folder).attempt_folders()]
     places = [place / "dumps" for place in (*reversed(attempts), folder)]
     folder = next((place for place in places if any(place.glob("*"))), folder)
     with swallow(ValueError, OSError):  # a few bytes of pickle can ask for gigabytes
@@ -101,11 +102,11 @@ def _job_went_on(folder: Path) -> bool:
     number = next((each for each in run.attempts() if run.attempt(each) == attempt), None)
     went_on, current = False, None
     for event in run.read_events()[0] if number is not None else ():
-        if event["event"] == "attempt_started":
-            current = event["attempt"]
-        elif current == number and event["event"] in ("stall", "dumped", "stall_ended"):
-            went_on = event["event"] == "stall_ended"
-        elif current == number and event["event"] == "attempt_ended":
-            kind = (event["cause"] or {}).get("kind")
-            went_on = kind is None or (went_on and kind == "cancelled")
+        match event:
+            case events.AttemptStarted():
+                current = event.attempt
+            case events.Stall() | events.Dumped() | events.StallEnded() if current == number:
+                went_on = isinstance(event, events.StallEnded)
+            case events.AttemptEnded() if current == number:
+                went_on = event.cause is None or (went_on and event.cause.kind == "cancelled")
     return went_on

@@ -1,44 +1,57 @@
 """`launch cancel`"""
 
-import time
-
 from launcher.cli.parsers import Parser
-from launcher.client import finding
+from launcher.client import cancelling, finding, sweeps
 from launcher.client.run import Run
-from launcher.diagnosis.render import short
-from launcher.runs import presence
+from launcher.diagnosis.render import printable, short
+from launcher.runs.start import Start
 from launcher.runs.sweep import SweepDir
-
-_FOR_THE_SWEEP_TO_READ_IT = 10
 
 
 def main(arguments: list[str]) -> int:
-    name = Parser("cancel", run_dir=True).parse_args(arguments).run
-    if sweep := finding.sweep_named(name):
-        return _sweep(sweep)
-    return _one(finding.going_on(name))
+    parser = Parser("cancel", run_dir=True)
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="give the run up if its nodes cannot be reached, so that it can be resumed elsewhere",
+    )
+    options = parser.parse_args(arguments)
+    if sweep := finding.sweep_named(options.run):
+        return _sweep(sweep, options.force)
+    return _one(Run.at(Start.latest(finding.going_on(options.run))), options.force)
 
 
-def _one(run: Run) -> int:
-    name = short(run.directory.path)
-    if run.is_over():
-        print(f"{name} has already ended: {run.state()[0]}")
-    elif run.cancel():
-        print(f"{name}: {run.state()[0]}")
-    else:
-        print(f"{name} does not answer; it will stop when it reads the request")
+def _one(run: Run, force: bool) -> int:
+    had_ended = run.start.final_report() is not None
+    state = cancelling.cancel(run, force)
+    run.close()
+    if not state.has_ended:
+        why = state.detail.rstrip(".") if state.name == "unknown" else "it does not answer"
+        print(printable(f"{run.name} has not ended: {why}. The cancel stands until it has."))
+        if state.name == "unknown":
+            print(f"If its nodes are gone for good, run `launch cancel --force {run.name}`.")
         return 1
+    if had_ended or state.name != "cancelled":
+        print(f"{run.name} has already ended: {state.name}")
+    elif state.detail.startswith("given up"):
+        print(f"{run.name}: cancelled; it is given up, and can be resumed")
+    else:
+        print(f"{run.name}: cancelled")
+    if not force:
+        run.say_what_is_missing()
     return 0
 
 
-def _sweep(sweep: SweepDir) -> int:
+def _sweep(sweep: SweepDir, force: bool) -> int:
     """Whatever starts its trials is told first, or ending one would let it start the next."""
-    if presence.is_anyone_at_work(sweep.as_a_run):
-        request = sweep.as_a_run.request("cancel")
-        deadline = time.monotonic() + _FOR_THE_SWEEP_TO_READ_IT
-        while request.exists() and time.monotonic() < deadline:
-            time.sleep(0.1)
+    is_stopped = sweeps.stop_whatever_runs(sweep)
     started = filter(None, map(sweep.run_of, reversed(sweep.trials())))
-    codes = [_one(run) for run in map(Run.open, started) if not run.is_over()]
+    starts = [start for start in map(Start.latest, started) if not start.final_report()]
+    runs = [Run.at(start) for start in starts]
+    for run in runs:  # all are asked before any is waited for
+        cancelling.ask_without_waiting(run)
+    codes = [_one(run, force) for run in runs]
     print(f"{short(sweep.path)}: {'some trials are' if any(codes) else 'no trial is'} running")
+    if not is_stopped:
+        print("The command that runs the sweep does not answer. It will stop when it goes on.")
     return max(codes, default=0)

@@ -8,13 +8,14 @@ from typing import Any
 
 from launcher import git
 from launcher.cli.parsers import Parser
-from launcher.client import finding
+from launcher.client import finding, trust
 from launcher.config import yamlfile
 from launcher.diagnosis import render
 from launcher.model import records
 from launcher.model.schema import Config
-from launcher.runs import source
-from launcher.runs.directory import RunDir, read_json
+from launcher.runs.directory import CONFIG, SOURCE, RunDir
+from launcher.runs.files import read_json
+from launcher.runs.start import Start
 
 _MOST_LINES_OF_A_FILE, _MOST_FILES = 200, 50
 _ABSENT = "(not set)"
@@ -53,7 +54,7 @@ def _flat(tree: dict[str, Any], above: str = "") -> dict[str, Any]:
 def _config(one: RunDir, other: RunDir) -> Iterator[str]:
     """A key that a run's release did not have counts as being at its default."""
     defaults = _flat(records.dump(Config()))
-    configs = (_flat(yamlfile.read(run.path / "config.yaml").data) for run in (one, other))
+    configs = (_flat(yamlfile.read(run.record / CONFIG).data) for run in (one, other))
     return _changes(*(defaults | config for config in configs))
 
 
@@ -72,19 +73,23 @@ def _versions(one: RunDir, other: RunDir) -> Iterator[str]:
 class _Code:
     def __init__(self, run: RunDir) -> None:
         self.run, self.commit = run, run.info().get("code", {}).get("commit")
-        self.stored = read_json(run.path / source.FILE)
+        self.stored = read_json(run.record / SOURCE)
         self.files: dict[str, str | None] = self.stored["files"] if self.stored else {}
 
     def text(self, name: str, checkout: str) -> str:
         if name in self.files:
             return self.files[name] or ""
-        committed = self.commit and git.ask(checkout, "cat-file", "blob", f"{self.commit}:{name}")
+        committed = self.commit and git.ask(
+            checkout, "cat-file", "blob", "--end-of-options", f"{self.commit}:{name}"
+        )
         return (committed or b"").decode(errors="replace")
 
 
 def _code(one: RunDir, other: RunDir) -> Iterator[str]:
     before, after = sides = _Code(one), _Code(other)
-    tops = (side.stored.get("top") for side in sides if side.stored)
+    # git runs what a checkout's config says, so only a run of our own may name the checkout.
+    ours = [side for side in sides if trust.load(Start.latest(side.run))[1]]
+    tops = (side.stored.get("top") for side in ours if side.stored)
     checkout = next((top for top in tops if top and Path(top).is_dir()), ".")
     names = [*before.files, *after.files]
     if before.commit != after.commit:

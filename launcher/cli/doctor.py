@@ -2,128 +2,88 @@
 
 import dataclasses
 import os
-import resource
 import shutil
-import socket
 import tempfile
 from collections.abc import Iterator
 
-from launcher import api
+from launcher import embedded
 from launcher.cli.parsers import Parser
-from launcher.config.compose import compose
-from launcher.config.interpolate import EXAMPLES
-from launcher.config.overrides import expand
-from launcher.errors import LaunchError
-from launcher.hookspecs import Accelerator, Finding, Provider
-from launcher.model.schema import Config
-from launcher.model.values import is_loopback
-from launcher.node.peers import addresses as network
-from launcher.planning.prepare import prepare
+from launcher.client import cleaning, doctor
+from launcher.client.waiting import waiting_for
+from launcher.config.interpolate import EXAMPLES, escape
+from launcher.diagnosis.render import printable
+from launcher.model.events import Examined
+from launcher.model.finding import Finding
+from launcher.model.job import Job
 from launcher.registry import installed
-from launcher.store.listen import resolve
+from launcher.runs import catalog
 
 _CHECK = str(EXAMPLES / "collective.py")
+_QUIET_AND_BRIEF = ["timeouts.job=2m", "logs.console=none", "job.warm_start=false", "restart.max=0"]
 
 
 def main(arguments: list[str]) -> int:
     parser = Parser("doctor")
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as job.python=...")
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="such as job.python=..., or backend=... to check its nodes",
+    )
     overrides = parser.parse_args(arguments).overrides
-    config = compose(installed(), expand(overrides, False)[0], command=[_CHECK])
-    config, problems = prepare(config, installed()).config, 0
-    for check in (_plugins(config), _network(), _limits(), _collective(overrides)):
-        for finding in check:
-            is_a_problem = bool(finding.fix) and finding.breaks_jobs
-            label = "PROBLEM" if is_a_problem else "warning" if finding.fix else "ok"
-            print(f"{label:<8} {finding.text}", flush=True)
-            if finding.fix:
-                print(f"{'':<8} fix: {finding.fix}")
-            problems += is_a_problem
+    job, problems = embedded.configure([_CHECK], overrides), 0
+    is_remote = installed().backend(job.config.backend.name).remote
+    for finding in _on_the_nodes(job, overrides) if is_remote else _here(job, overrides):
+        is_a_problem = bool(finding.fix) and finding.breaks_jobs
+        label = "PROBLEM" if is_a_problem else "warning" if finding.fix else "ok"
+        print(printable(f"{label:<8} {finding.text}"), flush=True)
+        if finding.fix:
+            print(printable(f"{'':<8} fix: {finding.fix}"))
+        problems += is_a_problem
     return int(problems > 0)
 
 
-def _plugins(config: Config) -> Iterator[Finding]:
-    registry = installed()
-    yield Finding(f"plugins: {', '.join(name for name, _ in registry.manager.list_name_plugin())}")
-    for name, why in registry.broken.items():
-        yield Finding(f"the plugin {name} failed to load: {why}", "Repair or uninstall it.", False)
-    for provider in registry.all():
-        chosen = getattr(config, provider.group).name
-        for finding in _examine(provider, config):
-            is_used = chosen in (provider.name, "auto")
-            yield finding if is_used else dataclasses.replace(finding, breaks_jobs=False)
+def _here(job: Job, overrides: list[str]) -> Iterator[Finding]:
+    yield from doctor.findings(job.config)
+    if doctor.can_run_a_job():
+        with tempfile.TemporaryDirectory() as folder:
+            fixed = ["accelerator=cpu", "topology.processes_per_node=2", f"run.dir={folder}/run"]
+            running = embedded.Running(_check([_CHECK], [*overrides, *fixed]), show=False)
+            yield _collective(running)
 
 
-def _examine(provider: Provider, config: Config) -> Iterator[Finding]:
-    try:
-        if isinstance(provider, Accelerator):
-            found = provider.discover(config, os.environ)
-            why = f" ({found.missing})" if found.missing else ""
-            yield Finding(f"{provider.unit}s: {len(found.devices)}{why}")
-            provider.check_free(found.devices)
-            for fault in provider.check_health(config, found.devices) if found.devices else ():
-                yield Finding(fault.text, "Free, reset or avoid that device.", fault.is_certain)
-        yield from provider.examine(config)
-    except LaunchError as error:
-        yield Finding(f"{provider.group}={provider.name}: {error}", "Do as it says.")
-    except Exception as error:  # `auto` passes over such a plugin
-        is_named = getattr(config, provider.group).name == provider.name
-        text = f"{provider.group}={provider.name}: {error}"
-        yield Finding(text, "Tell the plugin's authors.", is_named)
-
-
-def _network() -> Iterator[Finding]:
-    name, interfaces = socket.gethostname(), network.interfaces()
-    outward = [address for address in network.reachable_addresses() if not is_loopback(address)]
-    yield Finding(
-        f"addresses: {', '.join(f'{a} ({interfaces[a]})' for a in outward) or 'loopback only'}"
-    )
-    try:
-        addresses = [address for _, address in resolve(name)]
-        trouble = "resolves only to loopback" if all(map(is_loopback, addresses)) else ""
-    except LaunchError:
-        trouble = "does not resolve"
-    if trouble and outward:
-        yield Finding(
-            f"the host name {name} {trouble}; launch copes, but other programs may not",
-            f"Add `{outward[0]} {name}` to /etc/hosts, or give store.endpoint as an address.",
-            breaks_jobs=False,
-        )
-    else:
-        yield Finding(f"host name: {name}")
-    if network.loopback_is_down():
-        yield Finding("the loopback interface is down", "Run `ip link set lo up`.")
-    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "")
-    if missing := set(filter(None, chosen.split(","))) - set(interfaces.values()):
-        fix = f"Unset it, or choose from: {', '.join(sorted(set(interfaces.values())))}."
-        yield Finding(f"GLOO_SOCKET_IFNAME names {', '.join(missing)}, which has no address", fix)
-
-
-def _limits() -> Iterator[Finding]:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    fix = "Raise it with `ulimit -n 65536`: gloo opens a socket to every other rank."
-    is_low = 0 <= soft < 1024
-    yield Finding(f"open files: {soft} (hard limit {hard})", fix if is_low else None, soft < 256)
-    if os.path.isdir("/dev/shm"):
-        free = shutil.disk_usage("/dev/shm").free
-        fix = "DataLoader workers and NCCL may need more: start the container with --shm-size=8g."
-        text = f"shared memory: {free / 2**30:.1f} GiB free"
-        yield Finding(text, fix if free < 2**30 else None, breaks_jobs=False)
-
-
-def _collective(overrides: list[str]) -> Iterator[Finding]:
-    if network.loopback_is_down():
-        return  # it could only time out
+def _on_the_nodes(job: Job, overrides: list[str]) -> Iterator[Finding]:
+    """A small job runs there, whose agents look at their machines first."""
+    yield from installed().backend(job.config.backend.name).examine(job.config)
     with tempfile.TemporaryDirectory() as folder:
-        fixed = ["backend=local", "accelerator=cpu", "topology.processes_per_node=2"]
-        fixed += [f"run.dir={folder}/run", "timeouts.job=2m", "logs.console=none"]
-        fixed += ["job.warm_start=false"]  # or it would say why that script cannot start warm
-        try:
-            result = api.run([_CHECK], overrides=[*overrides, *fixed])
-            yield Finding((result.run_dir / "attempt_0/0/stdout.log").read_text().splitlines()[-1])
-        except api.JobFailed as failure:
-            cause = failure.report.cause
-            assert cause
-            yield Finding(
-                f"a two-rank collective failed: {cause.summary}", cause.advice or "See above."
-            )
+        command = [_CHECK]
+        if job.shipment and job.shipment.roots:  # send the check, and none of the user's code
+            command = [shutil.copy(_CHECK, folder)]
+            overrides = [*overrides, f"job.cwd={escape(folder)}"]
+        elif job.shipment:
+            with open(_CHECK) as file:
+                command = ["python", "-c", file.read()]
+        check = dataclasses.replace(_check(command, overrides), is_a_checkup=True)
+        running = embedded.Running(check, show=False)
+        with waiting_for(f"a small job on the nodes of backend={job.config.backend.name}"):
+            outcome = _collective(running)
+    for event in running.handle.events():
+        if isinstance(event, Examined):
+            for finding in event.findings:
+                yield dataclasses.replace(finding, text=f"{event.host}: {finding.text}")
+    yield outcome
+    if not outcome.fix and (entry := catalog.entry(os.fspath(running.run.path))):
+        cleaning.remove(cleaning.measure(entry), lambda line: None)
+
+
+def _check(command: list[str], overrides: list[str]) -> Job:
+    return embedded.configure(command, [*overrides, "job.name=doctor", *_QUIET_AND_BRIEF])
+
+
+def _collective(running: embedded.Running) -> Finding:
+    report = running.wait()
+    if cause := report.cause:
+        what = "a job cannot start" if cause.kind == "start_failed" else "a collective failed"
+        return Finding(f"{what}: {cause.summary}", cause.advice or "Do as it says.")
+    printed = running.run.log(report.attempts - 1, 0, 1).read_text(errors="replace")
+    return Finding(printed.splitlines()[-1])

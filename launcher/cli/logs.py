@@ -1,11 +1,12 @@
 """`launch logs`"""
 
 import dataclasses
-import time
 
 from launcher.cli.parsers import Parser
 from launcher.client import finding
+from launcher.client.run import Run
 from launcher.errors import LaunchError
+from launcher.model.events import AttemptStarted
 from launcher.model.schema import Logs
 from launcher.present.console import Console
 from launcher.present.follow import Follower
@@ -25,9 +26,9 @@ def main(arguments: list[str]) -> int:
         raise LaunchError("--tail takes a number of lines. Try --tail 20.")
     run, logs = finding.latest(options.run), Logs()
     attempts = run.directory.attempts()
-    started = [event for event in run.events() if event["event"] == "attempt_started"]
+    started = [event for event in run.events() if isinstance(event, AttemptStarted)]
     if options.rank is not None:
-        size = max((sum(node["processes"] for node in e["nodes"]) for e in started), default=0)
+        size = max((event.world_size for event in started), default=0)
         if options.rank < 0 or 0 < size <= options.rank:
             raise LaunchError(
                 f"this run has no rank {options.rank}. Its ranks are 0 to {size - 1}."
@@ -40,11 +41,28 @@ def main(arguments: list[str]) -> int:
     follower = Follower(Feed(run.directory), console, logs, narrate=options.rank is None)
     follower.only_attempt = options.attempt
     if options.tail is not None and started:
-        number = started[-1]["attempt"] if options.attempt is None else options.attempt
+        number = started[-1].attempt if options.attempt is None else options.attempt
         follower.last_lines_of, follower.last_lines = number, options.tail
-        follower.offset = run.directory.offset_of_attempt(number)
-    while options.follow and console.sinks[1] and not run.is_over():
-        if not follower.step():
-            time.sleep(0.1)
+        follower.first_attempt = number if number in attempts else None
+    if options.follow:
+        _follow(run, follower)
     follower.step(final=True)
+    if run.state.name == "unknown":
+        run.say(f"there may be more, since the run's state is unknown: {run.state.detail}")
     return 0
+
+
+def _follow(run: Run, follower: Follower) -> None:
+    """Until the run ends, or nobody reads on."""
+    told = "running"
+    run.stay()
+    while follower.console.sinks[1] and not run.state.has_ended:
+        if run.state.name == "unknown" and run.obstacle:
+            return  # nothing would ever tell us of its end
+        if run.state.name != told and run.is_settled():
+            told = run.state.name
+            if told != "running":
+                run.say(f"waiting for output; the run is {told}: {run.state.detail}")
+        run.step(0 if follower.step() else 0.1)
+        if run.state.has_ended:
+            run.observe()

@@ -10,7 +10,7 @@ from launcher.errors import LaunchError
 
 SUBCOMMANDS = {
     "plan": "Show what would run, and start nothing.",
-    "resume": "Run a run that has ended on, or the trials of a sweep that did not succeed.",
+    "resume": "Continue a run that has ended, or the trials of a sweep that did not succeed.",
     "status": "Say how a run is doing, or print a sweep's table.",
     "top": "Show what each rank of a running job is doing.",
     "logs": "Print or follow a run's output.",
@@ -22,7 +22,7 @@ SUBCOMMANDS = {
     "diff": "Show how two runs differ in config, code and versions.",
     "clean": "Remove old runs.",
     "analyze": "Give a verdict from flight-recorder dumps, ours or anyone's.",
-    "doctor": "Check that this machine can run jobs.",
+    "doctor": "Check that this machine, or a backend's nodes, can run jobs.",
     "list": "List recipes and plugins.",
     "completion": "Print a shell completion script.",
     "help": "Explain a config key, a section of keys, or a subcommand.",

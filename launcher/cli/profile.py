@@ -2,10 +2,11 @@
 
 import math
 import sys
-from pathlib import Path
 
+from launcher.cli.pages import save_page
 from launcher.cli.parsers import Parser
-from launcher.client import finding
+from launcher.client import finding, looking
+from launcher.client.run import Run
 from launcher.diagnosis import overview, render
 from launcher.errors import LaunchError
 from launcher.present import flames
@@ -23,9 +24,9 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if not 0 < options.seconds <= _LONGEST:
         raise LaunchError(f"--seconds takes a number from 1 to {_LONGEST}. Try 10.")
-    run, seconds = finding.going_on(options.run), math.ceil(options.seconds)
-    run.require_running()
-    name, views = render.short(run.directory.path), run.views() or []
+    run, seconds = Run.open(finding.going_on(options.run)), math.ceil(options.seconds)
+    looking.require_running(run)
+    name, views = render.short(run.directory.path), looking.views(run) or []
     known = [rank for each in account.current_stragglers(run.events()) for rank in each.ranks]
     suspects = known or overview.suspects(views)
     others = [view.rank for view in views if view.rank not in suspects and view.cpu is not None]
@@ -33,15 +34,10 @@ def main(arguments: list[str]) -> int:
     chosen = [*suspects[:_MOST_ON_EACH_SIDE], *rest]
     if chosen:
         print(f"launch: sampling {named(chosen)} for {seconds} s", file=sys.stderr)
-    if not (profiles := chosen and run.profiles(chosen, seconds)):
+    if not (profiles := chosen and looking.profiles(run, chosen, seconds)):
         raise LaunchError(f"{name} has no ranks that answer. See `launch status`.")
     if not any(profile.stacks for profile in profiles):
         raise LaunchError(f"rank {profiles[0].rank} cannot be sampled: {profiles[0].problem}.")
-    target = Path(options.output or run.directory.path / "profile.html")
-    try:
-        page = flames.page(name, seconds, profiles, suspects, are_stragglers=bool(known))
-        target.write_text(page, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise LaunchError(f"cannot write {target}: {error.strerror}. Use --output FILE.") from None
-    print(render.short(target))
+    page = flames.page(name, seconds, profiles, suspects, are_stragglers=bool(known))
+    print(render.short(save_page(page, run.directory, "profile.html", options.output)))
     return 0

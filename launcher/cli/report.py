@@ -3,13 +3,15 @@
 import json
 from pathlib import Path
 
+from launcher.cli.pages import save_page
 from launcher.cli.parsers import Parser
 from launcher.client import finding
+from launcher.client.state import GOING_ON
 from launcher.diagnosis import render
 from launcher.errors import LaunchError
 from launcher.model import records
 from launcher.present import page
-from launcher.runs.directory import FORMAT
+from launcher.runs.files import FORMAT
 
 
 def main(arguments: list[str]) -> int:
@@ -28,19 +30,15 @@ def main(arguments: list[str]) -> int:
         print_sweep(sweep, options.json)
         return 0
     found = finding.latest(options.run)
-    run, (state, detail) = found.directory, found.state()
-    if not (report := run.report()):
-        why = detail if state == "died" else f"it is {state}"
+    run, state = found.directory, found.state
+    report = found.start.report() if state.name in ("died", *GOING_ON) else state.report
+    if not report:
+        why = state.detail if state.name == "died" else f"it is {state.name}"
+        if state.name == "unknown":
+            why += f": {state.detail.rstrip('.')}"
         raise LaunchError(f"{run.path} has no report: {why}. See `launch logs` and `launch dump`.")
     if options.html is not None:
-        target = Path(options.html or run.path / "report.html")
-        try:
-            target.write_text(page.build(run, report), encoding="utf-8")
-        except OSError as error:
-            raise LaunchError(
-                f"cannot write {target}: {error.strerror}. Use --html FILE."
-            ) from None
-        print(render.short(target))
+        print(render.short(save_page(page.build(run, report), run, "report.html", options.html)))
     elif options.json:
         print(json.dumps({"format": FORMAT, **records.dump(report)}))
     else:

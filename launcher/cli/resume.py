@@ -9,17 +9,20 @@ from launcher.cli import sweep as sweeps
 from launcher.cli.parsers import Parser
 from launcher.cli.session import Session
 from launcher.cli.sweep_table import entry_of
-from launcher.client import finding, resume, started
+from launcher.client import finding, resume, starting, trust
 from launcher.client.run import Run
+from launcher.client.state import GOING_ON
+from launcher.client.sweeps import Claim, still_going
 from launcher.config.compose import compose
 from launcher.config.interpolate import escape
 from launcher.config.overrides import Override, expand, is_override
 from launcher.diagnosis.render import short
-from launcher.errors import LaunchError
 from launcher.model.job import Job
 from launcher.planning.prepare import prepare
 from launcher.registry import installed
-from launcher.runs import catalog, presence
+from launcher.runs import catalog
+from launcher.runs.directory import CONFIG, RunDir
+from launcher.runs.start import Start
 from launcher.runs.sweep import SweepDir
 
 
@@ -30,29 +33,67 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "words", nargs="*", metavar="RUN_DIR", help="default: the latest run, or its sweep"
     )
-    words, command = parser.parse_args(arguments[:end]).words, arguments[end + 1 :]
+    parser.add_argument("--trust", action="store_true", help="though you did not start it here")
+    options = parser.parse_intermixed_args(arguments[:end])
+    words, command = options.words, arguments[end + 1 :]
     name = None
     if words and (Path(words[0]).is_dir() or not is_override(words[0])):
         name = words.pop(0)
     (overrides,) = expand(words, multirun=False)
-    if sweep := finding.sweep_named(name):
-        return _sweep(sweep, overrides, command)
-    directory = finding.directory(name)
-    entry = catalog.entry(str(directory.path))
-    if name is None and entry and entry.sweep and catalog.is_a_sweep(Path(entry.sweep)):
-        return _sweep(SweepDir(Path(entry.sweep)), overrides, command)
-    job = resume.job_for(Run.open(directory), overrides, command)
-    started.check(job)
+    sweep = finding.sweep_named(name)
+    if not sweep:
+        directory = finding.directory(name)
+        entry = catalog.entry(str(directory.path))
+        if name or not (entry and entry.sweep and catalog.is_a_sweep(Path(entry.sweep))):
+            _check_origin(directory, options.trust, is_named=name is not None)
+            return _run(Run.open(directory), overrides, command)
+        sweep = SweepDir(Path(entry.sweep))
+    starts = sweep.starts() or [Start(sweep.as_a_run, 0)]
+    is_trusted = options.trust or (name is not None and not sweep.starts())
+    trust.check_may_run(starts[-1], short(sweep.path), is_trusted)
+    claim = Claim(sweep)
+    try:
+        jobs = _trials_to_run(sweep, overrides, command)
+    except BaseException:
+        claim.release()
+        raise
+    if not jobs:
+        claim.release()
+        print(f"{short(sweep.path)} has no trial left to run")
+        return 0
+    return sweeps.run(sweep, claim, jobs)
+
+
+def _check_origin(directory: RunDir, is_trusted: bool, is_named: bool) -> None:
+    """An earlier release left no seal, so for its runs it is enough that the user has named one."""
+    is_trusted = is_trusted or (is_named and directory.is_of_an_earlier_release)
+    trust.check_may_run(Start.latest(directory), short(directory.path), is_trusted)
+
+
+def _run(run: Run, overrides: list[Override], command: Sequence[str]) -> int:
+    job = resume.job_for(run, overrides, command)
+    starting.check(job)
+    run.collect()
+    run.close()
     session = Session()
-    session.console.say(f"launch: resuming {short(directory.path)} as attempt {job.first_attempt}")
+    directory = run.directory
+    if (directory.path / CONFIG).exists() and not directory.is_of_an_earlier_release:
+        if not directory.is_our_copy(CONFIG):
+            session.console.say(
+                f"launch: {run.name}/{CONFIG} is not as launch wrote it, so it is not read. To "
+                "change the job, give overrides."
+            )
+    session.console.say(f"launch: resuming {run.name} as attempt {job.first_attempt}")
     return session.single(job)
 
 
-def _sweep(sweep: SweepDir, overrides: list[Override], command: Sequence[str]) -> int:
-    name, trials = short(sweep.path), sweep.trials()
+def _trials_to_run(
+    sweep: SweepDir, overrides: list[Override], command: Sequence[str]
+) -> dict[int, Job]:
+    trials = sweep.trials()
     states = [entry_of(sweep, trial).state for trial in trials]
-    if presence.is_anyone_at_work(sweep.as_a_run) or any(s in finding.GOING_ON for s in states):
-        raise LaunchError(f"{name} is still going. Wait for it, or run `launch cancel {name}`.")
+    if any(state in GOING_ON for state in states):
+        raise still_going(sweep)
     jobs: dict[int, Job] = {}
     for number, (trial, state) in enumerate(zip(trials, states, strict=True)):
         if state == "not started":
@@ -62,13 +103,13 @@ def _sweep(sweep: SweepDir, overrides: list[Override], command: Sequence[str]) -
                 f"launch: job {number + 1} is left out, since its run is damaged", file=sys.stderr
             )
         elif state != "succeeded" and (directory := sweep.run_of(trial)):
-            jobs[number] = resume.job_for(Run.open(directory), overrides, command)
-    if not jobs:
-        print(f"{name} has no trial left to run")
-        return 0
+            run = Run.open(directory)
+            jobs[number] = resume.job_for(run, overrides, command)
+            run.collect()
+            run.close()
     for job in jobs.values():
-        started.check(job)
-    return sweeps.run(sweep, jobs)
+        starting.check(job)
+    return jobs
 
 
 def _first_run(

@@ -4,7 +4,7 @@ import importlib.metadata
 
 from launcher.cli import arguments as command_line
 from launcher.cli.session import Session
-from launcher.client import started
+from launcher.client import starting
 from launcher.errors import LaunchError
 from launcher.planning.survey import Shortage
 
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
     jobs = [job for _, job in invocation.jobs()]
     try:
         for job in jobs:
-            started.check(job)
+            starting.check(job)
     except Shortage as shortage:
         raise command_line.with_ways_out(shortage, arguments) from None
     if "--multirun" not in invocation.switches:
@@ -38,5 +38,7 @@ def main(arguments: list[str]) -> int:
     if len(set(folders)) < len(folders):
         raise LaunchError("the jobs of a sweep cannot share run.dir. Set run.root instead.")
     from launcher.cli import sweep
+    from launcher.client.sweeps import Claim
 
-    return sweep.run(sweep.new(jobs), dict(enumerate(jobs)))
+    folder = sweep.new(jobs)
+    return sweep.run(folder, Claim(folder), dict(enumerate(jobs)))

@@ -15,7 +15,7 @@ from launcher.model import values
 from launcher.present.tables import show_lines
 from launcher.runs import catalog
 from launcher.runs.catalog import Entry
-from launcher.runs.directory import FORMAT
+from launcher.runs.files import FORMAT
 
 STATES = ("running", "pending", "succeeded", "failed", "cancelled", "died", "unknown", "damaged")
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
@@ -66,10 +66,15 @@ def root(options: argparse.Namespace) -> str:
     return str(options.root or finding.default_root()).rstrip("/") or "/"
 
 
-def matching(options: argparse.Namespace, not_before: float = 0) -> Iterator[Entry]:
+def matching(
+    options: argparse.Namespace, not_before: float = 0, ask_before: float = 0
+) -> Iterator[Entry]:
+    """A run whose state is unknown is asked about only if it was started before `ask_before`."""
     for entry in catalog.entries(root(options)):
         if entry.started >= not_before and options.name in (None, entry.name):
-            finding.settle(entry)
+            finding.settle(entry, ask=False)
+            if entry.state == "unknown" and entry.started < ask_before:
+                finding.settle(entry, ask=True)
             if options.state and entry.state not in options.state:
                 continue
             if not options.match or options.match in " ".join(_text(entry)):
@@ -92,6 +97,7 @@ def _as_json(entry: Entry) -> dict[str, object]:
         "attempts": entry.attempts,
         "overrides": entry.overrides,
         "cause": entry.cause or None,
+        "last_heard": entry.last_heard,
         "sweep": entry.sweep,
     }
 
@@ -103,6 +109,12 @@ def age(seconds: float) -> str:
     return "0 s"
 
 
+def _cause(entry: Entry, now: float) -> str:
+    if entry.last_heard:
+        return f"last heard of {age(now - entry.last_heard)} ago; {entry.cause}"
+    return entry.cause
+
+
 def _print(entries: list[Entry], now: float) -> None:
     rows = [
         (
@@ -111,7 +123,7 @@ def _print(entries: list[Entry], now: float) -> None:
             age(now - each.started) if each.started else "",
             "" if each.duration is None else render.duration(each.duration),
             " ".join(each.overrides),
-            each.cause,
+            _cause(each, now),
         )
         for each in entries
     ]

@@ -7,88 +7,115 @@ import threading
 import time
 from collections import deque
 
-from launcher.client import local, started
+from launcher.client import carriers, local, starting
 from launcher.client.started import StartedRun
 from launcher.diagnosis import render
-from launcher.model.job import Job, Submission
+from launcher.model.job import Job
+from launcher.present.attached import Attached
 from launcher.present.console import Console
+
+# A shell has a background job ignore these, though people still send them to end it.
+_NEVER_IGNORED = (signal.SIGINT, signal.SIGQUIT)
 
 
 class Session:
     def __init__(self) -> None:
-        local.guard_in_this_process()
         gc.freeze()
         gc.set_threshold(700)  # back from `main`'s, since we may now run for weeks
         self.console = Console.standard()
+        self.guards_here = True
         self.signals: deque[int] = deque()
+        """A handler only adds to these, so none is lost, whatever we are doing when it comes."""
         self.stopped_by: int | None = None
         self.runs: list[StartedRun] = []
-        signal.signal(signal.SIGWINCH, lambda number, frame: self.resize())
+        self.shown: dict[StartedRun, Attached] = {}
+        signal.signal(signal.SIGWINCH, lambda number, frame: self._tell_local_nodes(number))
         for number in (*local.SIGNALS, signal.SIGTSTP):
-            if signal.getsignal(number) != signal.SIG_IGN or number in (
-                signal.SIGINT,
-                signal.SIGQUIT,
-            ):
+            if signal.getsignal(number) != signal.SIG_IGN or number in _NEVER_IGNORED:
                 signal.signal(number, lambda number, frame: self.signals.append(number))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, local.SIGNALS)  # a parent may have blocked them
 
-    def resize(self) -> None:
+    def _tell_local_nodes(self, number: int) -> None:
+        """Of what has happened to our terminal. Ranks have sessions of their own."""
         for run in self.runs:
-            if run.submission.node and not run.report:  # its agent runs here, and has our terminal
-                run.submission.signal(signal.SIGWINCH)
+            if run.node and not run.report:
+                run.pass_on(number)
 
     def single(self, job: Job) -> int:
         run = self.start(job)
-        if run.submission.detached:
-            print(render.short(run.directory.path))
+        if run.is_detached and not self.hand_over(run):
+            print(run.name)
             return 0
         while run.report is None:
             self.poll([run])
         return self.finish(run)
 
+    def hand_over(self, run: StartedRun) -> bool:
+        """Returns whether the detached run has ended instead."""
+        self._act_on_signals([run])
+        return run.hand_over(lambda: self._act_on_signals([run])) is not None
+
     def start(self, job: Job, label: str = "") -> StartedRun:
-        (run,) = started.start([job], self.console.terminal)
+        (run,) = starting.start([job], self.console.terminal, guards_here=self.guards_here)
         self.announce(run)
-        if not run.submission.detached:
-            run.show(self.console, label=label)
+        if not run.is_detached:
+            self.shown[run] = Attached(run, self.console, label=label)
         return run
 
     def announce(self, run: StartedRun) -> None:
         self.runs.append(run)
-        if label := run.submission.label:
-            self.console.say(f"launch: {label} will run in {render.short(run.directory.path)}")
+        if run.label:
+            self.console.say(f"launch: {run.label} will run in {run.name}")
 
     def poll(self, runs: list[StartedRun]) -> None:
         """None of them has ended."""
-        while self.signals:
-            self.act_on(self.signals.popleft(), runs)
+        self._act_on_signals(runs)
         for run in runs:
-            run.poll(run.submission.longest_pause / len(runs))
+            run.poll(run.longest_pause / len(runs))
 
-    def act_on(self, number: int, runs: list[StartedRun]) -> None:
-        if number == signal.SIGHUP and runs[0].submission.label:
-            os._exit(128 + number)  # the terminal has gone, and the job does not need it
-        elif number == signal.SIGTSTP:
-            _suspend([run.submission for run in runs])
-        elif signal.Signals(number).name[3:] in runs[0].job.config.job.stop_signals:
-            self.stop(number, runs)
-        else:
-            for run in runs:
-                run.pass_on(number)
+    def _act_on_signals(self, runs: list[StartedRun]) -> None:
+        while self.signals:
+            number = self.signals.popleft()
+            if number == signal.SIGHUP and not runs[0].node:
+                self._leave(runs)
+            elif number == signal.SIGTSTP:
+                self._tell_local_nodes(signal.SIGTSTP)
+                os.kill(os.getpid(), signal.SIGSTOP)
+                self._tell_local_nodes(signal.SIGCONT)
+            elif signal.Signals(number).name[3:] in runs[0].job.config.job.stop_signals:
+                self.stop(number, runs)
+            else:
+                for run in runs:
+                    run.pass_on(number)
+
+    def _leave(self, runs: list[StartedRun]) -> None:
+        """The terminal has gone. The job does not need it, once it has been started."""
+        for run in runs:
+            run.hand_over(lambda: None)
+        carriers.hang_up()
+        os._exit(128 + signal.SIGHUP)
 
     def stop(self, number: int, runs: list[StartedRun]) -> None:
+        """Ask the runs to end. A second Ctrl-C kills them."""
+        is_repeated = self.stopped_by is not None and number == signal.SIGINT
         self.stopped_by = number
         for run in reversed(runs):  # or ending one would let the next in its chain start
-            run.stop(number)
+            if is_repeated:
+                run.kill()
+            else:
+                run.stop(number)
 
     def finish(self, run: StartedRun) -> int:
-        report = run.report
+        report, shown = run.report, self.shown.pop(run, None)
         assert report
 
         def last_words() -> None:
-            run.finish_showing()
+            if shown:
+                shown.finish()
+            run.finish()
             if report.state == "succeeded":
                 run.discard_unwanted_logs()
-            label = run.follower.label if run.follower else ""
+            label = shown.follower.label if shown else ""
             self.console.say(label + render.verdict(report, run.directory.path))
 
         # A console that nobody reads may hold us, as it would any program, but not once we have
@@ -103,12 +130,3 @@ class Session:
             if stuck and (told or self.stopped_by):
                 os._exit(report.exit_code or 128 + (self.stopped_by or told[0]))
         return report.exit_code
-
-
-def _suspend(submissions: list[Submission]) -> None:
-    """Ctrl-Z. Ranks have sessions of their own, so the terminal does not stop them for us."""
-    for submission in submissions:
-        submission.signal(signal.SIGTSTP)
-    os.kill(os.getpid(), signal.SIGSTOP)
-    for submission in submissions:
-        submission.signal(signal.SIGCONT)

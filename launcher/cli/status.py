@@ -1,65 +1,101 @@
 """`launch status`"""
 
 import json
+import time
 from typing import Any
 
 from launcher.cli.parsers import Parser
-from launcher.client import finding
+from launcher.client import finding, looking, trust
 from launcher.client.run import Run
 from launcher.diagnosis import render
 from launcher.errors import LaunchError
+from launcher.model import events as ev
 from launcher.model import records
 from launcher.runs import account
+from launcher.runs.start import Start
 from launcher.worker.debug import swallow
 
 _FOR_THE_RANKS = 3
-_STATES_OF_AFFAIRS = ("stall", "waiting", "stopping")
-_WHAT_ENDS_THEM = ("stall_ended", "attempt_started", "attempt_ended", "finished")
+_STATES_OF_AFFAIRS = (ev.Stall, ev.Waiting, ev.Stopping)
+_WHAT_ENDS_THEM = (ev.StallEnded, ev.AttemptStarted, ev.AttemptEnded, ev.Finished)
 
 
 def main(arguments: list[str]) -> int:
     parser = Parser("status", run_dir=True)
     parser.add_argument("--json", action="store_true")
+    parser.add_argument(
+        "--trust",
+        action="store_true",
+        help="run the commands by which it is reached, though you did not start it here",
+    )
     options = parser.parse_args(arguments)
     if sweep := finding.sweep_named(options.run):
         from launcher.cli.sweep_table import print_sweep
 
         print_sweep(sweep, options.json)
         return 0
-    run = finding.latest(options.run)
-    (state, detail), path = run.state(), run.directory.path
-    progress = _progress(run) if state == "running" else {}
-    events, attempt, elapsed = run.events(), run.latest_attempt(), run.elapsed()
-    ranks = sum(node["processes"] for node in attempt.get("nodes", ()))
-    slow = account.current_stragglers(events) if state == "running" else ()
+    directory = finding.directory(options.run)
+    if options.trust:
+        trust.accept(Start.latest(directory))
+    run = Run.open(directory)
+    progress = _progress(run) if run.state.name == "running" else {}
     if options.json:
-        attempts = sum(event["event"] == "attempt_started" for event in events)
-        facts = {"state": state, "detail": detail, "attempts": attempts, "world_size": ranks}
-        facts |= {"elapsed": elapsed, "progress": progress, "stragglers": records.dump(slow)}
-        print(json.dumps({"format": 1, "run_dir": str(path), **facts}))
-        return 0
-    lines = [f"{render.short(path)}: {state}{f': {detail}' if detail else ''}"]
-    if attempt:
-        hosts = render.hosts([node["host"] for node in attempt["nodes"]])
-        took = f"; {render.duration(elapsed)} elapsed" if elapsed else ""
-        size = "1 rank" if ranks == 1 else f"{ranks} ranks"
-        lines.append(f"attempt {attempt['attempt']}, {size} on {hosts}{took}")
+        print(json.dumps(_as_json(run, progress)))
+    else:
+        print(render.printable("\n".join(_lines(run, progress))))
+    return 0
+
+
+def _as_json(run: Run, progress: dict[str, Any]) -> dict[str, Any]:
+    attempt, is_running = run.latest_attempt(), run.state.name == "running"
+    return {
+        "format": 1,
+        "run_dir": str(run.directory.path),
+        "state": run.state.name,
+        "detail": run.state.detail,
+        "last_heard": run.last_heard(),
+        "attempts": sum(isinstance(event, ev.AttemptStarted) for event in run.events()),
+        "world_size": attempt.world_size if attempt else 0,
+        "elapsed": run.elapsed(),
+        "progress": progress,
+        "stragglers": records.dump(account.current_stragglers(run.events()) if is_running else ()),
+    }
+
+
+def _lines(run: Run, progress: dict[str, Any]) -> list[str]:
+    state = run.state
+    lines = [": ".join(filter(None, [run.name, state.name, state.detail]))]
+    if state.name == "unknown":
+        lines.append(render.last_heard(run.last_heard(), time.time()))
+        lines.append(
+            f"if its nodes are gone for good, `launch cancel --force {run.name}` gives it up"
+        )
+    if attempt := run.latest_attempt():
+        hosts = render.hosts([node.host for node in attempt.nodes])
+        size = "1 rank" if attempt.world_size == 1 else f"{attempt.world_size} ranks"
+        lines.append(f"attempt {attempt.attempt}, {size} on {hosts}")
+        if elapsed := run.elapsed():
+            lines[-1] += f"; {render.duration(elapsed)} elapsed"
+    if state.name != "running":
+        return lines
+    if run.routed and (unreached := run.routed.unreached()):
+        lines.append(f"cannot reach {unreached}")
     if progress.get("steps"):
         lines.append(f"{progress['steps']:,} optimizer steps in this attempt")
     if progress.get("last_line"):
         lines.append(f"rank {progress['rank']} last printed: {progress['last_line']}")
-    lines += [f"straggler: {render.straggler(each, render.here())}" for each in slow]
-    news = [e for e in events if e["event"] in (*_STATES_OF_AFFAIRS, *_WHAT_ENDS_THEM)][-1:]
-    if state == "running" and news and news[0]["event"] in _STATES_OF_AFFAIRS:
-        lines.append(news[0]["message"])
-    print(render.printable("\n".join(lines)))
-    return 0
+    for each in account.current_stragglers(run.events()):
+        lines.append(f"straggler: {render.straggler(each, render.here())}")
+    news = [e for e in run.events() if isinstance(e, _STATES_OF_AFFAIRS + _WHAT_ENDS_THEM)]
+    if news and isinstance(news[-1], _STATES_OF_AFFAIRS) and news[-1].message:
+        lines.append(news[-1].message)
+    return lines
 
 
 def _progress(run: Run) -> dict[str, Any]:
     """Of the first rank that has printed anything."""
     with swallow(LaunchError):  # someone else's run takes no requests
-        views = run.views(_FOR_THE_RANKS) or []
+        views = looking.views(run, _FOR_THE_RANKS) or []
         for view in sorted(views, key=lambda view: not view.last_line)[:1]:
             return {"rank": view.rank, "steps": view.steps, "last_line": view.last_line}
     return {}

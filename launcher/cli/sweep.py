@@ -14,20 +14,18 @@ from pathlib import Path
 
 from launcher.cli.session import Session
 from launcher.cli.sweep_table import print_sweep
-from launcher.client import create, local, started
+from launcher.client import create, local, starting
 from launcher.client.leases import Leases
 from launcher.client.started import StartedRun
 from launcher.client.stored import for_a_rerun
+from launcher.client.sweeps import Claim
 from launcher.diagnosis.render import short
 from launcher.errors import LaunchError
 from launcher.model.job import Job
 from launcher.registry import installed
-from launcher.runs import presence
 from launcher.runs.redact import Redactor
 from launcher.runs.sweep import SweepDir, Trial
 from launcher.worker.debug import swallow
-
-_BETWEEN_LOOKS = 0.5
 
 
 def new(jobs: Sequence[Job]) -> SweepDir:
@@ -51,36 +49,34 @@ def new(jobs: Sequence[Job]) -> SweepDir:
     return sweep
 
 
-def run(sweep: SweepDir, jobs: dict[int, Job]) -> int:
+def run(sweep: SweepDir, claim: Claim, jobs: dict[int, Job]) -> int:
     """`jobs` are by their number in the sweep."""
     jobs = {
         number: dataclasses.replace(job, sweep=str(sweep.path.absolute()))
         for number, job in jobs.items()
     }
     is_queued = all(installed().backend(j.config.backend.name).queues(j) for j in jobs.values())
-    sweep.as_a_run.take_requests()
     if not is_queued and all(job.config.backend.extra.get("detach") for job in jobs.values()):
-        return _in_the_background(sweep, jobs)
-    runner = _Runner(sweep, jobs)
+        return _in_the_background(sweep, claim, jobs)
+    runner = _Runner(sweep, claim, jobs)
     try:
         return runner.in_a_queue() if is_queued else runner.from_here()
     finally:
-        with swallow(OSError):
-            presence.leave(sweep.as_a_run, "sweep")
+        claim.release()
 
 
-def _in_the_background(sweep: SweepDir, jobs: dict[int, Job]) -> int:
+def _in_the_background(sweep: SweepDir, claim: Claim, jobs: dict[int, Job]) -> int:
     """No scheduler starts the later trials, so a copy of this process stays to do that."""
     local.dismiss_early_agent()
     if child := os.fork():
-        presence.arrive(sweep.as_a_run, "sweep", [child])
+        claim.pass_to(child)
         print(short(sweep.path))
         return 0
     os.setsid()
     with open(os.devnull, "rb") as nothing, (sweep.path / "console.log").open("ab") as log:
         for fd, file in enumerate((nothing, log, log)):
             os.dup2(file.fileno(), fd)
-    return run(sweep, {number: _attached(job) for number, job in jobs.items()})
+    return run(sweep, claim, {number: _attached(job) for number, job in jobs.items()})
 
 
 def _attached(job: Job) -> Job:
@@ -96,14 +92,12 @@ class _Interrupted(Exception):
 
 
 class _Runner:
-    def __init__(self, sweep: SweepDir, jobs: dict[int, Job]) -> None:
-        self.sweep, self.jobs, self.session = sweep, jobs, Session()
+    def __init__(self, sweep: SweepDir, claim: Claim, jobs: dict[int, Job]) -> None:
+        self.sweep, self.claim, self.jobs, self.session = sweep, claim, jobs, Session()
         self.trials = sweep.trials()
         self.runs: dict[int, StartedRun] = {}
         self.could_not_start = False
-        self.looked_at = self.shown_at = -float("inf")
         self.pauses = 0
-        self._look()
 
     def _say(self, text: str) -> None:
         self.session.console.say(f"launch: {text}")
@@ -117,16 +111,9 @@ class _Runner:
             self.sweep.started(number, run.directory)
 
     def _look(self) -> None:
-        """Show that the sweep is going on, and see whether `launch cancel` has named it."""
-        now, folder = time.monotonic(), self.sweep.as_a_run
-        if now - self.shown_at >= presence.REFRESH_EVERY:
-            self.shown_at = now
-            with swallow(OSError):
-                presence.arrive(folder, "sweep", [os.getpid()])
-        if now - self.looked_at >= _BETWEEN_LOOKS:
-            self.looked_at = now
-            if any(action == "cancel" for action, _ in folder.take_requests()):
-                self.session.stop(signal.SIGTERM, self._left())
+        """See whether `launch cancel` has named the sweep."""
+        if self.claim.has_just_been_cancelled():
+            self.session.stop(signal.SIGTERM, self._left())
 
     def _end(self) -> int:
         reports = {number: run.report for number, run in self.runs.items() if run.report}
@@ -147,7 +134,7 @@ class _Runner:
         session, numbers = self.session, list(self.jobs)
         leases = Leases([*map(_attached, self.jobs.values())])
         if leases.are_side_by_side:
-            local.guard_in_this_process(False)
+            session.guards_here = False
             local.dismiss_early_agent()
             session.console = session.console.without_a_screen()
         waiting = deque(range(len(numbers)))
@@ -186,12 +173,18 @@ class _Runner:
         except LaunchError:
             for run in reversed(self.runs.values()):
                 run.kill()
+            while left := self._left():
+                self.session.poll(left)
             if self.runs:
                 self._say(f"the {len(self.runs)} jobs queued so far are cancelled")
             elif not any(trial.run_dir for trial in self.trials):
                 shutil.rmtree(self.sweep.path, ignore_errors=True)
             raise
-        if self.runs and all(run.submission.detached for run in self.runs.values()):
+        if (
+            self.runs
+            and all(run.is_detached for run in self.runs.values())
+            and not self._hand_over()
+        ):
             print("\n".join(short(run.directory.path) for run in self.runs.values()))
             self._say(f"`launch status {short(self.sweep.path)}` prints the sweep's table")
             return 0
@@ -200,12 +193,20 @@ class _Runner:
             self._look()
         return self._end()
 
+    def _hand_over(self) -> bool:
+        """Returns whether a signal has come, which is for all the trials and not for one."""
+        if self.session.signals:
+            return True
+        for run in self.runs.values():
+            self.session.hand_over(run)
+        return self.session.stopped_by is not None
+
     def _submit(self) -> None:
         """Unless a signal comes first."""
         numbers = iter(self.jobs)
         with contextlib.suppress(_Interrupted):
             for _, same in itertools.groupby(self.jobs.values(), lambda j: j.config.backend.name):
-                for run in started.start(list(same), wait=self._wait_for_room):
+                for run in starting.start(list(same), wait=self._wait_for_room):
                     self._started(next(numbers), run)
                     self.session.announce(run)
                     if self.session.signals:

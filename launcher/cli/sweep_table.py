@@ -9,7 +9,7 @@ from launcher.model.report import Report
 from launcher.present.tables import show
 from launcher.runs import catalog
 from launcher.runs.catalog import Entry
-from launcher.runs.directory import FORMAT
+from launcher.runs.files import FORMAT
 from launcher.runs.sweep import SweepDir, Trial
 
 
@@ -17,7 +17,7 @@ def entry_of(sweep: SweepDir, trial: Trial) -> Entry:
     run = sweep.run_of(trial)
     if not (entry := run and catalog.entry(str(run.path))):
         return Entry("", "not started" if trial.run_dir is None else "removed")
-    finding.settle(entry)
+    finding.settle(entry, ask=True)
     return entry
 
 

@@ -13,14 +13,14 @@ from rich.table import Table
 from rich.text import Text
 
 from launcher.cli.parsers import Parser
-from launcher.client import finding
+from launcher.client import finding, looking
 from launcher.client.run import Run
 from launcher.diagnosis import overview, render
 from launcher.errors import LaunchError
 from launcher.model import records
 from launcher.model.live import RankView
 from launcher.runs import account
-from launcher.runs.directory import FORMAT
+from launcher.runs.files import FORMAT
 from launcher.worker.ranges import compress
 
 _ROWS_IN_A_PIPE = 40
@@ -42,8 +42,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--once", action="store_true", help="print one frame; so does a pipe")
     parser.add_argument("--json", action="store_true", help="one frame, with every rank")
     options = parser.parse_args(arguments)
-    run = finding.going_on(options.run)
-    run.require_running()
+    run = Run.open(finding.going_on(options.run))
+    looking.require_running(run)
     if options.once or options.json or not sys.stdout.isatty():
         _once(run, options.json)
     else:
@@ -52,12 +52,13 @@ def main(arguments: list[str]) -> int:
 
 
 def _once(run: Run, as_json: bool) -> None:
-    if (views := run.views()) is None:
+    if (views := looking.views(run)) is None:
         name = render.short(run.directory.path)
         raise LaunchError(f"{name} has no ranks that answer. See `launch status`.")
     if as_json:
         slow = account.current_stragglers(run.events())
-        facts = {"attempt": run.latest_attempt()["attempt"], "stragglers": records.dump(slow)}
+        attempt = run.latest_attempt()
+        facts = {"attempt": attempt and attempt.attempt, "stragglers": records.dump(slow)}
         print(json.dumps({"format": FORMAT, **facts, "ranks": records.dump(views)}))
         return
     console = Console(width=None if sys.stdout.isatty() else _WIDTH_IN_A_PIPE)
@@ -71,19 +72,24 @@ def _follow(run: Run) -> None:
     console = Console()
     with Live(Text("asking the ranks"), console=console, screen=True, auto_refresh=False) as live:
         live.refresh()
-        while not run.is_over():
-            views = run.views() or []
+        run.say = lambda text: None  # it would tear the screen
+        while not run.state.has_ended:
+            views = looking.views(run) or []
             live.update(frame(run, views, console.height, console.width), refresh=True)
-            time.sleep(0.5 + len(views) / 1000)
-    print(f"{render.short(run.directory.path)}: {run.state()[0]}")
+            until = time.monotonic() + 0.5 + len(views) / 1000
+            while time.monotonic() < until:
+                run.step(0.1)
+    print(f"{render.short(run.directory.path)}: {run.state.name}")
 
 
 def frame(run: Run, views: Sequence[RankView], height: int, width: int) -> Group:
     slow, attempt = account.current_stragglers(run.events()), run.latest_attempt()
     title = render.short(run.directory.path)
     if attempt:
-        title += f": attempt {attempt['attempt']}, {render.duration(run.elapsed() or 0)}, "
+        title += f": attempt {attempt.attempt}, {render.duration(run.elapsed() or 0)}, "
         title += f"{len(views)} ranks" if views else "no ranks answer"
+    if run.state.name == "unknown":
+        title += f" ({run.state.detail})"
     if steps := max((view.steps or 0 for view in views), default=0):
         title += f", step {steps:,}"
     head = [Text(render.printable(title), "bold", no_wrap=True)]

@@ -1,46 +1,63 @@
-"""Make a job's run directory."""
+"""Make a job's run directory, or reopen it for another start."""
 
+import contextlib
 import dataclasses
 import os
 import re
 import secrets
+import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from launcher.client import resume
+from launcher.client import trust
 from launcher.client.stored import for_a_rerun
+from launcher.diagnosis.render import short
 from launcher.errors import LaunchError
 from launcher.hookspecs import Backend
 from launcher.model import records
+from launcher.model.events import Resumed
 from launcher.model.job import Job
-from launcher.model.program import RECORD
-from launcher.runs import catalog, code
-from launcher.runs.directory import RunDir, write_file, write_json
+from launcher.registry import installed
+from launcher.runs import catalog, code, removal
+from launcher.runs.directory import CONFIG, EVENTS, INFO, REPORT, RunDir
+from launcher.runs.earlier import adopt
+from launcher.runs.files import write_file, write_json
 from launcher.runs.redact import Redactor
-from launcher.shipping import CODE_FILE
+from launcher.runs.start import Start
+from launcher.worker.debug import swallow
 
 _RESERVE = 256 * 1024
 _IGNORE_ALL = b"# Written by launch.\n*\n"
+_NO_LIMIT = 1 << 62
+
+
+def _is_shared(job: Job) -> bool:
+    """Whether other nodes of the job may be started, by hand or by srun, in the same directory."""
+    config = job.config
+    return config.run.reopen or bool(config.topology.all_nodes > 1 and config.store.endpoint)
+
+
+def _is_taken(job: Job) -> LaunchError:
+    name = job.config.run.dir
+    return LaunchError(
+        f"{name} holds another run. Name a new run.dir, or leave it out to get one. "
+        f"`launch resume {name}` goes on with that run."
+    )
 
 
 def check_free(job: Job) -> None:
-    config = job.config
+    config, run = job.config, RunDir(job.run_dir)
     if config.job.snapshot and not job.shipment:
         code.checkout(config.job)
-    if config.run.dir is None or config.run.reopen:
+    if config.run.dir is None or config.run.reopen or not catalog.holds_a_run(run.path):
         return
-    run = RunDir(job.run_dir)
-    # The nodes of one job may share a directory, so for them only a finished run is in the way.
-    shared = config.topology.all_nodes > 1 and config.store.endpoint
-    if shared and run.left_early.exists():
-        return  # a node that has left may come back
-    if os.path.exists(run.path / ("report.json" if shared else "run.json")):
-        raise LaunchError(
-            f"{config.run.dir} holds another run. Name a new run.dir, or leave it out to get one. "
-            f"`launch resume {config.run.dir}` goes on with that run."
-        )
+    if _is_shared(job) and not run.is_of_an_earlier_release:
+        start = Start.latest(run)
+        if start.left_early.exists() or not start.report_file.exists():
+            return  # it is going on, or a node that has left is coming back
+    raise _is_taken(job)
 
 
 def fresh_name(name: str) -> str:
@@ -60,19 +77,84 @@ def make_ignored_by_git(folder: Path) -> None:
     write_file((root if is_ours else folder) / ".gitignore", _IGNORE_ALL, keep=True)
 
 
-def create(job: Job, backend: Backend, files: Mapping[str, bytes]) -> Job:
-    """Returns the job with its directory, id and secret. `files` go into its `call` folder."""
-    config, remote = job.config, backend.remote
-    fresh = fresh_name(config.job.name or "")
-    run = RunDir(job.run_dir if config.run.dir else Path(job.run_dir).with_name(fresh))
-    try:
-        if config.run.dir:
-            run.requests.mkdir(parents=True, exist_ok=True)
-        else:
+class Draft:
+    """A start that this process has claimed, until its job has been handed over or taken back."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.is_resumed = job, job.resumed > 0
+        self.starter = f"client-{secrets.token_hex(4)}"
+        self.fresh_id = fresh_name(job.config.job.name or "")
+        path = job.run_dir if job.config.run.dir else Path(job.run_dir).with_name(self.fresh_id)
+        self.run = RunDir(path)
+        self.start = Start(self.run, job.resumed)
+        self.is_ours_alone = False
+        self.is_our_folder = not self.run.path.exists()
+        self.before: dict[str, bytes] = {}
+        """The record's files as they were before the run was resumed."""
+        self.was_of_an_earlier_release = self.is_resumed and self.run.is_of_an_earlier_release
+
+    def prepare(self, backend: Backend, files: Mapping[str, bytes]) -> None:
+        """Give `job` its directory, id and secret. `files` go into the record's `call` folder."""
+        try:
+            self._claim()
+            trust.store(self.start, trust.Submitted(backend.name, backend.remote))
+            self._write_record(backend)
+            self._add_what_nodes_need(backend, files)
+        except OSError as error:
+            raise LaunchError(
+                f"cannot write the run directory {self.run.path}: {error.strerror}. Set run.root "
+                "or run.dir to a place that can be written."
+            ) from None
+
+    def _claim(self) -> None:
+        run = self.run
+        if not self.job.config.run.dir:
             make_ignored_by_git(run.path)
-            run.requests.mkdir()
-        (run.path / RECORD / f"start-{job.resumed}").mkdir(parents=True, exist_ok=True)
-        state = code.state(config.job, with_changes=remote)
+        run.own.mkdir(parents=True, exist_ok=True)
+        if self.is_resumed:
+            return self._claim_the_next()
+        adopt(run)
+        removal.note_what_is_there(run)
+        if not _is_shared(self.job):
+            if not self._claim_one_of(range(1 << 30), lambda: not run.is_of_an_earlier_release):
+                raise _is_taken(self.job)
+            return
+        if catalog.holds_a_run(run.path):
+            self.start = Start(run, Start.latest(run).number)
+        if not self.start.claim(self.starter):
+            self.start.starters.arrive(self.starter, [os.getpid()])
+        if self.start.left_early.exists() or self.job.config.run.reopen:
+            self.start.reopen()
+        if not self.start.nodes.life().may_be_at_work:  # a cancel there was for an earlier job
+            shutil.rmtree(self.start.mail, ignore_errors=True)
+
+    def _claim_the_next(self) -> None:
+        first = self.job.resumed
+        if not self._claim_one_of(
+            range(first, 1 << 30), lambda: Start.latest(self.run).number >= first
+        ):
+            name = short(self.run.path)
+            raise LaunchError(
+                f"another command has just resumed {name}. See `launch status {name}`."
+            )
+
+    def _claim_one_of(self, numbers: range, has_been_started: Callable[[], bool]) -> bool:
+        """A number is passed over only if whoever had claimed it died before starting anything."""
+        for number in numbers:
+            start = Start(self.run, number)
+            if start.claim(self.starter):
+                if has_been_started():
+                    shutil.rmtree(start.path)
+                    return False
+                self.start, self.is_ours_alone = start, True
+                return True
+            if start.may_be_live() or has_been_started():
+                break
+        return False
+
+    def _write_record(self, backend: Backend) -> None:
+        job, run, config = self.job, self.run, self.job.config
+        state = code.state(config.job, with_changes=backend.remote)
         facts = {
             "name": config.job.name,
             "backend": config.backend.name,
@@ -80,40 +162,102 @@ def create(job: Job, backend: Backend, files: Mapping[str, bytes]) -> Job:
             "queues": backend.queues(job),
             "log_limit": config.logs.max_size,
             "overrides": Redactor(config)(list(job.overrides)),
+            "start": self.start.number,
         }
-        if job.resumed:
-            resume.reopen(run, facts, for_a_rerun(job))
-        elif run.left_early.exists() or config.run.reopen:
-            run.reopen()
-        info: dict[str, Any] = {
-            "id": config.run.id or fresh,
-            "token": secrets.token_hex(8),  # tells nodes whether they share this directory
-            "created": time.time(),
-            **({"sweep": os.path.relpath(job.sweep, run.path)} if job.sweep else {}),
-        }
-        write_json(run.path / "run.json", info | facts, keep=True)
-        write_file(run.path / "config.yaml", for_a_rerun(job).encode(), keep=True)
-        write_file(run.reserve, os.urandom(_RESERVE))
+        if self.is_resumed:
+            self._reopen(facts)
+        else:
+            info: dict[str, Any] = {
+                "id": config.run.id or self.fresh_id,
+                "token": secrets.token_hex(8),  # tells nodes whether they share this directory
+                "created": time.time(),
+            }
+            if job.sweep:
+                info["sweep"] = os.path.relpath(job.sweep, run.path)
+            run.write(CONFIG, for_a_rerun(job).encode(), keep=not self.is_ours_alone)
+            run.write_info(info | facts, keep=True)
+        info = run.info()
+        self.job = dataclasses.replace(
+            job,
+            run_id=info["id"],
+            run_dir=str(run.path),
+            resumed=self.start.number,
+            code=state,
+            token=info.get("token", ""),
+        )
+
+    def _reopen(self, facts: dict[str, Any]) -> None:
+        """How the run had ended, and the config that it had, stay with its last attempt."""
+        run, info, now = self.run, self.run.info(), time.time()
+        earlier = Start.latest(run)
+        sources = {name: run.record / name for name in (INFO, CONFIG, EVENTS)}
+        sources[REPORT] = earlier.report_file
+        self.before = {name: path.read_bytes() for name, path in sources.items() if path.exists()}
+        for number in run.attempts()[-1:]:
+            run.attempt(number).mkdir(exist_ok=True)
+            for name in self.before.keys() & {REPORT, CONFIG}:
+                write_file(run.attempt(number) / name, self.before[name], keep=True)
+        adopt(run)
+        earlier.job_file.unlink(missing_ok=True)  # should that job still be in some queue
+        info.pop("handle", None)
+        if info.get("log_limit") and not facts["log_limit"]:  # its earlier logs are still rotated
+            facts = facts | {"log_limit": _NO_LIMIT}
+        run.write_info(info | facts | {"resumed": [*info.get("resumed", ()), now]})
+        run.write(CONFIG, for_a_rerun(self.job).encode())
+        run.withdraw(REPORT)
+        run.append_events(Resumed(time=now, run_id=info["id"]))
+
+    def _add_what_nodes_need(self, backend: Backend, files: Mapping[str, bytes]) -> None:
+        job, config = self.job, self.job.config
+        write_file(self.start.reserve, os.urandom(_RESERVE))
         if job.shipment:
             from launcher.shipping.code import archive
 
-            write_file(run.path / CODE_FILE, archive(job.shipment), private=True)
+            write_file(self.start.code_file, archive(job.shipment), private=True)
         elif config.job.snapshot:
-            config = dataclasses.replace(config, job=code.snapshot(config.job, run.path))
-        secret = os.environ.get("LAUNCH_SECRET") or (secrets.token_hex(32) if remote else "")
-        info = run.info()
-        job = dataclasses.replace(job, config=config, run_id=info["id"], run_dir=str(run.path))
-        job = dataclasses.replace(job, secret=secret, code=state, token=info.get("token", ""))
+            config = dataclasses.replace(config, job=code.snapshot(config.job, self.run.path))
+        secret, plugins = os.environ.get("LAUNCH_SECRET", ""), {}
+        if backend.remote:
+            secret = secret or secrets.token_hex(32)
+            plugins = installed().used_by(config, job.frameworks)
+        if plugins:
+            from launcher.shipping.plugins import copy
+
+            copy([installed().foreign[name] for name in plugins], self.start.path / "plugins")
         for name, data in files.items():
-            (run.path / "call").mkdir(exist_ok=True)
-            write_file(run.path / "call" / name, data, private=True)
-    except OSError as error:
-        raise LaunchError(
-            f"cannot write the run directory {run.path}: {error.strerror}. Set run.root or "
-            "run.dir to a place that can be written."
-        ) from None
-    return job
+            (self.run.own / "call").mkdir(exist_ok=True)
+            write_file(self.run.own / "call" / name, data, private=True)
+        self.job = dataclasses.replace(job, config=config, secret=secret, plugins=plugins)
 
+    def store_the_job(self) -> None:
+        write_json(self.start.job_file, records.dump(self.job), private=True)
 
-def store_for_nodes(job: Job) -> None:
-    write_json(RunDir(job.run_dir).job_file, records.dump(job), private=True)
+    def store_handle(self, handle: Mapping[str, Any]) -> bool:
+        """Returns whether later commands will be able to use it."""
+        submitted = trust.Submitted(self.job.config.backend.name, True, dict(handle))
+        is_sealed = trust.store(self.start, submitted)
+        self.run.write_info(self.run.info() | {"handle": Redactor(self.job.config)(dict(handle))})
+        return is_sealed
+
+    def hand_over(self) -> None:
+        with swallow(OSError):
+            self.start.starters.leave(self.starter)
+
+    def take_back(self) -> None:
+        """For a job that was not submitted after all. It removes only what this draft has made."""
+        with contextlib.suppress(OSError):
+            if self.is_ours_alone and self.is_resumed:
+                self._put_back()
+            elif self.is_ours_alone or not self.job.config.run.dir:
+                removal.take_back(self.run, self.is_our_folder)
+        self.hand_over()
+
+    def _put_back(self) -> None:
+        run = self.run
+        if self.before and not run.is_of_an_earlier_release:
+            run.cut_events(len(self.before.get(EVENTS, b"")))
+            if REPORT in self.before:
+                run.show(REPORT, self.before[REPORT])
+            for name in (CONFIG, INFO):
+                run.write(name, self.before[name])
+        shutil.rmtree(run.own if self.was_of_an_earlier_release else self.start.path)

@@ -1,19 +1,21 @@
 """Which run a command means, and the state of many."""
 
 import os
+import time
 from pathlib import Path
 
+from launcher.client.recall import recall
 from launcher.client.run import Run
+from launcher.client.state import GOING_ON
 from launcher.config import places
 from launcher.diagnosis.render import short
 from launcher.errors import LaunchError
 from launcher.registry import installed
-from launcher.runs import catalog
+from launcher.runs import account, catalog
 from launcher.runs.catalog import Entry
 from launcher.runs.directory import RunDir
+from launcher.runs.start import Start
 from launcher.runs.sweep import SweepDir
-
-GOING_ON = ("running", "pending", "unknown")
 
 
 def default_root() -> str:
@@ -62,32 +64,47 @@ def latest(name: str | None) -> Run:
     return Run.open(directory(name))
 
 
-def going_on(name: str | None) -> Run:
+def going_on(name: str | None) -> RunDir:
     """By default, the one that has not ended. If all have, it is the latest."""
     if named := _named(name):
-        return Run.open(named)
+        return named
     found = _readable(name)
-    active = [(each, run) for each in found if (run := settle(each)) and each.state in GOING_ON]
+    for each in found:
+        settle(each, ask=False)
+    active = [each for each in found if each.state in GOING_ON]
+    if len(active) > 1:  # some may have ended since they were last heard of
+        for each in active:
+            settle(each, ask=True)
+        active = [each for each in active if each.state in GOING_ON]
     if len(active) > 1:
-        sweeps = {each.sweep for each, _ in active}
-        lines = [f"  {short(each.path)}  {' '.join(each.overrides)}".rstrip() for each, _ in active]
+        sweeps = {each.sweep for each in active}
+        lines = [f"  {short(each.path)}  {' '.join(each.overrides)}".rstrip() for each in active]
         if len(lines) > 10:
             lines[10:] = ["  ..."]
         if len(sweeps) == 1 and (sweep := sweeps.pop()):
             lines.append(f"They are trials of the sweep {short(sweep)}.")
         raise LaunchError("\n".join([f"{len(active)} runs are going on. Name one:", *lines]))
-    return active[0][1] if active else Run.open(RunDir(found[0].path))
+    return RunDir((active or found)[0].path)
 
 
-def settle(entry: Entry) -> Run | None:
-    """Fill in the state of a run that had no report, which may take asking its scheduler."""
-    if entry.state is not None:
-        return None
+def settle(entry: Entry, ask: bool) -> None:
+    """Fill in the state of a run that has no report. Unless we may `ask`, nobody is contacted."""
+    if entry.state not in (None, *GOING_ON):
+        return
     try:
-        run = Run.open(RunDir(entry.path))
-        entry.state, entry.cause = run.state()
-        entry.duration = run.elapsed()
+        directory = RunDir(entry.path)
+        if ask:
+            run = Run.open(directory)
+            state, heard_at = run.state, run.last_heard()
+            run.close()
+        else:
+            state, heard_at = recall(Start.latest(directory))
+        entry.state, entry.cause = state.name, state.detail
+        until = None if state.has_ended else time.time()
+        if state.name == "unknown":
+            until = entry.last_heard = heard_at
+        entry.duration = account.elapsed(directory.read_events()[0], until)
+        if state.report and state.name != "died":
+            entry.exit_code, entry.attempts = state.report.exit_code, state.report.attempts
     except (LaunchError, OSError, KeyError, TypeError) as error:
         entry.state, entry.cause = "damaged", str(error)
-        return None
-    return run

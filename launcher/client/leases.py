@@ -21,9 +21,9 @@ class _Need:
 
 def _need(job: Job) -> _Need:
     config, backend = job.config, installed().backend(job.config.backend.name)
-    if backend.name != "local" or config.topology.all_nodes > 1 or config.store.endpoint:
+    if backend.remote or config.topology.all_nodes > 1 or config.store.endpoint:
         return _Need()
-    limit = backend.settings(config).max_parallel
+    limit = getattr(backend.settings(config), "max_parallel", None)
     node, _ = survey(config, installed(), os.environ)
     if not node.devices:  # CPUs, of which nobody can tell how many a trial will use
         return _Need(company=limit or 1)

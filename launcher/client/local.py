@@ -1,21 +1,37 @@
-"""What only the `launch` command may do to its own process, for jobs on this machine."""
+"""Start a job's node on this machine. It imports next to nothing until it has a job to start."""
+
+import dataclasses
+from typing import TYPE_CHECKING
 
 from launcher.node.process import SIGNALS, AgentProcess
 
-__all__ = ["SIGNALS", "dismiss_early_agent", "guard_in_this_process", "start_agent_early"]
+if TYPE_CHECKING:
+    from launcher.model.job import Job
+    from launcher.node.guard import LocalNode
+
+__all__ = ["SIGNALS", "dismiss_early_agent", "start", "start_agent_early"]
+
+_early: list[AgentProcess] = []
 
 
 def start_agent_early() -> None:
     """So that it loads while the config is being read."""
-    AgentProcess.spare = AgentProcess()
+    _early.append(AgentProcess())
 
 
 def dismiss_early_agent() -> None:
-    if AgentProcess.spare:
-        AgentProcess.spare.dismiss()
-    AgentProcess.spare = None
+    while _early:
+        _early.pop().dismiss()
 
 
-def guard_in_this_process(is_so: bool = True) -> None:
-    """It can guard one job at a time."""
-    AgentProcess.guard_here = is_so
+def start(job: "Job", detach: bool, guards_here: bool) -> "LocalNode | None":
+    """None if it is detached. A process can be the guard of one job at a time."""
+    from launcher.node import here
+    from launcher.node.guard import Guard
+
+    if detach:
+        here.start_in_the_background(dataclasses.replace(job, terminal=()), cwd=None)
+        return None
+    if guards_here:
+        return Guard(job, _early.pop() if _early else AgentProcess())
+    return here.GuardProcess(job)

@@ -1,191 +1,396 @@
-"""A handle on one run, whoever started it: its state, its events and logs, and requests to it."""
+"""One run, whoever started it. It has three verbs: `observe`, `request` and `collect`.
 
+Observing fetches what the nodes have, and changes nothing else. Only `collect` and a cancel remove
+anything, or write an ending that no node has reported.
+"""
+
+import contextlib
 import dataclasses
-import os
-import secrets
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from launcher.diagnosis.quiet import circumstance
+from launcher.client import memory, trust
+from launcher.client.carriers import Carriers
+from launcher.client.near import Near
+from launcher.client.requests import Requests
+from launcher.client.scheduler import Scheduler
+from launcher.client.state import Facts, State, is_the_jobs, state_of, troubles
+from launcher.client.waiting import Say, on_stderr, waiting_for
 from launcher.diagnosis.render import short
 from launcher.errors import LaunchError
-from launcher.model import records
-from launcher.model.evidence import Cause
+from launcher.model import protocol as p
+from launcher.model.events import AttemptStarted, Event
 from launcher.model.job import Status, Submission
-from launcher.model.live import Profile, RankView
-from launcher.model.report import Report, make_report
+from launcher.model.report import Report
 from launcher.registry import installed
-from launcher.runs import account, presence
-from launcher.runs.directory import RunDir, read_json
+from launcher.runs import account
+from launcher.runs.directory import RunDir
+from launcher.runs.start import Start
+from launcher.transport.link import Link
+from launcher.transport.mailbox import Mailbox, MailboxLink
 from launcher.worker.debug import swallow
 
-_FOR_A_CANCEL_TO_BE_READ = 10
-_FOR_A_DUMP = 60
-_FOR_A_LOOK = 20
+if TYPE_CHECKING:
+    from launcher.client.routed import Routed
+
+PAUSE = 0.05
+_BETWEEN_NOTES = 10
+_BETWEEN_LOOKS_FOR_A_CANCEL = 0.3
+_FOR_THE_LAST_NODES = 10
+"""To end, once the job has."""
 
 
 class Run:
-    def __init__(self, directory: RunDir, submission: Submission | None, is_new: bool) -> None:
-        self.directory, self.submission = directory, submission
-        self.is_mirrored = False
-        self._events: list[dict[str, Any]] = []
-        self._offset = 0
-        if submission and submission.routes() and not directory.final_report():
-            from launcher.client.mirror import Mirrored  # it loads asyncio, which takes a while
+    def __init__(
+        self,
+        start: Start,
+        submission: Submission | None = None,
+        *,
+        link: Link | None = None,
+        obstacle: str = "",
+        carriers: Carriers | None = None,
+        say: Say = on_stderr,
+    ) -> None:
+        """`link` leads to a node that this process has started. `obstacle` says why a job that has
+        a scheduler or routes has no `submission` here."""
+        self.start, self.obstacle, self.say = start, obstacle, say
+        self.carriers = carriers or Carriers()
+        self.clock = self.carriers.now
+        self.label = submission.label if submission else ""
+        self.uses_the_disk = link is None
+        self.memory = memory.load(start) if submission or obstacle else memory.Memory()
+        self.requests = Requests()
+        self.scheduler: Scheduler | None = None
+        self.routed: Routed | None = None
+        self.near: Near | None = None
+        if submission:
+            ending = self.memory.scheduler
+            self.scheduler = Scheduler(submission, self.clock, lambda text: self.say(text), ending)
+        if submission and submission.has_routes:
+            from launcher.client import routed
 
-            self.submission = mirrored = Mirrored(submission, directory, is_new)
-            self.is_mirrored = True
-            # A new job's nodes have nothing to do until they have been reached.
-            if submission.detached or not is_new:
-                mirrored.catch_up()
+            self.routed = routed.Routed(
+                start, submission, self.memory, self.requests, self.carriers, lambda t: self.say(t)
+            )
+        else:
+            self.near = Near(link or MailboxLink(start, self.clock), self.requests)
+        self.run_id = str(start.run.info().get("id", ""))
+        self.state = State("unknown", "it has not been asked yet")
+        self.cancel: p.Cancel | None = None
+        """One that anybody has asked for. It stands until the run has ended."""
+        self.looked_for_a_cancel_at = self.noted_at = -float("inf")
+        self.job_ended_at: float | None = None
+        self._events: list[Event] = []
+        self._attempt: AttemptStarted | None = None
+        self._offset = 0
+
+    @classmethod
+    def at(cls, start: Start, say: Say = on_stderr) -> "Run":
+        """It contacts nobody yet."""
+        submitted, is_ours = trust.load(start)
+        if not submitted.is_remote or (is_ours and submitted.handle is None):
+            return cls(start, say=say)
+        submission, obstacle = None, "this machine cannot ask about it; ask where it was started"
+        if start.run.is_of_an_earlier_release:
+            obstacle = "an earlier release of launch has started it, and only that can ask about it"
+        elif not is_ours:
+            obstacle = (
+                "you did not start it with this account on this machine, so launch does not run "
+                "the commands that would ask about it (see `launch status --trust`)"
+            )
+        elif submitted.handle and submitted.backend in installed().providers["backend"]:
+            submission = installed().backend(submitted.backend).attach(submitted.handle)
+        return cls(start, submission, obstacle="" if submission else obstacle, say=say)
 
     @classmethod
     def open(cls, directory: RunDir) -> "Run":
-        info, submission = directory.info(), None
-        if "handle" in info and info["backend"] in installed().providers["backend"]:
-            submission = installed().backend(info["backend"]).attach(info["handle"])
-        return cls(directory, submission, is_new=False)
+        """Its latest start, observed."""
+        run = cls.at(Start.latest(directory))
+        run.observe()
+        return run
 
-    def events(self) -> list[dict[str, Any]]:
+    @property
+    def directory(self) -> RunDir:
+        return self.start.run
+
+    @property
+    def name(self) -> str:
+        return short(self.directory.path)
+
+    @property
+    def nodes(self) -> "Routed | Near":
+        nodes = self.routed or self.near
+        assert nodes
+        return nodes
+
+    # What has happened so far.
+
+    def events(self) -> list[Event]:
         new, self._offset = self.directory.read_events(self._offset)
         self._events += new
+        for event in new:
+            if isinstance(event, AttemptStarted):
+                self._attempt = event
         return self._events
 
-    def latest_attempt(self) -> dict[str, Any]:
-        """Its `attempt_started` event, or nothing."""
-        return next((e for e in reversed(self.events()) if e["event"] == "attempt_started"), {})
+    def latest_attempt(self) -> AttemptStarted | None:
+        self.events()
+        return self._attempt
 
     def elapsed(self) -> float | None:
-        """Since the first attempt started, without any time for which the run had ended."""
-        events = self.events()
-        if not self.is_over():
-            events = [*events, {"event": "now", "time": time.time()}]
-        spans = account.timeline(events, {}) if self.latest_attempt() else []
-        return sum(span.end - span.start for span in spans) if spans else None
+        return account.elapsed(self.events(), until=self.end_of_what_is_known())
 
-    def require_running(self) -> None:
-        if (state := self.state()[0]) not in ("running", "unknown"):
-            hint = (
-                "See `launch status`" if state == "pending" else "`launch report` has its verdict"
-            )
-            raise LaunchError(f"{short(self.directory.path)} is not running ({state}). {hint}.")
+    def end_of_what_is_known(self) -> float | None:
+        """By the wall clock. None if it has ended."""
+        if self.state.name == "unknown":
+            return self.last_heard()
+        return None if self.state.has_ended else time.time()
 
-    def state(self) -> tuple[str, str]:
-        """A report's state; or pending, running, died or unknown. Then a few words on it."""
-        directory, submission = self.directory, self.submission
-        # Before the report is read: the other order would race with the job's end.
-        is_at_work = presence.is_anyone_at_work(directory)
-        report = directory.final_report()
-        if not report and submission and (not is_at_work or self.is_mirrored):
-            status = submission.poll(soon=False)
-            if status.state != "ended":
-                return status.state, f"{submission.label} {status.reason}".strip()
-            report = self._conclude(status)
-        if report:
-            return report.state, report.cause.summary if report.cause else ""
-        if is_at_work:
-            return "running", submission.label if submission else ""
-        if directory.info().get("handle"):
-            return "unknown", "there is no report yet, and this machine cannot tell whether it runs"
-        return "died", "the launcher died before it could write a report"
+    def last_heard(self) -> float | None:
+        signs = [self.memory.heard_at, self.start.nodes.life().seen_at]
+        return max([*signs, *(event.time for event in self.events()[-1:])]) or None
 
-    def is_over(self) -> bool:
-        return self.state()[0] not in ("pending", "running", "unknown")
+    # Observing.
 
-    def _conclude(self, status: Status) -> Report:
-        """The report of a job that has ended, written on its behalf if it left none."""
-        if report := self.directory.final_report():
-            return report
-        earlier = self.directory.report()
-        if earlier and earlier.excluded and status.kind == "start_failed":
-            note = "not restarted: the scheduler has too few other nodes"
-            ended = dataclasses.replace(earlier, state="failed", notes=(*earlier.notes, note))
-            with swallow(OSError):
-                return self.directory.write_report(ended)
-        summary = status.reason or "the launcher died before it could write a report"
-        advice = "" if status.kind == "cancelled" else "The logs hold what the ranks had written."
-        code = {"cancelled": 143, "timeout": 124}.get(status.kind, 1)
-        if status.kind == "start_failed" and self.is_mirrored:
-            advice, code = "", 2
-        return self._write_report(circumstance(status.kind, summary, advice, code))
+    def observe(self) -> State:
+        """Ask until each node and the scheduler has answered, or has been tried for long enough."""
+        with waiting_for(self._awaited, self.say):
+            self.step(0)
+            while not self.is_settled():
+                self.step(PAUSE)
+        if self.state.has_ended:
+            self.say_what_is_missing()
+        return self.state
 
-    def _write_report(self, cause: Cause) -> Report:
-        directory = self.directory
-        report = make_report(cause, len(directory.attempts()), directory.info().get("id", ""))
+    def stay(self) -> None:
+        """For a command that goes on calling `step`: say when nodes are lost sight of."""
+        if self.routed:
+            self.routed.says_who_is_missed = True
+
+    def step(self, timeout: float) -> State:
+        """One round of listening, which waits up to `timeout` for news."""
+        self.carriers.wait(self.nodes.links(), timeout)
+        self._look_for_a_cancel()
+        # Before the nodes are asked: whoever starts a job leaves only when they have it.
+        is_being_started = self.uses_the_disk and self.start.starters.life().is_at_work
+        if self.near:
+            self.near.step()
+        report = self.start.final_report() if self.uses_the_disk else None
+        if self.scheduler and self._needs_the_scheduler(report):
+            self.scheduler.poll(soon=self._is_waiting_for_a_change())
+        if self.routed and not (self.memory.is_complete or self.is_left_alone):
+            self.routed.step(is_being_started, self.remember)
+            report = self._take_the_report(self.routed) or report
+        try:
+            self.requests.send(self.nodes.links_to_agents(), self.clock())
+        except OSError as error:
+            problem = f"cannot write to {self.directory.path}: {error.strerror}"
+            raise LaunchError(f"{problem}. Is it yours?") from None
+        before, self.state = self.state, state_of(self.facts(report, is_being_started))
+        self._take_note(self.state != before, has_a_report=report is not None)
+        return self.state
+
+    @property
+    def is_left_alone(self) -> bool:
+        """A run that was given up is not asked about again, except by another cancel."""
+        return self.memory.is_given_up and "cancel" not in self.requests.pending
+
+    def facts(self, report: Report | None = None, is_being_started: bool = False) -> Facts:
+        best_ending = self.memory.best_ending
+        if self.near and isinstance(self.near.condition, p.Over):
+            best_ending = self.near.condition
+        attempt = self.latest_attempt() if self.uses_the_disk and not report else None
+        return Facts(
+            report=report,
+            nodes=self.nodes.facts(),
+            best_ending=best_ending,
+            scheduler=self._word_of_the_scheduler(),
+            label=self.label,
+            has_routes=self.routed is not None,
+            is_being_started=is_being_started,
+            is_being_fetched=self.routed is not None and not self._has_all_that_can_be_had(),
+            cancel=self.cancel,
+            run_id=self.run_id,
+            attempts=attempt.attempt + 1 if attempt else 0,
+        )
+
+    def _word_of_the_scheduler(self) -> Status | None:
+        if self.routed and self.routed.handout and self.routed.handout.failure:
+            return self.routed.handout.failure
+        if self.obstacle:
+            return self.memory.scheduler or Status("unknown", self.obstacle)
+        if self.scheduler and self.is_up_to_the_scheduler:
+            return self.scheduler.status
+        return None
+
+    @property
+    def is_up_to_the_scheduler(self) -> bool:
+        """Whether nodes start with no client, so that only the scheduler knows if more will."""
+        return self.routed is None or all(node.route.starts_itself for node in self.routed.nodes)
+
+    def _needs_the_scheduler(self, report: Report | None) -> bool:
+        if self.routed:
+            return not (self.memory.is_complete or self.is_left_alone)
+        return report is None and (self.cancel is not None or not self._is_surely_running())
+
+    def _is_surely_running(self) -> bool:
+        if not (self.near and isinstance(alive := self.near.condition, p.Alive)):
+            return False
+        return alive.seen_at is None or time.time() - alive.seen_at < 3 * _BETWEEN_NOTES
+
+    def _is_waiting_for_a_change(self) -> bool:
+        if self.cancel or self.job_ended_at is not None:
+            return True
+        assert self.scheduler
+        return not self.scheduler.is_settled or bool(self.routed and self.routed.is_in_flux())
+
+    def is_settled(self) -> bool:
+        """Whether the state is as well known as it will be without a long wait."""
+        if self.near:
+            is_known = self.state.has_ended or self._is_surely_running()
+            return is_known or not self.scheduler or self.scheduler.is_settled
+        if self.memory.is_complete or self.is_left_alone:
+            return True
+        assert self.scheduler
+        is_answered = self.scheduler.is_settled or not self.is_up_to_the_scheduler
+        return is_answered and self._has_all_that_can_be_had()
+
+    def _has_all_that_can_be_had(self) -> bool:
+        assert self.routed
+        if self.job_ended_at is not None and self.routed.is_any_alive():
+            if self.clock() - self.job_ended_at < _FOR_THE_LAST_NODES:
+                return False
+        return self.routed.is_settled()
+
+    def _awaited(self) -> str:
+        if self.routed and (names := self.routed.awaited()):
+            return f"{names} to answer"
+        return f"an answer about {self.label}"
+
+    def _look_for_a_cancel(self) -> None:
+        """It may be one that another command could not deliver."""
+        if self.scheduler and not self.cancel:
+            if self.clock() - self.looked_for_a_cancel_at >= _BETWEEN_LOOKS_FOR_A_CANCEL:
+                self.looked_for_a_cancel_at = self.clock()
+                for ask in Mailbox(self.start.mail).waiting():
+                    if isinstance(ask, p.Cancel) and not self.memory.is_given_up:
+                        self._pass_on(ask)
+
+    def _take_the_report(self, routed: "Routed") -> Report | None:
+        """Write the job's report once the events that it sums up are here."""
+        ending = self.memory.best_ending
+        if not (ending and ending.report and is_the_jobs(ending)):
+            return None
+        if self.job_ended_at is None:
+            self.job_ended_at = self.clock()
+            routed.try_again_now()
+        if not self._has_all_that_can_be_had():
+            return None
+        known = self.start.final_report()
+        if known and (known.ranks or not ending.report.ranks):
+            return known
         with swallow(OSError):
-            return directory.write_report(report)
+            return self.start.write_report(routed.submission.revise(ending.report))
+        return None
+
+    def _take_note(self, has_changed: bool, has_a_report: bool) -> None:
+        if not self.scheduler or self.is_left_alone:
+            return
+        is_complete = has_a_report and self.has_everything()
+        has_changed |= is_complete and not self.memory.is_complete
+        if has_changed or self.clock() - self.noted_at >= _BETWEEN_NOTES:
+            self.memory.is_complete |= is_complete
+            self.memory.scheduler = self.scheduler.ending if self.state.has_ended else None
+            if self.state.name != "unknown":
+                self.memory.heard_at = time.time()
+            self.memory.state = State(self.state.name, self.state.detail)
+            with swallow(OSError):
+                self.remember()
+
+    def remember(self) -> None:
+        self.noted_at = self.clock()
+        memory.save(self.start, self.memory)
+
+    def has_everything(self) -> bool:
+        """Of a run with routes that has ended: whether no node can have anything left to fetch."""
+        if not self.routed or self.memory.is_complete:
+            return self.memory.is_complete
+        if not all(node.holds_nothing for node in self.routed.nodes):
+            return False
+        assert self.scheduler
+        if not self.is_up_to_the_scheduler or self.scheduler.has_confirmed_the_end:
+            return True
+        # The scheduler's list of nodes may be out of date, so count those that have seen the end.
+        attempt = self.latest_attempt()
+        return attempt is not None and self.routed.with_the_report() >= len(attempt.nodes)
+
+    def say_what_is_missing(self) -> None:
+        if not self.routed or self.is_left_alone:
+            return
+        if lost := self.routed.lost():
+            self.say(f"the last of the logs of {lost} could not be fetched before it was gone")
+        missing = [node.facts for node in self.routed.nodes if not node.holds_nothing]
+        if missing and not self.memory.is_complete:
+            self.say(
+                f"some logs could not be fetched from {troubles(missing)} Any later `launch logs` "
+                f"tries again. If it is gone for good, run `launch cancel --force {self.name}`."
+            )
+
+    # Requesting.
+
+    def request(self, ask: p.Request, patience: float) -> p.Answer | None:
+        """None if the run ends first, or if no answer comes in time."""
+        deadline = self.clock() + patience
+        self.requests.add(ask)
+        while ask.id not in self.requests.answers and self.clock() < deadline:
+            if self.step(PAUSE).has_ended:
+                break
+        if self.near:
+            with contextlib.suppress(OSError):
+                Mailbox(self.start.mail).withdraw(ask)
+        return self.requests.take_answer(ask)
+
+    def ask_to_end(self, ask: p.Cancel) -> None:
+        """It is stored first, so that any later command delivers it if this one cannot."""
+        if self.routed:
+            with swallow(OSError):
+                Mailbox(self.start.mail).post(ask)
+        self._pass_on(ask)
+
+    def _pass_on(self, ask: p.Cancel) -> None:
+        self.cancel = self.cancel or ask
+        self.requests.add(ask)
+        if self.routed:
+            self.routed.is_cancelled = True
+
+    @property
+    def has_taken_the_cancel(self) -> bool:
+        return "cancel" in self.requests.answers
+
+    # Collecting.
+
+    def collect(self) -> Report:
+        """For a run that has ended: write its report if no node did, and have the scheduler remove
+        the job if nothing is left to fetch."""
+        report = self.state.report
+        assert report
+        with swallow(OSError):
+            report = self.start.final_report() or self.start.write_report(report, keep=True)
+            self.start.code_file.unlink(missing_ok=True)
+        self.state = State.ended(report)
+        self._take_note(has_changed=True, has_a_report=self.start.report_file.exists())
+        if self.scheduler and (self.has_everything() or not self.routed):
+            self.scheduler.clean_up()
         return report
 
-    def cancel(self) -> bool:
-        """End the job, and wait for that. False if nothing has read the request so far."""
-        request = self._request("cancel")
-        deadline, scheduler = time.monotonic() + _FOR_A_CANCEL_TO_BE_READ, self.submission
-        while not self.is_over():
-            is_late = time.monotonic() > deadline
-            is_unread = request.exists() and (is_late or self.state()[0] == "pending")
-            if is_unread and scheduler:
-                scheduler.cancel()
-                scheduler, deadline = None, float("inf")
-            elif is_unread and is_late:
-                return False
-            time.sleep(0.1)
-        return True
+    def give_up(self, report: Report) -> None:
+        """On the user's word that the nodes which cannot be reached are gone for good."""
+        self.state = State.ended(self.start.final_report() or self.start.write_report(report, True))
+        if self.scheduler:
+            self.memory.is_given_up = True
+            self.memory.state = dataclasses.replace(self.state, report=None)
+            self.remember()
+            self.scheduler.clean_up()
 
-    def views(self, patience: float = _FOR_A_LOOK) -> list[RankView] | None:
-        """The ranks as they are now, or None if no answer comes."""
-        if (found := self._look({}, patience)) is None:
-            return None
-        views = {view.rank: view for view in (records.load(RankView, each) for each in found)}
-        nodes = self.latest_attempt().get("nodes", ())
-        hosts = (node["host"] for node in nodes for _ in range(node["processes"]))
-        return [views.get(n) or RankView(n, host, "unreachable") for n, host in enumerate(hosts)]
-
-    def profiles(self, ranks: Sequence[int], seconds: float) -> list[Profile] | None:
-        found = self._look({"ranks": list(ranks), "seconds": seconds}, 2 * seconds + _FOR_A_DUMP)
-        return None if found is None else [records.load(Profile, each) for each in found]
-
-    def _look(self, fields: dict[str, Any], patience: float) -> list[dict[str, Any]] | None:
-        deadline = time.monotonic() + min(patience, _FOR_A_LOOK)  # for a job that is starting
-        while not self.latest_attempt() and time.monotonic() < deadline and not self.is_over():
-            time.sleep(0.05)
-        attempt, token = self.latest_attempt().get("attempt"), secrets.token_hex(4)
-        if attempt is None:
-            return None
-        path = self.directory.live_file(attempt, is_profile=bool(fields))
-        earlier = (read_json(path) or {}).get("id")
-        request, deadline = self._request("look", id=token, **fields), time.monotonic() + patience
-        while time.monotonic() < deadline and not self.is_over():
-            with swallow(OSError):
-                os.listdir(path.parent)  # or NFS may go on showing the file that was replaced
-            answer = read_json(path) or {}
-            # Any new view will do, and another client's may have replaced ours.
-            if answer.get("id") == token or (not fields and answer.get("id") != earlier):
-                return list(answer["ranks"])
-            if self.latest_attempt().get("attempt") != attempt:
-                break
-            time.sleep(0.1)
-        request.unlink(missing_ok=True)
-        return None
-
-    def _request(self, action: str, **fields: object) -> Path:
-        try:
-            return self.directory.request(action, **fields)
-        except OSError as error:
-            path = self.directory.path
-            raise LaunchError(f"cannot write to {path}: {error.strerror}. Is it yours?") from None
-
-    def dump(self, is_over: Callable[[], object] | None = None) -> tuple[int, Cause] | None:
-        """The attempt and what its ranks are doing, or None if no answer comes."""
-        directory, is_over = self.directory, is_over or self.is_over
-        offset, token = directory.read_events()[1], secrets.token_hex(4)
-        request, deadline = self._request("dump", id=token), time.monotonic() + _FOR_A_DUMP
-        while time.monotonic() < deadline and not is_over():
-            events, offset = directory.read_events(offset)
-            for event in events:
-                if event["event"] == "dumped" and event["id"] == token:
-                    return event["attempt"], records.load(Cause, event["cause"])
-            time.sleep(0.05)
-        request.unlink(missing_ok=True)
-        return None
+    def close(self) -> None:
+        self.nodes.close()

@@ -1,216 +1,232 @@
-"""Start jobs, and stay with each until it has ended."""
+"""Stay with a run that this process has started, until it has ended."""
 
 import dataclasses
-import shutil
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 
-from launcher.client import create, resume
-from launcher.client.run import Run
-from launcher.diagnosis.quiet import circumstance
-from launcher.errors import NO_MORE_PROCESSES, LaunchError
-from launcher.model.job import Job, Status, Submission
+from launcher.client import local
+from launcher.client.cancelling import Cancelling
+from launcher.client.carriers import Carriers
+from launcher.client.create import Draft
+from launcher.client.run import PAUSE, Run
+from launcher.client.state import State, state_of
+from launcher.errors import LaunchError
+from launcher.model import protocol as p
+from launcher.model.events import AttemptStarted
+from launcher.model.job import OnThisMachine, Status, Submission
 from launcher.model.report import Report
-from launcher.node.guard import OnThisMachine
-from launcher.planning.prepare import check_runnable
-from launcher.present.console import Console
-from launcher.present.follow import Follower
-from launcher.registry import installed
-from launcher.runs import account, presence, source
-from launcher.runs.directory import STREAMS, RunDir, write_file, write_json
+from launcher.node.guard import LocalNode
+from launcher.runs import account
+from launcher.runs.directory import STREAMS, log_name
 from launcher.runs.feed import Feed
 from launcher.runs.routing import streams_for
-from launcher.shipping import CODE_FILE
+from launcher.runs.start import Start
 from launcher.worker.debug import swallow
 
-_LINGER = 15  # how long a job may stay with its scheduler after its report
-
-
-def check(job: Job) -> None:
-    """Raise LaunchError for whatever would keep the job from starting. Nothing is made."""
-    check_runnable(job, installed())
-    create.check_free(job)
-
-
-def start(
-    jobs: Sequence[Job],
-    terminal: tuple[int, ...] = (),
-    files: Mapping[str, bytes] = {},
-    wait: Callable[[str], None] | None = None,
-) -> Iterator["StartedRun"]:
-    """Submit jobs of one backend as one request. Those that are never asked for leave no trace.
-
-    `terminal` is the streams that the console shows on one. `files` go into each `call` folder.
-    `wait` is the request's.
-    """
-    backend = installed().backend(jobs[0].config.backend.name)
-    waiting: list[Job] = []
-    before: dict[str, dict[Path, bytes]] = {}
-    sources = source.Recorder()
-    try:
-        for job in jobs:
-            job = dataclasses.replace(job, terminal=() if backend.remote else terminal)
-            before[job.run_dir] = resume.files_of(job)
-            waiting.append(create.create(job, backend, files))
-            waiting[-1] = backend.stage_code(waiting[-1])
-            if backend.remote:
-                create.store_for_nodes(waiting[-1])
-        request = dataclasses.replace(backend.render_request(list(waiting)), wait=wait)
-        for submission, asked in zip(backend.submit_request(request), jobs, strict=False):
-            job = waiting.pop(0)
-            directory = RunDir(job.run_dir)
-            if backend.remote:
-                info = directory.info() | {"handle": dict(submission.handle)}
-                write_json(directory.path / "run.json", info)
-            before.pop(job.run_dir, None)
-            yield StartedRun(job, submission, sources.record(job, asked.config.job))
-    finally:
-        for job in waiting:
-            _take_back(job)
-        for path, data in (each for files in before.values() for each in files.items()):
-            with swallow(OSError):
-                write_file(path, data)
-
-
-def _take_back(job: Job) -> None:
-    directory = RunDir(job.run_dir)
-    if job.config.run.dir is None:
-        shutil.rmtree(directory.path, ignore_errors=True)
-        return
-    ours = [directory.reserve.name, directory.job_file.name, CODE_FILE]  # it is the user's folder
-    for name in ours if job.config.run.reopen else [*ours, "run.json", "config.yaml"]:
-        (directory.path / name).unlink(missing_ok=True)
+_LINGER = 15
+"""How long a job may stay with its scheduler after its report."""
+_FOR_A_SPARE_TO_END = 2
+_SLOW_START, _BETWEEN_REMINDERS = 5, 60
 
 
 class StartedRun(Run):
-    """One that this process has submitted."""
-
-    submission: Submission
-
-    def __init__(self, job: Job, submission: Submission, recording: Future[None]) -> None:
-        super().__init__(RunDir(job.run_dir), submission, is_new=True)
-        self.job, self.info = job, self.directory.info()
-        self.recording = recording
-        self.earlier, self.offset = self.directory.before_resumption() if job.resumed else ([], 0)
-        self.feed = Feed(self.directory)
-        if isinstance(submission, OnThisMachine):
-            self.feed, self.offset = submission.feed, 0
-        self.follower: Follower | None = None
-        self.printer: threading.Thread | None = None
-        self.status = Status("running")
-        self.report: Report | None = None
-        self.stopped_by: int | None = None
-        self.reported_at: float | None = None
-        self.over = threading.Event()
-
-    # Its console, which has a thread of its own because it may block.
-
-    def show(
-        self, console: Console, prefixes: Callable[[int, int], str] | None = None, label: str = ""
+    def __init__(
+        self,
+        draft: Draft,
+        submission: Submission,
+        recording: Future[None],
+        guards_here: bool,
+        carriers: Carriers | None = None,
     ) -> None:
-        """A `label` tells its lines from those of other runs on the same console."""
-        job, node = self.job, self.submission.node
-        self.follower = Follower(
-            self.feed, console, job.config.logs, node, prefixes=prefixes, terminal=job.terminal
-        )
-        self.follower.offset, self.follower.label = self.offset, label
-        self.printer = threading.Thread(target=self._print, args=[self.follower], daemon=True)
-        try:
-            self.printer.start()
-        except RuntimeError:
-            self.submission.cancel()
-            raise LaunchError(f"{NO_MORE_PROCESSES}.") from None
+        self.draft, self.job, self.recording = draft, draft.job, recording
+        self.is_detached = submission.detached
+        self.info = draft.run.info()
+        self.earlier, self.offset = draft.run.read_events() if draft.is_resumed else ([], 0)
+        """The events of earlier starts, and where this one's begin in `feed`."""
+        self.node: LocalNode | None = None
+        """If it runs under this process."""
+        self.feed = Feed(draft.run)
+        if isinstance(submission, OnThisMachine):
+            self.node = local.start(self.job, submission.detached, guards_here)
+            super().__init__(draft.start, link=self.node)
+        else:
+            super().__init__(draft.start, submission, carriers=carriers)
+        if self.node:
+            self.feed, self.offset = self.node.socket, 0
+        if self.routed and not all(route.starts_itself for route in submission.routes()):
+            from launcher.client.handout import Handout
 
-    def _print(self, follower: Follower) -> None:
-        pause = 0.01
-        while not self.over.is_set():
-            pause = 0.01 if follower.step() else min(pause * 1.2, 0.2)
-            if not follower.behind:
-                self.over.wait(pause + len(follower.tails) / 5000)
-        follower.step(final=True)
+            self.routed.handout = Handout(self.job, self.clock, lambda text: self.say(text))
+        else:
+            draft.hand_over()
+        self.stay()
+        self.report: Report | None = None
+        self.cancelling: Cancelling | None = None
+        self.is_killed = False
+        self.say_who_is_slow_at = self.clock() + _SLOW_START
+        self.ended_at: float | None = None
+        self.told_pending: Status | None = None
 
-    def _say(self, message: str) -> None:
-        if self.follower:
-            self.follower.messages.append(message)
+    @property
+    def longest_pause(self) -> float:
+        """A guard's wait ends early for news and for signals."""
+        return 1 if self.node and self.node.wakes_for_signals else PAUSE
 
-    def finish_showing(self) -> None:
-        """Once it has ended, wait until the console has shown all."""
-        if self.printer:
-            self.printer.join()
+    @property
+    def is_handed_over(self) -> bool:
+        """Whether the job no longer needs this process in order to start."""
+        return not (self.routed and self.routed.handout and not self.routed.handout.is_done)
+
+    def poll(self, timeout: float) -> Report | None:
+        """Wait up to `timeout` for news. Returns the report once nothing is left to do."""
+        if self.report:
+            return self.report
+        was_handed_over = self.is_handed_over
+        state = self.step(timeout)
+        if self.is_handed_over and not was_handed_over:
+            self.draft.hand_over()
+            self.start.code_file.unlink(missing_ok=True)
+        if not self.is_handed_over and self.clock() > self.say_who_is_slow_at:
+            self.say_who_is_slow_at = self.clock() + _BETWEEN_REMINDERS
+            assert self.routed
+            self.say(f"waiting for {self.routed.awaited()} to take the job")
+        if self.node:
+            self.start = Start(self.node.socket.run, self.start.number)  # it may have been moved
+        elif self.scheduler:
+            self._look_after_the_job()
+        if (state.has_ended or self.state.has_ended) and not self._lingers():
+            self.report = self._final_report()
+            self.close()
+        return self.report
+
+    def _needs_the_scheduler(self, report: Report | None) -> bool:
+        """It is asked all along, to say why the job is pending again, and to see it leave."""
+        return self.routed is None or super()._needs_the_scheduler(report)
+
+    def _is_waiting_for_a_change(self) -> bool:
+        return self.ended_at is not None or super()._is_waiting_for_a_change()
+
+    def _look_after_the_job(self) -> None:
+        assert self.scheduler
+        status = self.scheduler.status
+        if status.state == "pending" and status != self.told_pending and not self.state.has_ended:
+            self.say(f"{self.label} is pending: {status.reason or 'no reason yet'}")
+        if status.state != "unknown":
+            self.told_pending = status
+        if self.cancel and not self.cancelling:  # another command has asked for it
+            self.cancelling = Cancelling(self, self.cancel)
+        if self.cancelling:
+            self.cancelling.press_on(at_once=self.is_killed)
+            self._leave_if_out_of_reach(self.cancelling)
+        if self.routed:
+            self.scheduler.submission.tend()
+            self._give_up_if_hopeless(status)
+            # A spare that has come too late would wait for a job that is no more.
+            ended_at = self.job_ended_at
+            if ended_at is not None and self.clock() - ended_at > _FOR_A_SPARE_TO_END:
+                self.requests.add(p.Cancel())
+
+    def _give_up_if_hopeless(self, status: Status) -> None:
+        assert self.scheduler and self.routed
+        if status.is_hopeless and all(node.holds_nothing for node in self.routed.nodes):
+            self.scheduler.ending = Status("ended", status.reason, status.kind)
+            self.state = state_of(dataclasses.replace(self.facts(), nodes=()))
+            self.memory.is_complete = True
+
+    def _leave_if_out_of_reach(self, cancelling: Cancelling) -> None:
+        is_told_to_stop = self.cancel is not None and self.cancel.signal is not None
+        if is_told_to_stop and self.state.name == "unknown" and cancelling.is_stuck:
+            self.close()
+            raise LaunchError(
+                f"the job may still be running: {self.state.detail} The cancel is kept, and "
+                f"`launch cancel {self.name}` tries again."
+            )
+
+    def _lingers(self) -> bool:
+        """Whether to wait for a job that has ended to leave its scheduler. One that stays for long,
+        or goes back into the queue, is taken out."""
+        if not self.scheduler or self.has_everything() or not self.is_up_to_the_scheduler:
+            return False
+        if self.ended_at is None:
+            self.ended_at = self.clock()
+        said, is_late = self.scheduler.said.state, self.clock() - self.ended_at > _LINGER
+        if self.routed:
+            has_everything = all(node.holds_nothing for node in self.routed.nodes)
+            self.memory.is_complete = has_everything and is_late and said != "unknown"
+            return has_everything and not is_late
+        if said == "pending" or (is_late and said != "ended"):
+            self.scheduler.cancel()
+        return said in ("running", "unknown") and not is_late
+
+    def _final_report(self) -> Report:
+        if self.node and (report := self.node.ending.report):
+            events = [event for event in self.feed.events(0)[0] if event.time]
+            self.state = State.ended(account.completed(report, self.earlier + events, self.info))
+            assert self.state.report
+            return self.state.report
+        self.say_what_is_missing()
+        return self.collect()
+
+    def finish(self) -> None:
+        """Once nobody reads its `feed` any more."""
         self.recording.result()
         self.feed.close()
 
-    # Its end.
-
-    def poll(self, timeout: float) -> Report | None:
-        """Wait up to `timeout` for the end."""
-        if self.report:
-            return self.report
-        submission = self.submission
-        submission.pause(timeout)
-        if submission.label and self.reported_at is None and self.directory.final_report():
-            self.reported_at = time.monotonic()
-        status = submission.poll(soon=self.reported_at is not None)
-        self.directory = self.feed.run  # which may have been moved
-        for message in submission.messages():
-            if not isinstance(submission, OnThisMachine):  # whose feed has them, in their place
-                self._say(message)
-        if status != self.status and status.state == "pending" and not self.reported_at:
-            self._say(f"{submission.label} is pending: {status.reason or 'no reason yet'}")
-        self.status = status
-        if status.state != "ended" and self.reported_at is not None:
-            if status.state == "pending" or time.monotonic() - self.reported_at > _LINGER:
-                submission.cancel()
-                status = Status("ended")
-        if status.state == "ended":
-            self.report = self._from_the_agent() or self._stopped(status) or self._conclude(status)
-            self.over.set()
+    def hand_over(self, act_on_signals: Callable[[], None]) -> Report | None:
+        """For a detached run: wait until it can do without us. A report means that it never will,
+        because it could not start or has been cancelled."""
+        while not self.report and (self.cancelling or self._is_still_ours()):
+            act_on_signals()
+            self.poll(PAUSE)
+        if self.scheduler and not self.report:
+            self.memory.heard_at = time.time()
+            self.memory.state = State(
+                "running" if self.routed and self.routed.handout else "pending"
+            )
+            with swallow(OSError):
+                self.remember()
         return self.report
 
-    def _from_the_agent(self) -> Report | None:
-        if not (report := self.submission.report()):
-            return None
-        return account.completed(report, self.earlier + self.feed.events(self.offset)[0], self.info)
+    def _is_still_ours(self) -> bool:
+        has_failed = self.routed and self.routed.handout and self.routed.handout.failure
+        return not self.is_handed_over or bool(has_failed)
 
-    def _stopped(self, status: Status) -> Report | None:
-        """The report of a job that we have taken out of its queue."""
-        if not self.stopped_by or status.kind != "cancelled" or self.directory.final_report():
-            return None
-        summary = f"cancelled by {signal.Signals(self.stopped_by).name}"
-        return self._write_report(circumstance("cancelled", summary, "", 128 + self.stopped_by))
+    # What the user asks for.
 
     def stop(self, number: int) -> None:
-        """Ask the job to end. A second Ctrl-C kills it."""
-        again, self.stopped_by = self.stopped_by is not None, number
-        if again and number == signal.SIGINT:
-            self.kill()
-        elif not self.submission.signal(number):
-            if self.status.state != "pending" and presence.is_anyone_at_work(self.directory):
-                self.directory.request("cancel", signal=number)
-            else:  # no agent is there yet to read a request
-                self.submission.cancel()
+        """Ask the job to end, because this process has got that signal."""
+        if self.node:
+            self.node.send(p.Signalled(signal=number))
+        elif not self.cancelling:
+            self.cancelling = Cancelling(self, p.Cancel(signal=number))
 
     def kill(self) -> None:
-        self.submission.cancel()
+        """End it now."""
+        self.is_killed = True
+        if self.node:
+            return self.node.send(p.Kill())
+        self.stop(signal.SIGINT)
+        self.requests.add(p.Kill())
+        assert self.cancelling
+        self.cancelling.press_on(at_once=True)
 
     def pass_on(self, number: int) -> None:
-        if not self.submission.signal(number):
-            self.directory.request("signal", signal=number)
+        if self.node:
+            self.node.send(p.Signalled(signal=number))
+        else:
+            self.requests.add(p.PassOn(signal=number))
 
     def discard_unwanted_logs(self) -> None:
         """A stream that is routed to the console alone has had a file too, in case of a failure."""
-        logs, node = self.job.config.logs, self.submission.node
-        events = self.events() if logs.file != "all" else []
-        for event in (event for event in events if event["event"] == "attempt_started"):
-            first = 0
-            for each in event["nodes"]:
-                for local in range(each["processes"] if node in (None, each["id"]) else 0):
-                    kept = streams_for(logs.file, first + local if logs.by == "rank" else local)
-                    for stream in (stream for stream in STREAMS if not kept & stream):
-                        log = RunDir("").log(event["attempt"], first + local, stream)
-                        self.directory.open_log(log).remove()
-                first += each["processes"]
+        logs, own = self.job.config.logs, self.node.node if self.node else None
+        if logs.file == "all":
+            return
+        for event in self.events():
+            if isinstance(event, AttemptStarted):
+                for rank, local_rank, _, node in event.ranks():
+                    kept = streams_for(logs.file, rank if logs.by == "rank" else local_rank)
+                    for stream in STREAMS:
+                        if own in (None, node.id) and not kept & stream:
+                            self.directory.open_log(log_name(event.attempt, rank, stream)).remove()

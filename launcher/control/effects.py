@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
+from launcher.model.events import Event
 from launcher.model.evidence import RankEvidence
 from launcher.model.ledger import Address
 from launcher.model.messages import ForRanks, FromRanks, Message
@@ -107,7 +107,7 @@ class Say:
 
 @dataclass(frozen=True)
 class TellPlugins:
-    event: dict[str, Any]
+    event: Event
 
 
 @dataclass(frozen=True)

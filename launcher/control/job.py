@@ -38,8 +38,8 @@ from launcher.control.phases import (
 )
 from launcher.control.rules import Rules
 from launcher.diagnosis import render
+from launcher.model import events, records
 from launcher.model import messages as m
-from launcher.model import records
 from launcher.model.evidence import Cause, RankEvidence
 from launcher.model.ledger import Ledger
 from launcher.model.packed import PackedLayout
@@ -120,7 +120,7 @@ class JobState:
         if objection:
             self.effects.send(connection, m.Refused(objection))
             self.effects.append(Close(connection))
-            self.journal.tell("refused", message=f"{host} was refused, and told: {objection}")
+            self.journal.tell(events.Refused(message=f"{host} was refused, and told: {objection}"))
             return
         member = Member(connection, hello, local, remote, self.now.awake, self.now, self.now.awake)
         self.members.add(member)
@@ -134,7 +134,7 @@ class JobState:
         self.effects.send(connection, m.Welcome(own.id, own.host, ledger, is_spare))
         self.majority.joined(member)
         self.journal.joined(member)
-        self.journal.tell("node_joined", member, host=host, node_rank=hello.node_rank)
+        self.journal.tell(events.NodeJoined(host=host, node_rank=hello.node_rank), member)
         if hello.program != own.hello.program:
             self.journal.notice(
                 f"{host} and {own.host} disagree on job.command or job.args; going on"
@@ -165,7 +165,7 @@ class JobState:
             attempt.forget(member.id)
         if not isinstance(self.phase, Closing):
             self.journal.left(member)
-            self.journal.tell("node_left", member, host=member.host, how=loss.how)
+            self.journal.tell(events.NodeLeft(host=member.host, how=loss.how), member)
 
     def _dismiss(self, member: Member) -> None:
         assert member.leaving
@@ -187,7 +187,10 @@ class JobState:
                 self.majority.accepted(member, message.number)
             case m.RanksStarted():
                 details = message.details | {"attempt": message.attempt, "host": member.host}
-                self.journal.tell("ranks_started", member, **details)
+                self.journal.tell(records.load_fields(events.RanksStarted, details), member)
+            case m.Notice() if message.findings:
+                examined = events.Examined(host=member.host, findings=message.findings)
+                self.journal.tell(examined, member)
             case m.Notice():
                 if self.journal.notice(message.message, member) and message.in_report:
                     self.notes.append(message.message)
@@ -222,7 +225,7 @@ class JobState:
         if state != "waiting":
             paused = f"rank {rank} is in the debugger; timeouts are paused"
             text = paused if state == "active" else None
-            self.journal.tell("debugger", rank=rank, state=state, message=text)
+            self.journal.tell(events.Debugger(rank=rank, state=state, message=text))
         if state == "quit":
             summary = f"the debugger on rank {rank} was quit, or had no input"
             self._stop_job(m.StopRequest("cancelled", summary, 1))
@@ -233,7 +236,8 @@ class JobState:
         member.leaving = request
         attempt, is_own = self.attempt, member.connection == OWN
         if attempt:
-            attempt.note_loss(member.id, causes.LEFT, matters_if_done=is_own)
+            matters_if_done = is_own or request.may_have_reached_ranks
+            attempt.note_loss(member.id, causes.LEFT, matters_if_done)
         if not is_own and not (attempt and member.id in attempt.losses):
             self._dismiss(member)
 
@@ -243,7 +247,7 @@ class JobState:
             text = f"ranks get SIG{request.signal} and {self.config.timeouts.shutdown:g} s"
             if request.signal == "INT":
                 text += "; Ctrl-C again kills them"
-            self.journal.tell("stopping", message=f"{request.summary}: {text}")
+            self.journal.tell(events.Stopping(message=f"{request.summary}: {text}"))
         elif request.kind == "cancelled" and request.scope != "node":
             self.request = dataclasses.replace(self.request, requeue=False)
 
@@ -316,7 +320,7 @@ class JobState:
             self.phase = TakingOver(self.majority.absences.keys() - {self.majority.predecessor})
         else:
             own, self.phase = self.members.own, self._gathering(is_first=True)
-            self.journal.tell("node_joined", host=own.host, node_rank=own.hello.node_rank)
+            self.journal.tell(events.NodeJoined(host=own.host, node_rank=own.hello.node_rank))
 
     def _take_over(self, phase: TakingOver) -> None:
         all_are_here = phase.awaited.isdisjoint(self.majority.absences)
@@ -325,7 +329,7 @@ class JobState:
         own, predecessors = self.members.own, self.majority.voters
         self.phase = self._gathering(is_first=False)
         text = f"{own.host} now coordinates the job"
-        self.journal.tell("coordinator", host=own.host, message=text)
+        self.journal.tell(events.Coordinator(host=own.host, message=text))
         if self.ledger.report:
             self.phase = Concluding(self.ledger.report.cause)
         elif self.ledger.running:
@@ -423,13 +427,13 @@ class JobState:
             member.role = Role.SPARE
         for member in chosen:
             member.role = Role.ACTIVE
-        summary = [{"id": n.id, "host": n.host, "processes": n.processes} for n in nodes]
+        summary = tuple(events.Participant(n.id, n.host, n.processes) for n in nodes)
         text = None
         if self.rules.all_nodes > 1:
             size = sum(node.processes for node in nodes)
             text = f"attempt {number}: {size} ranks on {len(nodes)} nodes"
         self.effects.append(EmptyStore())
-        self.journal.tell("attempt_started", attempt=number, nodes=summary, message=text)
+        self.journal.tell(events.AttemptStarted(attempt=number, nodes=summary, message=text))
         start = m.Start(PackedLayout.of(layout), self.now.real)
         self.effects.send_all(self.members.by_connection, start)
         self.phase = Running(Attempt(self.rules, layout, chosen, self.journal, self.clock))
@@ -497,13 +501,12 @@ class JobState:
     def _tell_end(
         self, attempt: Attempt | None, cause: Cause | None, text: str | None = None
     ) -> None:
-        times = (
-            {"stopped_at": attempt.stopped_at, "stalled_for": attempt.stalled_for}
-            if attempt
-            else {}
-        )
-        number, found = self.ledger.attempts - 1, records.dump(cause)
-        self.journal.tell("attempt_ended", attempt=number, cause=found, message=text, **times)
+        event = events.AttemptEnded(attempt=self.ledger.attempts - 1, cause=cause, message=text)
+        if attempt:
+            event = dataclasses.replace(
+                event, stopped_at=attempt.stopped_at, stalled_for=attempt.stalled_for
+            )
+        self.journal.tell(event)
 
     def _gather_again(self, delay: float) -> None:
         self.phase = self._gathering(is_first=False, delay=delay)
@@ -531,9 +534,15 @@ class JobState:
         report, text = self.ledger.report, None
         if report.cause and not report.final:
             text = f"{report.cause.summary}; the job is requeued"
-        ending = {"state": report.state, "exit_code": report.exit_code, "message": text}
-        cause, run_dir = records.dump(report.cause), self.rules.run_dir
-        self.journal.tell("finished", **ending, cause=cause, run_dir=run_dir)
+        self.journal.tell(
+            events.Finished(
+                state=report.state,
+                exit_code=report.exit_code,
+                cause=report.cause,
+                run_dir=self.rules.run_dir,
+                message=text,
+            )
+        )
         others = (connection for connection in self.members.by_connection if connection != OWN)
         self.effects.send_all(others, m.Finished(report))
         self.phase = Closing(self.now.awake + _FOR_THE_OTHERS_TO_HEAR)

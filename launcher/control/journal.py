@@ -1,9 +1,10 @@
 """The job's events: who hears each, and who writes it down."""
 
-from typing import Any
+import dataclasses
 
 from launcher.control.cluster.members import Member, Members
 from launcher.control.effects import Effects, TellPlugins
+from launcher.model.events import Event, Notice
 from launcher.model.messages import KeepFiles, Record
 
 _TELL_EVERYONE_UP_TO = 64
@@ -38,23 +39,23 @@ class Journal:
                 if other.hello.directory == directory:
                     return self.joined(other)
 
-    def tell(self, event: str, about: Member | None = None, /, **fields: Any) -> None:
+    def tell(self, event: Event, about: Member | None = None) -> None:
         """In a large job, what is `about` one node goes only to its directory and to ours."""
         if not self.is_open:
             return
-        line = {"time": self.time, "event": event, "run_id": self.run_id, **fields}
+        event = dataclasses.replace(event, time=self.time, run_id=self.run_id)
         if about and len(self.members) > _TELL_EVERYONE_UP_TO:
             hearers = {self.members.own, self.writers.get(about.hello.directory, self.members.own)}
             connections = sorted(member.connection for member in hearers)
         else:
             connections = list(self.members.by_connection)
-        self.effects.send_all(connections, Record(line))
-        self.effects.append(TellPlugins(line))
+        self.effects.send_all(connections, Record(event))
+        self.effects.append(TellPlugins(event))
 
     def notice(self, text: str, about: Member | None = None) -> bool:
         """Say it once, however many ranks, nodes and attempts have the same to say."""
         if text in self.noticed:
             return False
         self.noticed.add(text)
-        self.tell("notice", about, message=text, **({"host": about.host} if about else {}))
+        self.tell(Notice(message=text, host=about.host if about else None), about)
         return True

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from dataclasses import dataclass
 
 from launcher.control import causes
@@ -34,6 +35,7 @@ from launcher.control.job import JobState
 from launcher.control.phases import Deposed
 from launcher.control.rules import Rules
 from launcher.diagnosis.quiet import circumstance
+from launcher.model import events
 from launcher.model import messages as m
 from launcher.model.evidence import Cause
 from launcher.model.ledger import Address, Ledger, Peer
@@ -107,6 +109,10 @@ class NodeState:
         """Added to this node's monotonic clock, it gives the coordinator's."""
         self.running: int | None = None
         """The attempt whose ranks have not yet ended here."""
+        self.has_succeeded = False
+        """Whether our ranks of the latest attempt all have."""
+        self.led_until = math.inf
+        """Until when no other attempt can have been decided on without us."""
         self.request: m.StopRequest | None = None
         self.notices: list[m.Notice] = []
         self.stranded: Stranded | None = None
@@ -123,6 +129,17 @@ class NodeState:
         if is_calm and not (self.job and self._should_watch_the_endpoint(self.job)):
             return self.rules.tick
         return _BRISK
+
+    def ranks_may_run_for(self) -> float:
+        """If this node were to freeze now: how long until the others count on its ranks' end."""
+        rules = self.rules
+        if self.running is None or not rules.survives_nodes:
+            self.led_until = math.inf
+        elif self.job and self.job.is_elected:
+            self.led_until = self.job.majority.backed_until()
+        elif isinstance(self.state, Following):
+            self.led_until = self.state.confirmed.awake + rules.heartbeat
+        return self.led_until + rules.cut_off_grace + rules.slack / 2 - self.now.awake
 
     def step(self, now: Moment, happened: Input) -> list[Effect]:
         if isinstance(self.state, Ended):
@@ -142,7 +159,7 @@ class NodeState:
             case TurnedAway(address, message):
                 if self.job:
                     text = f"a node at {address} was refused, and told: {message}"
-                    self.job.journal.tell("refused", message=text)
+                    self.job.journal.tell(events.Refused(message=text))
             case _:
                 self._from_ranks(happened)
         self._advance(isinstance(happened, TimePassed))
@@ -362,7 +379,9 @@ class NodeState:
         if self.request:
             self._end_alone(causes.requested(self.request), self.request.scope == "job")
         elif not self.rules.survives_nodes:
-            self._end_alone(self.stranded.cause(self.hello.node.host, self.layout), True)
+            # A job goes on without a node whose ranks have already succeeded.
+            cause = self.stranded.cause(self.hello.node.host, self.layout)
+            self._end_alone(cause, job_is_over=not self.has_succeeded)
         elif self.running is not None:
             why = why or "another node now coordinates the job"
             self.effects.append(Say(f"{why}; stopping this node's ranks"))
@@ -483,7 +502,8 @@ class NodeState:
     def _start(self, message: m.Start) -> None:
         self.layout = message.layout.layout
         if any(node.id == self.id for node in self.layout.nodes):
-            self.running, self.has_said_spare = self.layout.attempt, False
+            self.running = self.layout.attempt
+            self.has_said_spare = self.has_succeeded = False
             self.effects.append(Order(message))
         else:
             self._say_spare()
@@ -508,6 +528,8 @@ class NodeState:
         is_led = isinstance(self.state, Following) and not self.stranded
         if isinstance(message, m.RanksEnded) and message.attempt == self.running:
             self.running = None
+        if isinstance(message, m.RanksSucceeded) and message.attempt == self.running:
+            self.has_succeeded = True
         if isinstance(message, m.Notice) and not is_led:
             return self.notices.append(message)
         if isinstance(message, m.StopRequest):

@@ -45,6 +45,12 @@ def date(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
 
 
+def last_heard(moment: float | None, now: float) -> str:
+    if moment is None:
+        return "it has never been heard of"
+    return f"last heard of {duration(max(0, now - moment))} ago, at {date(moment)}"
+
+
 def printable(text: str) -> str:
     return _CONTROL.sub("?", text).encode(errors="replace").decode()
 

@@ -17,6 +17,7 @@ from launcher.client import calling
 from launcher.config.interpolate import escape
 from launcher.elastic.failures import ProcessFailure
 from launcher.elastic.logs import DefaultLogsSpecs, Std, to_map
+from launcher.model.events import RanksStarted
 from launcher.model.report import Report
 from launcher.planning.prepare import preview
 from launcher.registry import installed
@@ -77,7 +78,8 @@ class PContext:
         while not self._pids:
             report = running.poll()
             for event in running.run.read_events()[0]:
-                self._pids |= {int(rank): pid for rank, pid in event.get("pids", {}).items()}
+                if isinstance(event, RanksStarted):
+                    self._pids |= {int(rank): pid for rank, pid in event.pids.items()}
             if report:
                 self._pids = {rank.rank: rank.pid or 0 for rank in report.ranks}
                 break

@@ -1,7 +1,6 @@
 """What passes between `launch` and a backend."""
 
 import shlex
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -68,6 +67,10 @@ class Job:
     """If given, the ids of the only devices that it may use, as one of a local sweep."""
     overrides: tuple[str, ...] = ()
     """How it was asked for, as `launch runs` shows it."""
+    plugins: dict[str, bool] = field(default_factory=dict)
+    """Other people's plugins that it uses, each with whether it cannot do without."""
+    is_a_checkup: bool = False
+    """For `launch doctor`: each node says what it finds out about itself."""
     sweep: str = ""
     """The folder of the sweep that it is a trial of."""
 
@@ -80,7 +83,7 @@ class Job:
     @property
     def agent_command(self) -> list[str]:
         """Runs this job's agent on any node that sees the run directory and has us installed."""
-        return [*AGENT_COMMAND, self.run_dir]
+        return [*AGENT_COMMAND, self.own_dir]
 
     @property
     def relay_command(self) -> list[str]:
@@ -91,19 +94,18 @@ class Job:
     @property
     def warning_file(self) -> str:
         """Creating this file warns the job that it will be stopped soon."""
-        return f"{self.run_dir}/requests/warning"
+        return f"{self.own_dir}/warning"
 
     @property
     def requeue_file(self) -> str:
         """Exists when the job has stopped and wants the scheduler to start it again. It has a line
         for each host that the scheduler should then avoid."""
-        return f"{self.run_dir}/.requeue"
+        return f"{self.own_dir}/requeue"
 
     def start_here(self, detach: bool = False) -> "Submission":
-        """Run the agent on this machine, for as long as this process lives unless `detach`."""
-        from launcher.node.here import start_here
-
-        return start_here(self, detach)
+        """What `submit` returns to have the client run the agent on its own machine, for as long as
+        the client lives unless `detach`."""
+        return OnThisMachine(detach)
 
 
 @dataclass(frozen=True)
@@ -150,8 +152,11 @@ class Route:
     placement: "Placement | None" = None
     """If given, it is completed with the node's rank and a place to meet, as `Job.placement`."""
     starts_itself: bool = False
-    """The node needs no client to give it the job. Its route may change when it is replaced, and
-    has no command while it cannot be reached."""
+    """The node needs no client to give it the job. Its route has no command while it cannot
+    be reached."""
+    is_a_recording: bool = False
+    """The command prints what such a node has left as it ended. If it keeps ending well without
+    printing all of that, the node has left no more."""
 
     @property
     def input(self) -> str:
@@ -165,12 +170,8 @@ class Submission:
     """JSON that is stored in the run directory, for `Backend.attach`."""
     label: str = ""
     """What the scheduler calls it: "Slurm job 12"."""
-    node: str | None = None
-    """Set by `Job.start_here`: the one node whose ranks belong on this console."""
     detached: bool = False
     """`launch` should return now rather than follow it."""
-    longest_pause: float = 0.05
-    """Seconds between polls. It can be long if news and signals end `pause` early."""
 
     def poll(self, soon: bool) -> Status:
         """Ask the scheduler, and change nothing. It is called many times a second, so repeat the
@@ -183,21 +184,9 @@ class Submission:
         `poll` says that the job has ended, so a call that fails need not be tried again."""
         raise NotImplementedError
 
-    def signal(self, number: int) -> bool:
-        """Pass a signal to the agents. False leaves it to a request in the run directory."""
-        return False
-
-    def pause(self, timeout: float) -> None:
-        """Wait between polls. Return early if there is news."""
-        time.sleep(timeout)
-
     def messages(self) -> list[str]:
         """New lines for the user's console."""
         return []
-
-    def report(self) -> Report | None:
-        """How it ended, if that is not in the run directory."""
-        return None
 
     def routes(self) -> Sequence[Route]:
         """One for each node that has or had the job, if the nodes do not see the run directory.
@@ -240,6 +229,13 @@ class Submission:
         """Remove the job from the scheduler. It is called only when the job has ended and all that
         the routes lead to has been fetched, and never by a command that only looks. It may be
         called again later."""
+
+
+class OnThisMachine(Submission):
+    """See `Job.start_here`."""
+
+    def __init__(self, detached: bool) -> None:
+        self.detached = detached
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@ import signal
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from launcher.model.events import Event
 from launcher.model.evidence import Cause
+from launcher.model.finding import Finding
 from launcher.model.ledger import Address, Ledger, Version
 from launcher.model.live import Pace, Profile, RankView
 from launcher.model.packed import PackedEvidence, PackedLayout
@@ -76,6 +78,8 @@ class Hello:
     """Its host name, which a node that is started to replace it has too."""
     has_checks: bool = False
     """It can check its health before an attempt."""
+    is_anonymous: bool = False
+    """It has neither a secret nor a run.id, so only its `program` shows which job it is of."""
 
 
 @dataclass(frozen=True)
@@ -194,7 +198,7 @@ class Stop:
 class Record:
     """A line for events.jsonl and the console."""
 
-    event: dict[str, Any]
+    event: Event
 
 
 @dataclass(frozen=True)
@@ -300,6 +304,8 @@ class Debugger:
 class Notice:
     message: str
     in_report: bool = True
+    findings: tuple[Finding, ...] = ()
+    """In place of a message, for `launch doctor`."""
 
 
 @dataclass(frozen=True)

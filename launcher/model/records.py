@@ -1,14 +1,28 @@
 """Dataclasses to and from JSON values, for files and for messages between processes."""
 
+import base64
 import dataclasses
 import functools
 import json
 import types
 import typing
+import zlib
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
 T = TypeVar("T")
+_MOST_BYTES = 1 << 30
+
+
+class Tagged:
+    """The base of a family of records, whose JSON says which member of the family it is."""
+
+    def to_json(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Any:
+        raise NotImplementedError
 
 
 def dump(value: Any) -> Any:
@@ -18,6 +32,10 @@ def dump(value: Any) -> Any:
         return [dump(item) for item in value]
     if isinstance(value, dict):
         return {key: dump(item) for key, item in value.items()}
+    if isinstance(value, bytes):
+        return _as_text(value)
+    if isinstance(value, Tagged):
+        return value.to_json()
     return {field.name: dump(getattr(value, field.name)) for field in dataclasses.fields(value)}
 
 
@@ -25,6 +43,27 @@ def load(kind: type[T], data: Any) -> T:
     """Rebuild a dataclass. Unknown keys are skipped and absent ones take their default, which is
     what lets stored files outlive the release that wrote them. Raises TypeError on a bad shape."""
     return typing.cast(T, _loader(typing.cast(Any, kind))(data))
+
+
+def load_fields(kind: type[T], data: Any) -> T:
+    """As `load`, when it is known which class the data is of."""
+    parts, given = _field_loaders(typing.cast(Any, kind)), _checked(data, dict)
+    return kind(**{key: parts[key](item) for key, item in given.items() if key in parts})
+
+
+def _as_text(data: bytes) -> str:
+    return base64.b64encode(zlib.compress(data, 1)).decode()
+
+
+def _as_bytes(text: Any) -> bytes:
+    unpacker = zlib.decompressobj()
+    try:
+        data = unpacker.decompress(base64.b64decode(_checked(text, str)), _MOST_BYTES)
+    except (ValueError, zlib.error) as error:
+        raise TypeError(f"expected bytes: {error}") from None
+    if not unpacker.eof:
+        raise TypeError("expected bytes, and they are cut short or too many")
+    return data
 
 
 class Garbled(Exception):
@@ -39,7 +78,7 @@ class Codec(Generic[T]):
 
     def encode(self, message: T) -> bytes:
         fields = {"type": type(message).__name__.lower(), **_without_defaults(message)}
-        return json.dumps(fields, default=_without_defaults, separators=(",", ":")).encode() + b"\n"
+        return json.dumps(fields, default=_as_json, separators=(",", ":")).encode() + b"\n"
 
     def decode(self, line: bytes) -> T:
         try:
@@ -51,6 +90,12 @@ class Codec(Generic[T]):
 
 def _not_a_number(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a number")
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, bytes | Tagged):
+        return dump(value)
+    return _without_defaults(value)
 
 
 def _without_defaults(record: Any) -> dict[str, Any]:
@@ -84,13 +129,12 @@ def _field_loaders(kind: Any) -> dict[str, Callable[[Any], Any]]:
 @functools.cache
 def _loader(kind: Any) -> Callable[[Any], Any]:
     origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if origin is None and isinstance(kind, type) and issubclass(kind, Tagged):
+        return lambda data: kind.from_json(_checked(data, dict))
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-
-        def load_record(data: Any) -> Any:
-            parts, given = _field_loaders(kind), _checked(data, dict)
-            return kind(**{key: parts[key](item) for key, item in given.items() if key in parts})
-
-        return load_record
+        return functools.partial(load_fields, kind)
+    if kind is bytes:
+        return _as_bytes
     if origin in (list, tuple):
         each = _loader(args[0])
         return lambda data: origin(map(each, _checked(data, list, tuple)))

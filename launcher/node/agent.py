@@ -6,6 +6,7 @@ The other half, which talks to other nodes, is a `Driver` in a thread of its own
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import gc
 import os
 import signal
@@ -18,12 +19,12 @@ from launcher.diagnosis import render
 from launcher.diagnosis.quiet import circumstance
 from launcher.errors import NO_MORE_PROCESSES, LaunchError
 from launcher.model import messages as m
+from launcher.model import protocol as p
 from launcher.model import records
 from launcher.model.job import Job
 from launcher.model.packed import PackedEvidence
 from launcher.model.report import make_report
-from launcher.node import checks, describe
-from launcher.node.answers import Answers
+from launcher.node import checks, describe, lease
 from launcher.node.files.disk import Disk
 from launcher.node.files.record import JobFiles
 from launcher.node.inspect.annotate import Annotator
@@ -34,19 +35,20 @@ from launcher.node.peers import driver
 from launcher.node.peers.tasks import TaskGroup, background_tasks
 from launcher.node.process import CRASHED, raise_descriptor_limit
 from launcher.node.ranks import tree
-from launcher.node.ranks.attempt import Attempt, Surroundings
+from launcher.node.ranks.attempt import LocalAttempt, Surroundings
 from launcher.node.ranks.children import Children
 from launcher.node.requests import Requests
 from launcher.node.warm.template import Template
 from launcher.planning.plan import build_plan
 from launcher.registry import installed
-from launcher.runs import account, presence
+from launcher.runs import account
 from launcher.runs.directory import RunDir
 from launcher.runs.redact import Redactor
+from launcher.runs.start import Start
 
 
-def serve(orders: int, news: int) -> int:
-    lifeline = Lifeline(orders, news)
+def serve(requests: int, news: int, lease: int) -> int:
+    lifeline = Lifeline(requests, news, lease)
     installed()  # while `launch` is still reading the config
     order = lifeline.first_order()
     if order is None:
@@ -62,11 +64,11 @@ def serve(orders: int, news: int) -> int:
         asyncio.run(run())
     except LaunchError as error:
         report = make_report(circumstance("start_failed", str(error), "", 2), 0, job.run_id)
-        lifeline.ended(report)
-        presence.leave(RunDir(job.run_dir), node, report, job.config.topology.all_nodes == 1)
+        lifeline.send(p.Over(report))
+        Start.of(job).leave(node, report, job.config.topology.all_nodes == 1)
     except Exception as error:
         traceback.print_exc()
-        lifeline.crashed(repr(error))
+        lifeline.send(p.Over(problem=repr(error)))
         return CRASHED
     return 0
 
@@ -75,36 +77,36 @@ class Agent:
     def __init__(self, job: Job, node: str, limits: tuple[int, int], lifeline: Lifeline) -> None:
         self.loop = asyncio.get_running_loop()
         self.registry = installed()
+        self.registry.check_has(job.plugins)
         backend = self.registry.backend(job.config.backend.name)
         placement = backend.place(job, os.environ)
         job = describe.as_placed(job, placement)
         self.job, self.config, self.node, self.lifeline = job, job.config, node, lifeline
         self.redact = Redactor(job.config, job.code_prefix)
-        self.disk = Disk(job.run_dir, node, lambda text: self.tell(m.Notice(text)), self._moved)
+        self.disk = Disk(job, node, lambda text: self.tell(m.Notice(text)), self._moved)
         self.files = JobFiles(self.disk, Redactor(job.config))
         children = Children(limits)
         self.template = Template(children, job, self.registry)
         listener = LinkListener(f"launch-{node}")
+        self.requests = Requests(job, node, backend, self.tell, lambda: self.attempt)
         self.surroundings = Surroundings(
             children,
             self.template,
             listener,
             lifeline,
             self.disk,
-            self.tell,
+            self.requests.tell_when_it_is_known_why,
             lambda: self.driver.clock_offset,
         )
-        self.requests = Requests(job, node, backend, self.tell, lambda: self.attempt)
         self.orders: asyncio.Queue[driver.ForAgent] = asyncio.Queue()
         self.driver_finished = asyncio.Event()
         self.bug: asyncio.Future[None] = self.loop.create_future()
-        self.attempt: Attempt | None = None
+        self.attempt: LocalAttempt | None = None
         self.viewer: Viewer | None = None
-        self.answers = Answers(self.disk)
         self.clock, self.ticked_at = 0.0, time.monotonic()
         self.reading: m.Reading | None = None
 
-        first = max(self.disk.run.attempts(), default=-1) + 1
+        first = max(self.disk.run.attempt_folders(), default=-1) + 1
         first = max(first, job.first_attempt + placement.first_attempt)
         cwd = render.here().removeprefix(job.code_prefix)
         self.rules = Rules(
@@ -119,7 +121,8 @@ class Agent:
             job.client_run_dir or job.run_dir,
         )
         arrival = describe.arrival(job, node, placement, self.rules, self.disk.info)
-        half = driver.Agent(self._deliver, self._kill_ranks, self._driver_finished)
+        renew = functools.partial(lease.renew, lifeline.lease)
+        half = driver.RanksHalf(self._deliver, self._kill_ranks, renew, self._driver_finished)
         self.driver = driver.Driver(self.rules, arrival.hello, arrival.endpoint, half)
         for notice in arrival.notices:
             self.tell(notice)
@@ -131,7 +134,7 @@ class Agent:
             lambda loop, context: self._note_bug(context.get("exception"))
         )
         self._start_threads()
-        self.requests.handle_signals(self.lifeline)
+        self.requests.listen(self.lifeline)
         try:
             async with background_tasks() as tasks:
                 tasks.create_task(self._watch_the_directory())
@@ -187,7 +190,8 @@ class Agent:
                 case e.KeepEvidence(attempt, ranks):
                     self.files.keep_evidence(attempt, ranks)
                 case e.Detached():
-                    self.files.are_ours = self.requests.is_attached = False
+                    self.files.are_ours = self.files.has_a_coordinator = False
+                    self.requests.answers.give_up("this node has lost touch with the job")
                 case e.JobEnded() | e.EndedAlone():
                     return effect
 
@@ -197,9 +201,9 @@ class Agent:
             case m.Tick():
                 self._tick(order.clock)
             case m.Record(event):
-                self.requests.is_attached = True
-                self.lifeline.show(event)
+                self.lifeline.send(p.Events((event,)))
                 self.files.record(event)
+                self.requests.answers.hear_event(event)
             case m.KeepFiles():
                 self.files.are_ours = True
             case m.Check():
@@ -207,7 +211,7 @@ class Agent:
             case m.Look() if self.viewer:
                 tasks.create_task(self._look(order, self.viewer))
             case m.Seen():
-                self.answers.hear(order)
+                self.requests.answers.hear_part(order)
             case m.Start():
                 self._start(order, tasks)
             case m.Collect():
@@ -255,7 +259,7 @@ class Agent:
         node, dumps = layout.nodes[index], RunDir(job.run_dir).attempt(layout.attempt) / "dumps"
         providers = self.registry.in_ranks(self.config, node.accelerator, job.frameworks)
         annotate = Annotator(providers, node.host, plan.cwd, dumps)
-        self.attempt = Attempt(job, plan, annotate, self.surroundings)
+        self.attempt = LocalAttempt(job, plan, annotate, self.surroundings)
         self.viewer = Viewer(self.attempt, node)
         self.attempt.starting = tasks.create_task(self.attempt.start(later))
         gc.collect()  # the last attempt
@@ -268,7 +272,7 @@ class Agent:
             m.Evidence(order.attempt, order.question, PackedEvidence.of(found, order.in_full))
         )
 
-    async def _stop(self, order: m.Stop, attempt: Attempt | None) -> None:
+    async def _stop(self, order: m.Stop, attempt: LocalAttempt | None) -> None:
         found, notes = [], []
         if attempt:
             name = order.request.signal if order.request else "TERM"
@@ -291,13 +295,15 @@ class Agent:
 
     def _moved(self, path: str) -> None:
         self.job = dataclasses.replace(self.job, run_dir=path)
-        self.lifeline.moved(path)
+        self.lifeline.send(p.Moved(path))
 
     async def _watch_the_directory(self) -> None:
         def look() -> None:
             self.disk.show_presence()
-            for action, fields in self.files.requests(self.requests.is_attached):
-                self.loop.call_soon_threadsafe(self.requests.take, action, fields)
+            for ask in self.files.requests():
+                self.loop.call_soon_threadsafe(self.requests.take, ask, self.files.answer)
+            if self.files.is_warned():
+                self.loop.call_soon_threadsafe(self.requests.warn)
 
         looking = self.disk.submit(look)
         while True:
@@ -314,7 +320,7 @@ class Agent:
                 os.waitpid(pid, 0)
 
     async def _end(self, ending: e.JobEnded | e.EndedAlone) -> None:
-        self.lifeline.ended(ending.report)
+        self.lifeline.send(p.Over(ending.report))
         # From here on, the coordinator passes no notice on.
         self.disk.on_notice = self.lifeline.say
         await self.disk.catch_up()

@@ -1,5 +1,6 @@
 """What a node finds out about itself before it looks for the others."""
 
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from launcher.command import is_python
 from launcher.control.rules import Rules
 from launcher.errors import LaunchError
 from launcher.model.job import Job, Placement
@@ -21,7 +23,7 @@ from launcher.planning.cautions import cautions
 from launcher.planning.survey import survey
 from launcher.registry import installed
 from launcher.runs import code
-from launcher.runs.directory import write_file
+from launcher.runs.files import write_file
 
 
 @dataclass(frozen=True)
@@ -54,28 +56,47 @@ def arrival(job: Job, id: str, placement: Placement, rules: Rules, info: dict[st
     except LaunchError as error:
         node, notes, problem = Node(id, os.uname().nodename, "cpu", 1), [], str(error)
     node = dataclasses.replace(node, host=placement.host or node.host)
-    given, command = config.topology.node_rank, (job.shipment or config.job).command
-    args = {k: str(v).replace(job.code_prefix, "") for k, v in config.job.args.items()}
+    given = config.topology.node_rank
     node_rank = placement.node_rank if given is None else given
     is_spare = node_rank is not None and node_rank >= config.topology.max_nodes
     hello = Hello(
         node=node,
         settings=rules.shared_settings,
-        program=hashlib.sha256(ascii((list(command), args)).encode()).hexdigest(),
+        program=_digest_of_the_program(job),
         node_rank=None if is_spare else node_rank,
         problem=problem,
         address=config.topology.address,
         interfaces=addresses.interfaces(),
         seat=os.uname().nodename,
         directory=info.get("token", id),
+        is_anonymous=not (job.secret or config.store.secret_file or config.run.id),
         has_checks=checks.has_checks(job, node),
     )
     notices = [*map(Notice, notes), *(Notice(line, False) for line in cautions(job, installed()))]
+    for why in filter(None, map(installed().why_missing, job.plugins)):
+        notices.append(Notice(f"{why}, so the job goes on without it"))
+    if job.is_a_checkup:
+        from launcher.node import checkup
+
+        notices.append(Notice("", findings=tuple(checkup.findings(config))))
     found = Arrival(hello, _endpoint(job, placement, node_rank), notices)
     if addresses.loopback_is_down():
         text = "loopback is down, so ranks cannot reach each other: `ip link set lo up`"
         found.local_lines.append(text)
     return found
+
+
+def _digest_of_the_program(job: Job) -> str:
+    """The same for nodes that run the same, though each may keep it and its Python elsewhere."""
+    program = job.config.job
+    words = [word.replace(job.code_prefix, "") for word in program.command]
+    words[0] = "python" if is_python(words[0]) else os.path.basename(words[0])
+    for index, word in enumerate(program.command):
+        if word.endswith((".py", ".sh")):
+            with contextlib.suppress(OSError, ValueError):
+                words[index] = hashlib.sha256(Path(program.cwd, word).read_bytes()).hexdigest()
+    args = {name: str(value).replace(job.code_prefix, "") for name, value in program.args.items()}
+    return hashlib.sha256(ascii((words, args)).encode()).hexdigest()
 
 
 def _survey(job: Job, id: str) -> tuple[Node, list[str]]:

@@ -1,50 +1,78 @@
 """The other process on each node: it outlives the agent, and cleans up if the agent is killed."""
 
 import contextlib
-import json
 import os
 import secrets
 import select
 import signal
 import socket
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from launcher.model import protocol as p
 from launcher.model import records
 from launcher.model.evidence import OUR_BUG, Cause
-from launcher.model.job import Job, Status, Submission
-from launcher.model.report import Report, make_report, signal_name
+from launcher.model.job import Job
+from launcher.model.report import make_report, signal_name
+from launcher.node import lease
 from launcher.node.process import AgentProcess, raise_descriptor_limit
 from launcher.node.ranks import tree
-from launcher.runs import presence, spool, transcript
+from launcher.runs import spool, transcript
 from launcher.runs.directory import RunDir, terminal_copy
-from launcher.runs.feed import AgentFeed, SharedLog
 from launcher.runs.log import Log
+from launcher.runs.start import Start
+from launcher.transport.link import Link
+from launcher.transport.socket import SharedLog, SocketLink
 from launcher.worker.debug import swallow
 from launcher.worker.kernel import adopt_orphans
 
 _FOR_KILL_TO_WORK = 10
 
 
-class OnThisMachine(Submission):
-    """A node whose console needs no disk, because it has the agent's feed."""
+class LocalNode(Link):
+    """A node that this process has started. Its `Over` comes when all its processes have ended."""
 
-    feed: AgentFeed
+    wakes_for_signals = False
 
-    def messages(self) -> list[str]:
-        said, self.feed.said = self.feed.said, []
-        return said
+    def __init__(self, node: str, socket: SocketLink) -> None:
+        self.node, self.socket = node, socket
+        self.ending = p.Over()
 
-    def report(self) -> Report | None:
-        return self.feed.report
+    def send(self, message: p.ToNode) -> None:
+        self.socket.send(message)
+
+    def receive(self) -> Iterator[p.FromNode]:
+        has_ended = self.has_ended()
+        yield from self.news()
+        if has_ended:
+            self.clean_up()
+        yield self.ending if has_ended else p.Alive()
+
+    def news(self) -> Iterator[p.FromNode]:
+        for message in self.socket.receive():
+            if isinstance(message, p.Over):
+                self.ending = message
+            elif not isinstance(message, p.Events):
+                yield message
+
+    def descriptors(self) -> list[tuple[int, int]]:
+        return self.socket.descriptors()
+
+    def has_ended(self) -> bool:
+        raise NotImplementedError
+
+    def clean_up(self) -> None:
+        """Once it has ended. It may be called again."""
 
 
-class Guard(OnThisMachine):
+class Guard(LocalNode):
     """Makes this process a subreaper, so it is only for processes that are ours."""
 
-    longest_pause = 1
+    wakes_for_signals = True
 
     def __init__(
         self,
@@ -54,53 +82,50 @@ class Guard(OnThisMachine):
         relay: socket.socket | None = None,
     ) -> None:
         """`relay` gets a copy of the agent's news."""
+        link = SocketLink(RunDir(job.run_dir), agent.requests, agent.news, relay)
+        super().__init__(node or secrets.token_hex(8), link)
         self.job, self.agent = job, agent
-        self.node: str = node or secrets.token_hex(8)
-        self.feed = AgentFeed(RunDir(job.run_dir), agent.news, relay)
-        self.ended = False
+        self.is_clean = False
         self.strangers = {child.pid for child in psutil.Process().children(recursive=True)}
         with swallow(OSError):
-            presence.arrive(self.feed.run, self.node, [os.getpid(), agent.popen.pid])
+            Start.of(job).nodes.arrive(self.node, [os.getpid(), agent.popen.pid])
         adopt_orphans()
         raise_descriptor_limit()
         self.wake, self.waker = socket.socketpair()
-        self.waker.setblocking(False)
+        for end in (self.wake, self.waker):
+            end.setblocking(False)
         signal.set_wakeup_fd(self.waker.fileno(), warn_on_full_buffer=False)
-        self._order({"job": records.dump(job), "node": self.node, "limits": agent.limits})
+        link.send_first({"job": records.dump(job), "node": self.node, "limits": agent.limits})
+        if job.config.topology.all_nodes > 1:
+            threading.Thread(target=self._watch_the_lease, daemon=True).start()
 
-    def _order(self, message: dict[str, object]) -> None:
-        with swallow(OSError, ValueError):
-            self.agent.orders.write(json.dumps(message).encode() + b"\n")
-            self.agent.orders.flush()
+    def descriptors(self) -> list[tuple[int, int]]:
+        """A signal ends a wait too."""
+        if self.is_clean:
+            return []
+        return [(self.agent.news.fileno(), select.POLLIN), (self.wake.fileno(), select.POLLIN)]
 
-    def pause(self, timeout: float) -> None:
-        """A signal ends the wait too."""
-        waiting = select.poll()
-        for sock in (self.agent.news, self.wake):
-            waiting.register(sock, select.POLLIN)
-        for fd, flags in waiting.poll(timeout * 1000):
-            if fd == self.wake.fileno():
-                self.wake.recv(4096)
-            elif flags & select.POLLHUP:
-                self.agent.popen.wait()
+    def has_ended(self) -> bool:
+        with contextlib.suppress(OSError):
+            self.wake.recv(4096)
+        if os.getpid() == 1:  # every orphan of the container is ours
+            self._reap({self.agent.popen.pid})
+        if self.socket.has_hung_up:
+            self.agent.popen.wait()
+        return self.agent.popen.poll() is not None
 
-    def poll(self, soon: bool) -> Status:
-        if not self.ended:
-            code = self.agent.popen.poll()
-            self.feed.update()
-            if os.getpid() == 1:  # every orphan of the container is ours
-                self._reap({self.agent.popen.pid})
-            if code is not None:
-                self.ended = True
-                self._clean_up(code)
-        return Status("ended" if self.ended else "running")
+    def _watch_the_lease(self) -> None:
+        def on_expiry() -> None:
+            if processes := tree.descendants(self.strangers):
+                tree.send(processes, signal.SIGKILL)
+                text = (
+                    f"the agent on {socket.gethostname()} is frozen or cut off, so its ranks have "
+                    "been killed: the other nodes may be going on without it"
+                )
+                self.socket.speak_for_the_agent(p.Said(text))
 
-    def signal(self, number: int) -> bool:
-        self.agent.popen.send_signal(number)
-        return True
-
-    def cancel(self) -> None:
-        self._order({"kill": True})
+        lease.watch(self.agent.lease, lambda: self.is_clean, on_expiry)
+        os.close(self.agent.lease)
 
     def _reap(self, spare: set[int]) -> None:
         for child in psutil.Process().children():
@@ -108,16 +133,19 @@ class Guard(OnThisMachine):
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(child.pid, os.WNOHANG)
 
-    def _clean_up(self, code: int) -> None:
-        if code != 0:
+    def clean_up(self) -> None:
+        if self.is_clean:
+            return
+        self.is_clean = True
+        if code := self.agent.popen.returncode:
             self._kill_the_ranks()
             self._finish_the_logs()
             self._account_for(code)
-        with swallow(OSError):
-            self.agent.orders.close()
         signal.set_wakeup_fd(-1)
-        for sock in (self.wake, self.waker):
-            sock.close()
+        for end in (self.wake, self.waker):
+            end.close()
+        if self.job.config.topology.all_nodes == 1:
+            os.close(self.agent.lease)
 
     def _kill_the_ranks(self) -> None:
         give_up = time.monotonic() + _FOR_KILL_TO_WORK  # one may be stuck in the kernel
@@ -128,13 +156,13 @@ class Guard(OnThisMachine):
 
     def _finish_the_logs(self) -> None:
         """We hold the ranks' pipes and spools too, so nothing was lost with the agent."""
-        with self.feed.lock:
-            for name, log in self.feed.logs.items():
+        with self.socket.lock:
+            for name, log in self.socket.logs.items():
                 with swallow(OSError):
                     self._empty_its_source(name, log)
-            for name, log in self.feed.logs.items():
+            for name, log in self.socket.logs.items():
                 with swallow(OSError):
-                    _save(log.spool, self.feed.run.open_log(name))
+                    _save(log.spool, self.socket.run.open_log(name))
 
     def _empty_its_source(self, name: str, log: SharedLog) -> None:
         if log.source is None:
@@ -144,7 +172,7 @@ class Guard(OnThisMachine):
             while chunk := os.read(log.source, 65536):
                 data += chunk
         if is_terminal:
-            if copy := self.feed.logs.get(str(terminal_copy(Path(name)))):
+            if copy := self.socket.logs.get(str(terminal_copy(Path(name)))):
                 spool.append(copy.spool, data)
             lines = transcript.Transcript()
             lines.feed(data)
@@ -152,7 +180,8 @@ class Guard(OnThisMachine):
         spool.append(log.spool, data)
 
     def _account_for(self, code: int) -> None:
-        run, host = self.feed.run, socket.gethostname()
+        """Give the report in place of an agent that has died."""
+        run, host = self.socket.run, socket.gethostname()
         if code < 0:
             summary = f"the launcher's agent on {host} was killed by {signal_name(-code)}"
             advice = "No rank is at fault. If nobody killed it, look at the kernel's log."
@@ -160,14 +189,16 @@ class Guard(OnThisMachine):
                 "node_lost", (), summary, hosts=(host,), advice=advice, exit_code=128 - code
             )
         else:
-            summary = (
-                f"the agent on {host} hit a bug in launch: {self.feed.crash or f'exit {code}'}"
-            )
+            bug = self.ending.problem or f"exit {code}"
+            summary = f"the agent on {host} hit a bug in launch: {bug}"
             cause = Cause("internal_error", (), summary, hosts=(host,), advice=OUR_BUG)
-        report = self.feed.report or make_report(cause, len(run.attempts()), self.job.run_id)
-        self.feed.conclude(report)
+        attempts = max(run.attempts(), default=-1) + 1
+        report = self.ending.report or make_report(cause, attempts, self.job.run_id)
+        self.ending = p.Over(report)
+        self.socket.speak_for_the_agent(self.ending)
         with swallow(OSError):
-            presence.leave(run, self.node, report, self.job.config.topology.all_nodes == 1)
+            is_alone = self.job.config.topology.all_nodes == 1
+            Start(run, self.job.resumed).leave(self.node, report, job_is_over=is_alone)
 
 
 def _save(source: int, log: Log) -> None:

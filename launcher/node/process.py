@@ -11,6 +11,7 @@ import sys
 from launcher.errors import NO_MORE_PROCESSES, LaunchError
 from launcher.model.program import AGENT_COMMAND
 from launcher.worker.debug import swallow
+from launcher.worker.kernel import memory_file
 
 CRASHED = 70
 SIGNALS = frozenset(
@@ -43,19 +44,18 @@ def news_sockets() -> tuple[socket.socket, socket.socket]:
 
 
 class AgentProcess:
-    """An agent that waits for orders, and exits if `orders` is closed without any."""
+    """An agent that waits for its job, and exits if `requests` is closed without one."""
 
-    spare: "AgentProcess | None" = None
-    guard_here = False
-    """`launch` sets this. A program that calls the API must not be made a subreaper."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    """As they were before this process raised its own."""
 
     def __init__(self, stdin: int | None = None) -> None:
         reader, writer = os.pipe()
         self.news, theirs = news_sockets()
-        self.orders = os.fdopen(writer, "wb")
+        self.requests = os.fdopen(writer, "wb")
+        self.lease = memory_file("launch-lease")
         with theirs:
-            fds = [reader, theirs.fileno()]
+            fds = [reader, theirs.fileno(), self.lease]
             command = [*AGENT_COMMAND, "--agent", *map(str, fds)]
             self.popen = start_shielded(command, stdin=stdin, pass_fds=fds)
         os.close(reader)
@@ -63,5 +63,6 @@ class AgentProcess:
     def dismiss(self) -> None:
         self.popen.kill()
         self.popen.wait()
-        self.orders.close()
+        self.requests.close()
         self.news.close()
+        os.close(self.lease)

@@ -1,185 +1,204 @@
-"""The node's end of a byte stream to a client. See net/stream.py."""
+"""The node's end of a route: it takes the job from one client, and serves that client.
+
+The job does not depend on it. There is one for each client that is attached, or none.
+"""
 
 import contextlib
 import dataclasses
 import os
+import secrets
 import select
-import shutil
 import sys
 import tempfile
-from collections.abc import Callable
-from pathlib import Path
+import time
+from collections.abc import Callable, Iterator
+from typing import IO
 
-from launcher import shipping
 from launcher.errors import LaunchError
+from launcher.model import protocol as p
+from launcher.model.job import Job
 from launcher.model.records import Garbled
-from launcher.node.peers.handshake import version
-from launcher.runs import presence
+from launcher.model.version import release
+from launcher.node.files import leftovers
+from launcher.node.service import BETWEEN_HEARTBEATS, Service
 from launcher.runs.directory import RunDir
-from launcher.runs.log import OLDER, Log
-from launcher.shipping.order import Order, as_bytes, as_text
-from launcher.transport import stream
+from launcher.runs.lock import locked
+from launcher.runs.start import Start
+from launcher.transport.command import Lines
+from launcher.transport.mailbox import Mailbox, condition
 from launcher.worker.debug import swallow
 
-_CHUNK = 1 << 20
 _PAUSE = 0.05
 
 
-def serve() -> int:
-    with contextlib.suppress(BrokenPipeError, EOFError, Garbled):
-        os.write(1, b"\n")  # after whatever a login has printed
-        _send(stream.Listening())
-        order = _receive()
-        if isinstance(order, stream.Attach):
-            _attach(order)
-            return 0
-    return 1
+class Machine:
+    """What a relay does to its node, beyond the run directory."""
 
+    def stage(self, start: Start, order: p.Order, code: IO[bytes]) -> Job:
+        from launcher.node.files import staging
 
-def _attach(order: stream.Attach) -> None:
-    if order.version != version():
-        problem = f"it has launch {version()}, and this machine {order.version}"
-        return _send(stream.Over(problem=f"{problem}. Install the same on all."))
-    run = RunDir(os.path.abspath(os.path.expanduser(order.run_dir)))
-    relay = Relay(run, order.sizes, _send)
-    is_outdated = len(run.info().get("resumed", ())) < order.resumed
-    if not presence.is_anyone_at_work(run) and (is_outdated or not run.report()):
-        way_in = run.path / shipping.RELAY_FILE
-        if way_in.exists():  # we have come by that, and so without the setup lines
-            way_in.unlink()
-            return _send(stream.TryAgain())
-        try:
-            _take_the_job(run)
-        except LaunchError as error:
-            return _send(stream.Over(problem=str(error)))
-    while relay.send_news():
-        while _unread or select.select([0], [], [], _PAUSE)[0]:
-            if isinstance(request := _receive(), stream.Request):
-                run.request(request.action, **request.fields)
-    while not isinstance(_receive(), stream.Collected):
-        pass
-    with swallow(OSError):
-        run.collected.touch()
+        job = staging.stage(start, order, code)
+        staging.leave_a_way_in(start)
+        return job
 
+    def offer_to_meet(self) -> p.Ready:
+        from launcher.node.peers import addresses
 
-def _take_the_job(run: RunDir) -> None:
-    """A job that is not started after all leaves nothing behind."""
-    _send(stream.Vacant())
-    from launcher.node.files import staging
-    from launcher.node.peers import addresses
+        return p.Ready(*addresses.offer_to_meet())
 
-    is_new = not run.path.exists()
-    try:
-        with tempfile.TemporaryFile() as code:
-            while not isinstance(order := _receive(), Order):
-                if isinstance(order, stream.Code):
-                    code.write(as_bytes(order.data))
-            code.seek(0)
-            job = staging.stage(run, order, code)
-        _send(stream.Ready(*addresses.offer_to_meet()))
-        while not isinstance(go := _receive(), stream.Go):
-            pass
-    except BaseException:
-        if is_new:
-            shutil.rmtree(run.path, ignore_errors=True)
-        raise
-    staging.start(run, dataclasses.replace(job, placement=go.placement))
+    def start(self, job: Job) -> None:
+        from launcher.node.files import staging
 
-
-_unread = bytearray()
-
-
-def _receive() -> stream.ToNode:
-    while b"\n" not in _unread:
-        if not (data := os.read(0, _CHUNK)) or len(_unread) > stream.LINE_LIMIT:
-            raise EOFError
-        _unread.extend(data)
-    line = bytes(_unread[: _unread.index(b"\n") + 1])
-    del _unread[: len(line)]
-    return stream.TO_NODE.decode(line)
-
-
-def _send(message: stream.FromNode) -> None:
-    sys.stdout.buffer.write(stream.FROM_NODE.encode(message))
-    sys.stdout.buffer.flush()
+        staging.start(job)
 
 
 class Relay:
-    def __init__(
-        self, run: RunDir, sizes: dict[str, int], send: Callable[[stream.FromNode], None]
-    ) -> None:
-        """`sizes` are those of the files that the client has."""
-        self.run, self.sent, self.send = run, dict(sizes), send
-        self.versions: dict[str, tuple[int, int]] = {}
-        self.said = run.agent_log.stat().st_size if run.agent_log.exists() else 0
-        self.offset, self.is_first = 0, True
+    """It reads and writes no stream itself. `hear` and `news` return what is to be sent."""
 
-    def send_news(self, with_files: bool = True) -> bool:
-        """Send what has been written since the last time. Returns whether more may follow."""
-        is_over = not presence.is_anyone_at_work(self.run)
-        events, self.offset = self.run.read_events(self.offset)
-        attempts = self.run.attempts() if with_files else []
-        for number in attempts if self.is_first or is_over or events else attempts[-1:]:
-            self._send_files(self.run.attempt(number))
-        if events:
-            self.send(stream.Events(tuple(events)))
-        self._send_own_words()
-        if is_over:
-            self.send(self._ending())
-        elif self.is_first:
-            self.send(stream.CaughtUp())
-        self.is_first = False
-        return not is_over
+    def __init__(self, machine: Machine, clock: Callable[[], float] = time.monotonic) -> None:
+        self.machine, self.clock = machine, clock
+        self.name = f"relay-{secrets.token_hex(4)}"
+        self.start: Start | None = None
+        self.code: IO[bytes] | None = None
+        self.staged: Job | None = None
+        self.service: Service | None = None
+        self.is_following = False
+        self.told_at = 0.0
 
-    def _ending(self) -> stream.Over:
-        presence.leave(self.run, presence.STARTING)
-        if report := self.run.report():
-            return stream.Over(report, self.run.left_early.exists())
-        return stream.Over(problem=f"its agent is gone, and left no report in {self.run.path}")
+    def greeting(self) -> p.Listening:
+        return p.Listening(p.PROTOCOL, release())
 
-    def _send_own_words(self) -> None:
-        with contextlib.suppress(FileNotFoundError), self.run.agent_log.open("rb") as log:
-            log.seek(self.said)
-            for line in filter(lambda line: line.endswith(b"\n"), log):
-                self.said += len(line)
-                text = line.decode(errors="replace").removeprefix("launch: ").rstrip()
-                self.send(stream.Said(text))
+    def hear(self, message: p.ToNode) -> list[p.FromNode]:
+        start = self.start
+        if start is None:
+            return [self._attach(message)] if isinstance(message, p.Attach) else []
+        match message:
+            case p.Code() if self.code:
+                self.code.write(message.data)
+            case p.Order() if self.code:
+                return [self._stage(start, message, self.code)]
+            case p.Go() if self.staged:
+                return [
+                    self._go(start, dataclasses.replace(self.staged, placement=message.placement))
+                ]
+            case p.Follow() if self.service:
+                self.service.follow(message)
+                self.is_following = True
+            case p.Ask() if self.service:
+                self.service.agent.send(message)
+            case p.Cancel() | p.Kill():
+                return [self._call_off(start)]
+            case p.Collected():
+                with swallow(OSError):
+                    start.collected.touch()
+            case p.Discard():
+                return [p.Discarded(leftovers.discard(start.run))]
+        return []
 
-    def _send_files(self, attempt: Path) -> None:
-        for path in sorted([*attempt.glob("*"), *attempt.glob("*/*")]):
-            name = str(path.relative_to(self.run.path))
-            if path.suffix == ".tmp" or OLDER.fullmatch(name):
-                continue
-            if stream.MIRRORED.fullmatch(name) and path.is_file():
-                with swallow(FileNotFoundError, PermissionError):
-                    self._send_file(name, path)
+    def news(self) -> Iterator[p.FromNode]:
+        if self.service and self.is_following:
+            for message in self.service.news():
+                self.is_following = not isinstance(message, p.Over)
+                yield message
+        elif self.staged and self.clock() - self.told_at >= BETWEEN_HEARTBEATS:
+            self.told_at = self.clock()
+            yield p.Preparing()
 
-    def _send_file(self, name: str, path: Path) -> None:
-        if (log := self.run.open_log(name)).limit:
-            return self._send_rotated(name, log)
-        status, is_whole = path.stat(), not stream.is_appended_to(name)
-        current = status.st_size, status.st_mtime_ns
-        is_known = self.sent.get(name) == status.st_size
-        if is_known and (not is_whole or self.versions.setdefault(name, current) == current):
-            return
-        offset = 0 if is_whole else min(self.sent.get(name, 0), status.st_size)
-        with path.open("rb") as file:
-            file.seek(offset)
-            while True:
-                data = file.read(min(_CHUNK, status.st_size - offset))
-                is_last = not data or offset + len(data) >= status.st_size
-                self.send(stream.Chunk(name, offset, as_text(data), is_whole and is_last))
-                offset += len(data)
-                if is_last:
-                    break
-        self.sent[name], self.versions[name] = offset, current
+    def close(self) -> None:
+        """A job that was not started after all leaves nothing behind."""
+        if self.service:
+            self.service.agent.close()
+        if self.code:
+            self.code.close()
+        if self.start and self.name in self.start.starters.names():
+            with locked(self.start.run.own):
+                if self.name in self.start.starters.names():
+                    leftovers.take_back(self.start)
 
-    def _send_rotated(self, name: str, log: Log) -> None:
-        end = log.stat()[0]
-        while self.sent.get(name, -1) < end:
-            offset = max(self.sent.get(name, 0), log.start())
-            data = log.read(offset, _CHUNK)
-            self.send(stream.Chunk(name, offset, as_text(data)))
-            self.sent[name] = offset + len(data)
-            if not data and offset >= log.start():
-                return
+    def _attach(self, order: p.Attach) -> p.FromNode:
+        path = os.path.abspath(os.path.expanduser(order.run_dir))
+        self.start = start = Start(RunDir(path), order.start)
+        with locked(start.run.own):
+            now = condition(start)
+            if not isinstance(now, p.Vacant | p.Preparing):
+                return self._serve(start)
+            if not order.brings_the_job:
+                return now
+            # Any relay that is ready to start the job has lost its client, which is ours now.
+            for name in start.starters.names():
+                start.starters.leave(name)
+        self.code = tempfile.TemporaryFile()  # noqa: SIM115 (until `close`)
+        return p.Vacant()
+
+    def _serve(self, start: Start) -> p.Holding:
+        self.service = Service(start, self.clock)
+        return self.service.holding()
+
+    def _stage(self, start: Start, order: p.Order, code: IO[bytes]) -> p.FromNode:
+        for earlier in Start.all(start.run):
+            if earlier.number != start.number and earlier.nodes.life().is_at_work:
+                Mailbox(earlier.mail).post(p.Cancel())
+                return p.Unfit(
+                    "it still runs an attempt that was given up, and has now been told to end "
+                    "that. Resume the run again in a moment"
+                )
+        code.seek(0)
+        try:
+            start.path.mkdir(parents=True, exist_ok=True)
+            with locked(start.run.own):
+                if not isinstance(condition(start), p.Vacant | p.Preparing):
+                    return self._serve(start)
+                start.starters.arrive(self.name, [os.getpid()])
+                self.staged = self.machine.stage(start, order, code)
+        except OSError as error:
+            return p.Unfit(f"cannot write {start.run.path}: {error.strerror}")
+        except LaunchError as error:
+            return p.Unfit(str(error))
+        self.told_at = self.clock()
+        return self.machine.offer_to_meet()
+
+    def _go(self, start: Start, job: Job) -> p.FromNode:
+        self.staged = None
+        with locked(start.run.own):
+            if self.name not in start.starters.names():
+                return p.Unfit("the job was called off")
+            self.machine.start(job)
+            for name in start.starters.names():
+                start.starters.leave(name)
+        return self._serve(start)
+
+    def _call_off(self, start: Start) -> p.FromNode:
+        """Keep another relay from starting the job on an order that is still on its way."""
+        with locked(start.run.own):
+            if not isinstance(condition(start), p.Vacant | p.Preparing):
+                return self._serve(start)
+            if start.path.exists():
+                leftovers.take_back(start)
+        return p.Vacant()
+
+
+def serve() -> int:
+    """Talk to a client on stdin and stdout, until it hangs up."""
+    relay, lines = Relay(Machine()), Lines()
+
+    def send(message: p.FromNode) -> None:
+        sys.stdout.buffer.write(p.FROM_NODE.encode(message))
+        sys.stdout.buffer.flush()
+
+    def listen(timeout: float) -> None:
+        if select.select([0], [], [], timeout)[0]:
+            if not (data := os.read(0, 1 << 20)):
+                raise EOFError
+            for line in lines.feed(data):
+                for reply in relay.hear(p.TO_NODE.decode(line)):
+                    send(reply)
+
+    with contextlib.suppress(BrokenPipeError, EOFError, Garbled), contextlib.closing(relay):
+        os.write(1, b"\n")  # after whatever a login has printed
+        send(relay.greeting())
+        while True:
+            for message in relay.news():
+                send(message)
+                listen(0)  # a cancel must not wait behind a long log
+            listen(_PAUSE)
+    return 0

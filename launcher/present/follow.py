@@ -4,12 +4,13 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
 
+from launcher.model import events as ev
 from launcher.model.schema import Logs
 from launcher.present.console import Console
 from launcher.present.screen import Screen
-from launcher.runs.directory import STREAMS, RunDir, terminal_copy
+from launcher.runs.directory import STREAMS, log_name, terminal_copy
 from launcher.runs.feed import Feed
 from launcher.runs.routing import prefix_for, route
 
@@ -104,6 +105,8 @@ class Follower:
         self.tails: list[Tail] = []
         self.debugged: int | None = None
         self.only_attempt: int | None = None
+        self.first_attempt: int | None = None
+        """Until it has started, events are skipped."""
         self.label = ""
         """Goes before each line, on a console that other followers write to as well."""
         self.last_lines_of: int | None = None
@@ -123,9 +126,15 @@ class Follower:
         events, self.offset = self.feed.events(self.offset)
         busy = bool(events)
         for event in events:
-            if event["event"] in ("attempt_started", "attempt_ended"):
+            if self.first_attempt is not None:
+                if not (
+                    isinstance(event, ev.AttemptStarted) and event.attempt == self.first_attempt
+                ):
+                    continue
+                self.first_attempt = None
+            if isinstance(event, ev.AttemptStarted | ev.AttemptEnded):
                 self._drain()
-            elif event.get("message"):
+            elif event.message:
                 self._show()
             self._apply(event)
         while self.messages:
@@ -137,39 +146,35 @@ class Follower:
             self.console.screen.refresh()
         return busy
 
-    def _apply(self, event: dict[str, Any]) -> None:
-        if event["event"] == "attempt_started":
-            self.tails = self._tails(event) if self.only_attempt in (None, event["attempt"]) else []
-        if self.narrate and event.get("message"):
-            self.console.say(f"{self.label}launch: {event['message']}")
-        if event["event"] == "debugger":
-            here = [tail for tail in self.tails if tail.rank == event["rank"]]
-            if event["state"] == "active" and here:
-                self.debugged = event["rank"]
-            elif here:
+    def _apply(self, event: ev.Event) -> None:
+        if isinstance(event, ev.AttemptStarted):
+            self.tails = self._tails(event) if self.only_attempt in (None, event.attempt) else []
+        if self.narrate and event.message:
+            self.console.say(f"{self.label}launch: {event.message}")
+        if isinstance(event, ev.Debugger) and any(tail.rank == event.rank for tail in self.tails):
+            if event.state == "active":
+                self.debugged = event.rank
+            else:
                 self._show()
                 self.debugged = None
 
-    def _tails(self, event: dict[str, Any]) -> list[Tail]:
-        tails, first = [], 0
-        for node_rank, node in enumerate(event["nodes"]):
-            for local_rank in range(node["processes"] if self.node in (None, node["id"]) else 0):
-                rank, attempt = first + local_rank, event["attempt"]
-                names = {"rank": rank, "local_rank": local_rank, "node_rank": node_rank}
-                text = self.label + prefix_for(
-                    self.logs, **names, host=node["host"], attempt=attempt
-                )
-                for stream in STREAMS:
-                    prefix = os.fsencode(self.prefixes(rank, stream) if self.prefixes else text)
-                    wanted = bool(route(self.logs, rank, local_rank) & stream)
-                    log = RunDir("").log(attempt, rank, stream)
-                    tail = Tail(self.feed, str(log), rank, stream, prefix, wanted)
-                    if wanted and stream in self.terminal:
-                        tail.log, tail.is_copy = str(terminal_copy(log)), True
-                    if wanted and attempt == self.last_lines_of:
-                        tail.shown = self.feed.run.open_log(log).start_of_last(self.last_lines)
-                    tails.append(tail)
-            first += node["processes"]
+    def _tails(self, event: ev.AttemptStarted) -> list[Tail]:
+        tails, attempt = [], event.attempt
+        for rank, local_rank, node_rank, node in event.ranks():
+            if self.node not in (None, node.id):
+                continue
+            names = {"rank": rank, "local_rank": local_rank, "node_rank": node_rank}
+            text = self.label + prefix_for(self.logs, **names, host=node.host, attempt=attempt)
+            for stream in STREAMS:
+                prefix = os.fsencode(self.prefixes(rank, stream) if self.prefixes else text)
+                wanted = bool(route(self.logs, rank, local_rank) & stream)
+                log = log_name(attempt, rank, stream)
+                tail = Tail(self.feed, log, rank, stream, prefix, wanted)
+                if wanted and stream in self.terminal:
+                    tail.log, tail.is_copy = str(terminal_copy(Path(log))), True
+                if wanted and attempt == self.last_lines_of:
+                    tail.shown = self.feed.run.open_log(log).start_of_last(self.last_lines)
+                tails.append(tail)
         return tails
 
     def _show(self, final: bool = False) -> bool:

@@ -9,10 +9,12 @@ from rich.text import Text
 
 from launcher.diagnosis import positions, render
 from launcher.model import records
+from launcher.model.events import AttemptStarted
 from launcher.model.evidence import Operation, RankEvidence
 from launcher.model.report import Report
 from launcher.runs import account
-from launcher.runs.directory import STREAMS, RunDir, read_json
+from launcher.runs.directory import STREAMS, RunDir, log_name
+from launcher.runs.files import read_json
 from launcher.runs.log import Log
 from launcher.runs.redact import Redactor
 from launcher.worker.ranges import named
@@ -43,11 +45,11 @@ def _about(run: RunDir, attempt: int) -> dict[str, str]:
     if ranks := (read_json(run.attempt(attempt) / "plan.json") or {}).get("ranks"):
         about["command"] = shlex.join(ranks[0]["command"])
     events = run.read_events()[0]
-    started = next((each["time"] for each in events if each["event"] == "attempt_started"), None)
+    started = next((each.time for each in events if isinstance(each, AttemptStarted)), None)
     if moment := started or run.info().get("created"):
         about["started"] = render.date(moment)
     if started:
-        about["duration"] = render.duration(events[-1]["time"] - started)
+        about["duration"] = render.duration(events[-1].time - started)
     return about
 
 
@@ -103,9 +105,7 @@ def build(run: RunDir, report: Report) -> str:
 
     def log(rank: int, stream: int) -> list[tuple[str, str]]:
         size = 16384 if rank in culprits else usual
-        return _coloured(
-            redact.text(_tail(run.open_log(RunDir("").log(attempt, rank, stream)), size))
-        )
+        return _coloured(redact.text(_tail(run.open_log(log_name(attempt, rank, stream)), size)))
 
     data = records.dump(report) | {
         "about": _about(run, attempt),

@@ -1,18 +1,19 @@
 """What a run's events add to its report: stragglers, nodes left out, and where the time went."""
 
+import bisect
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.model import records
+from launcher.model import events as ev
+from launcher.model.events import Event
 from launcher.model.ledger import BadNode, Health
 from launcher.model.live import Straggler
 from launcher.model.report import Exclusion, Report
 
 PHASES = ("queued", "starting", "running", "stalled", "stragglers", "restarting")
-Event = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def completed(report: Report, events: Sequence[Event], info: dict[str, Any]) -> 
     for span in timeline(events, info):
         seconds[span.phase] += (span.end - span.start) * (1 - span.lost)
         seconds["stragglers"] += (span.end - span.start) * span.lost
-    excluded = [records.load(Exclusion, e) for e in events if e["event"] == "node_excluded"]
+    excluded = [Exclusion(e.host, e.reason) for e in events if isinstance(e, ev.NodeExcluded)]
     return dataclasses.replace(
         report,
         stragglers=stragglers(events),
@@ -45,38 +46,48 @@ def stragglers(events: Iterable[Event]) -> tuple[Straggler, ...]:
     """The worst first. Ranks that were slow at one line several times are listed once."""
     found: dict[object, Straggler] = {}
     for event in events:
-        if event["event"] in ("straggler", "straggler_ended"):
-            each = records.load(Straggler, event)
-            found[each.ranks, each.hosts, each.location] = each
+        if isinstance(event, ev.AboutPace):
+            found[event.ranks, event.hosts, event.location] = event.straggler
     return tuple(sorted(found.values(), key=lambda each: -each.slowdown))
 
 
 def current_stragglers(events: Iterable[Event]) -> tuple[Straggler, ...]:
-    begun: dict[str, Event] = {}
+    begun: dict[tuple[int, ...], Event] = {}
     for event in events:
-        if event["event"] == "straggler":
-            begun[str(event["ranks"])] = event
-        elif event["event"] == "straggler_ended":
-            begun.pop(str(event["ranks"]), None)
-        elif event["event"] == "attempt_started":
-            begun.clear()
+        match event:
+            case ev.StragglerBegan():
+                begun[event.ranks] = event
+            case ev.StragglerEnded():
+                begun.pop(event.ranks, None)
+            case ev.AttemptStarted():
+                begun.clear()
     return stragglers(begun.values())
+
+
+def elapsed(events: Sequence[Event], until: float | None) -> float | None:
+    """Since the first attempt started, without any time for which the run had ended. `until` is
+    given if it has not ended."""
+    if not any(isinstance(event, ev.AttemptStarted) for event in events):
+        return None
+    spans = timeline([*events, Event(time=until)] if until else events, {})
+    return sum(span.end - span.start for span in spans) if spans else None
 
 
 def timeline(events: Sequence[Event], info: dict[str, Any]) -> list[Span]:
     """In order. There is a gap where the run had ended, and was resumed later."""
-    events = [event for event in events if "time" in event]
+    events = [event for event in events if event.time]
     if not events:
         return []
     changes: list[tuple[float, str | None]] = []
-    for moment, phase in _changes(events, info):  # nodes' clocks may differ
-        changes.append((max(moment, changes[-1][0]) if changes else moment, phase))
-    changes.append((max(events[-1]["time"], changes[-1][0]), None))
-    slow = list(_slow_times(events))
+    latest = 0.0
+    for moment, phase in (*_changes(events, info), (events[-1].time, None)):
+        latest = max(latest, moment)  # nodes' clocks may differ
+        changes.append((latest, phase))
+    losses = _losses(events)
     spans: list[Span] = []
     for (start, phase), (end, _) in itertools.pairwise(changes):
         if phase == "running":
-            spans += _with_stragglers(start, end, slow)
+            spans += _with_stragglers(start, end, losses)
         elif phase:
             spans.append(Span(phase, start, end))
     return [span for span in spans if span.end > span.start]
@@ -86,60 +97,76 @@ def _changes(events: Sequence[Event], info: dict[str, Any]) -> Iterator[tuple[fl
     """When each phase began. None stands for the time in which the run was over."""
     waiting = "queued" if info.get("queues") else "starting"
     phase: str | None = waiting
-    yield info.get("created") or events[0]["time"], phase
+    yield info.get("created") or events[0].time, phase
     # A program that joins no group is taken to be running as soon as it has been started.
-    joining = {event["attempt"] for event in events if event["event"] == "ranks_ready"}
+    joining = {event.attempt for event in events if isinstance(event, ev.RanksReady)}
     has_started = False
     for event in events:
-        moment, before = event["time"], phase
-        match event["event"]:
-            case "node_joined" | "attempt_started" if phase in ("queued", None):
+        moment, before = event.time, phase
+        match event:
+            case ev.NodeJoined() | ev.AttemptStarted() if phase in ("queued", None):
                 phase = "restarting" if has_started else "starting"
-            case "ranks_ready":
+            case ev.RanksReady() | ev.StallEnded():
                 phase = "running"
-            case "ranks_started" if event["attempt"] not in joining:
+            case ev.RanksStarted() if event.attempt not in joining:
                 phase = "running"
-            case "stall":
-                moment, phase = moment - event.get("seconds", 0), "stalled"
-            case "stall_ended":
-                phase = "running"
-            case "attempt_ended":
-                moment = event.get("stopped_at") or moment
-                if event.get("stalled_for") and phase != "stalled":
+            case ev.Stall():
+                moment, phase = moment - event.seconds, "stalled"
+            case ev.AttemptEnded():
+                moment = event.stopped_at or moment
+                if event.stalled_for and phase != "stalled":
                     phase = "stalled"
-                    yield moment - event["stalled_for"], phase
+                    yield moment - event.stalled_for, phase
                 before, has_started = phase, True
-                if event.get("message"):  # which announces the next attempt
+                if event.message:  # which announces the next attempt
                     phase = "restarting"
-            case "finished":
-                phase = "queued" if event.get("state") == "requeued" else None
-            case "resumed":
+            case ev.Finished():
+                phase = "queued" if event.state == "requeued" else None
+            case ev.Resumed():
                 phase, has_started = waiting, False
         if phase != before:
             yield moment, phase
 
 
 def _slow_times(events: Iterable[Event]) -> Iterator[Span]:
-    begun: dict[str, Event] = {}
+    begun: dict[tuple[int, ...], ev.StragglerBegan] = {}
     for event in events:
-        if event["event"] == "straggler":
-            begun[str(event["ranks"])] = event
-        elif event["event"] == "straggler_ended" and str(event["ranks"]) in begun:
-            since = begun.pop(str(event["ranks"]))["since"]
-            yield Span("running", since, event["time"], 1 - 1 / event["slowdown"])
-        elif event["event"] == "attempt_ended":  # under another coordinator
-            while begun:
-                first = begun.popitem()[1]
-                yield Span("running", first["since"], event["time"], 1 - 1 / first["slowdown"])
+        match event:
+            case ev.StragglerBegan():
+                begun[event.ranks] = event
+            case ev.StragglerEnded() if event.ranks in begun:
+                since = begun.pop(event.ranks).since
+                yield Span("running", since, event.time, 1 - 1 / event.slowdown)
+            case ev.AttemptEnded():  # under another coordinator
+                for first in begun.values():
+                    yield Span("running", first.since, event.time, 1 - 1 / first.slowdown)
+                begun.clear()
 
 
-def _with_stragglers(start: float, end: float, slow: list[Span]) -> Iterator[Span]:
-    """Of stragglers that overlap, the job waits for the slowest."""
-    during = [span for span in slow if span.start < end and span.end > start]
-    cuts = {moment for span in during for moment in (span.start, span.end) if start < moment < end}
-    for left, right in itertools.pairwise(sorted({start, end, *cuts})):
-        losses = (span.lost for span in during if span.start < right and span.end > left)
-        yield Span("running", left, right, max(losses, default=0))
+def _losses(events: Iterable[Event]) -> list[tuple[float, float]]:
+    """Each moment at which the share that is lost to stragglers changed, with the new share. Of
+    stragglers that overlap, the job waits for the slowest."""
+    edges = []
+    for span in _slow_times(events):
+        if span.end > span.start:
+            edges += [(span.start, True, span.lost), (span.end, False, span.lost)]
+    current: list[float] = []
+    found = {-float("inf"): 0.0}
+    for moment, begins, lost in sorted(edges):
+        if begins:
+            current.append(lost)
+        else:
+            current.remove(lost)
+        found[moment] = max(current, default=0)
+    return list(found.items())
+
+
+def _with_stragglers(start: float, end: float, losses: list[tuple[float, float]]) -> Iterator[Span]:
+    index = bisect.bisect_right(losses, start, key=lambda change: change[0])
+    while index < len(losses) and losses[index][0] < end:
+        yield Span("running", start, losses[index][0], losses[index - 1][1])
+        start, index = losses[index][0], index + 1
+    yield Span("running", start, end, losses[index - 1][1])
 
 
 def health(events: Iterable[Event]) -> Health:
@@ -147,12 +174,13 @@ def health(events: Iterable[Event]) -> Health:
     left_out: dict[str, BadNode] = {}
     errors = []
     for event in events:
-        if event["event"] in ("node_benched", "node_excluded"):
-            left_out[event["host"]] = records.load(BadNode, event | {"node": ""})
-        elif event["event"] == "node_cleared":
-            left_out.pop(event["host"], None)
-            errors.append(event["error"])
-        elif event["event"] == "resumed":
-            left_out, errors = {}, []
+        match event:
+            case ev.NodeBenched() | ev.NodeExcluded():
+                left_out[event.host] = event.bad_node
+            case ev.NodeCleared():
+                left_out.pop(event.host, None)
+                errors.append(event.error)
+            case ev.Resumed():
+                left_out, errors = {}, []
     gone = tuple(bad for bad in left_out.values() if not bad.stands_by)
     return Health(None, gone, tuple(errors))

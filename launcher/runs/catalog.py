@@ -1,23 +1,36 @@
 """The runs in a folder. There may be thousands, so this reads two files of each and no more."""
 
+import contextlib
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.runs.directory import FORMAT
+from launcher.model.program import RECORD
+from launcher.runs.directory import INFO, REPORT
+from launcher.runs.files import FORMAT
 from launcher.runs.sweep import SWEEP_FILE
 
 _REPORT_STATES = ("succeeded", "failed", "cancelled")
 
 
 def is_a_run(path: Path) -> bool:
-    return os.path.exists(path / "run.json") or os.path.exists(path / "report.json")
+    """Whether it is meant to be one, though it may be damaged."""
+    return any(os.path.exists(path / name) for name in (f"{RECORD}/{INFO}", INFO, REPORT))
+
+
+def holds_a_run(path: Path) -> bool:
+    """Whether it surely is one. A run.json of the user's own does not make it so."""
+    if os.path.exists(path / RECORD / INFO):
+        return True
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return {"id", "created", "backend"} <= set(_read(f"{path}/{INFO}") or ())
+    return False
 
 
 def is_a_sweep(path: Path) -> bool:
-    return os.path.exists(path / SWEEP_FILE)
+    return os.path.exists(path / SWEEP_FILE) and not holds_a_run(path)
 
 
 def is_ours(path: Path) -> bool:
@@ -40,6 +53,8 @@ class Entry:
     attempts: int | None = None
     overrides: tuple[str, ...] = ()
     sweep: str | None = None
+    last_heard: float | None = None
+    """Only of a run whose state is unknown."""
 
 
 def entries(root: str) -> list[Entry]:
@@ -55,7 +70,11 @@ def entries(root: str) -> list[Entry]:
 def entry(path: str) -> Entry | None:
     found = Entry(path)
     try:
-        if (info := _read(f"{path}/run.json")) is None:
+        if info := _read(f"{path}/{RECORD}/{INFO}"):
+            report_file = f"{path}/{RECORD}/start-{int(info.get('start', 0))}/{REPORT}"
+        elif info := _read(f"{path}/{INFO}"):
+            report_file = f"{path}/{REPORT}"
+        else:
             return None
         found.created = float(info["created"])
         found.started = float(max(info.get("resumed") or [found.created]))
@@ -63,22 +82,22 @@ def entry(path: str) -> Entry | None:
         found.overrides = tuple(map(str, info.get("overrides", ())))
         if "sweep" in info:
             found.sweep = os.path.normpath(f"{path}/{info['sweep']}")
-        report = _read(f"{path}/report.json")
+        report = _read(report_file)
         if report and report["state"] in _REPORT_STATES:
-            _add_report(found, report)
+            _add_report(found, report, report_file)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         found.state, found.cause = "damaged", getattr(error, "strerror", None) or str(error)
     return found
 
 
-def _add_report(found: Entry, report: dict[str, Any]) -> None:
+def _add_report(found: Entry, report: dict[str, Any], path: str) -> None:
     found.state, found.exit_code = report["state"], int(report["exit_code"])
     found.attempts = int(report["attempts"])
     found.cause = str(report["cause"]["summary"]) if report["cause"] else ""
     if spent := report.get("time"):
         found.duration = sum(spent.values()) - spent.get("queued", 0)
     else:
-        found.duration = max(0, os.stat(f"{found.path}/report.json").st_mtime - found.created)
+        found.duration = max(0, os.stat(path).st_mtime - found.created)
 
 
 def _read(path: str) -> dict[str, Any] | None:

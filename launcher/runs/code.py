@@ -10,6 +10,8 @@ from pathlib import Path
 from launcher import git
 from launcher.errors import LaunchError
 from launcher.model.schema import Program
+from launcher.runs import catalog, removal
+from launcher.runs.directory import RunDir
 from launcher.worker import relocation
 
 
@@ -58,7 +60,7 @@ def _copy(root: Path, run_dir: Path, copy: Path) -> None:
         )
         return [path for path in paths if not run_dir.is_relative_to(path)]
 
-    runs = {path.parent for path in (*run_dir.parent.glob("*/run.json"), run_dir / "run.json")}
+    runs = {run_dir, *(path for path in run_dir.parent.iterdir() if catalog.is_a_run(path))}
     for path in listed("--cached", "--others"):
         if runs.isdisjoint(path.parents) and os.path.lexists(path):
             target = copy / path.relative_to(root)
@@ -76,8 +78,11 @@ def _copy(root: Path, run_dir: Path, copy: Path) -> None:
 
 def snapshot(program: Program, run_dir: Path) -> Program:
     """The program as it runs from the copy. A run that is resumed has its copy already."""
-    root, copy = checkout(program), run_dir / "code"
-    if not (copy.exists() and any(run_dir.glob("attempt_*"))):
+    root, run = checkout(program), RunDir(run_dir)
+    copy = run_dir / "code"
+    if "code" in removal.found_there(run):  # the user's own
+        copy = run.own / "code"
+    if not (copy.exists() and run.attempts()):
         _copy(root, run_dir, copy)
 
     def moved(word: str) -> str:

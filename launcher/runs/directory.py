@@ -1,23 +1,36 @@
-"""Where things are in a run directory, and how they are written and read."""
+"""Where things are in a run directory.
+
+The directory belongs to the user's script as much as to us. So we read only from our own folder in
+it, the *record*. What the manual promises at the top, such as report.json, are copies, which are
+made only where no other file has that name. Earlier releases had no such folder, and for their
+runs the top is the record.
+"""
 
 import contextlib
 import functools
+import hashlib
 import json
 import os
-import secrets
-import time
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import LaunchError
-from launcher.model import records
-from launcher.model.report import Report
-from launcher.runs import account
+from launcher.model import events
+from launcher.model.events import Event
+from launcher.model.program import RECORD
+from launcher.runs.files import FORMAT, as_json, read_json, write_file
 from launcher.runs.log import Log
 from launcher.worker.debug import swallow
 
-FORMAT = 1
 STREAMS = {1: "stdout.log", 2: "stderr.log"}
+INFO, CONFIG, EVENTS, REPORT = "run.json", "config.yaml", "events.jsonl", "report.json"
+SOURCE = "source.json"
+_ENOUGH_TO_RECOGNISE = 4096
+
+
+def log_name(attempt: int, rank: int, stream: int) -> str:
+    """Its path in the run directory."""
+    return f"attempt_{attempt}/{rank}/{STREAMS[stream]}"
 
 
 def terminal_copy(log: Path) -> Path:
@@ -25,83 +38,51 @@ def terminal_copy(log: Path) -> Path:
     return log.with_name(f".{log.stem}.tty")
 
 
-def write_file(path: Path, data: bytes, private: bool = False, keep: bool = False) -> None:
-    """Readers see all of it or none. With `keep`, a file that exists already wins."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
-        with open(fd, "wb") as file:
-            file.write(data)
-        if keep:
-            try:
-                os.link(temporary, path)
-                return
-            except OSError:  # it exists, or the file system has no hard links
-                if path.exists():
-                    return
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def write_json(path: Path, data: dict[str, Any], **how: bool) -> None:
-    small = len(data.get("ranks", ())) <= 64  # indenting is many times slower
-    text = json.dumps({"format": FORMAT, **data}, indent=1 if small else None)
-    write_file(path, f"{text}\n".encode(), **how)
-
-
-def read_json(path: Path) -> dict[str, Any] | None:
-    try:
-        data = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, ValueError, RecursionError) as error:
-        raise LaunchError(f"cannot read {path}: {error}. Copy it again from the run.") from None
-    if not isinstance(data, dict) or not isinstance(data.get("format"), int):
-        raise LaunchError(f"{path} was not written by launch. Name a run directory.")
-    if data["format"] > FORMAT:
-        raise LaunchError(f"{path} has format {data['format']}. Upgrade launch to read it.")
-    return data
-
-
-def parse_events(data: bytes) -> tuple[list[dict[str, Any]], int]:
+def _parse_events(data: bytes) -> tuple[list[Event], int]:
     """Those of the whole lines, and how many bytes these lines take."""
-    whole, events = data[: data.rfind(b"\n") + 1], []
+    whole, found = data[: data.rfind(b"\n") + 1], []
     for line in filter(None, whole.splitlines()):
-        with swallow(ValueError, RecursionError):
-            event = json.loads(line)
-            if isinstance(event, dict) and "event" in event:
-                events.append(event)
-    return events, len(whole)
+        with swallow(ValueError, TypeError, AttributeError, RecursionError):
+            found.append(Event.from_json(json.loads(line)))
+    return found, len(whole)
 
 
 class RunDir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self.events = self.path / "events.jsonl"
-        self.requests = self.path / "requests"
-        self.job_file = self.path / ".job.json"
-        self.reserve = self.path / ".reserve"
-        self.requeue_file = self.path / ".requeue"
-        self.nodes = self.path / ".nodes"
-        self.agent_log = self.path / ".agent.log"
-        self.collected = self.path / ".collected"
-        """On a node that shares no disk: exists once a client has fetched everything."""
-        self.left_early = self.path / ".left"
-        """Exists if the report is that of a node which left a job that may have gone on."""
+        self.own = self.path / RECORD
+        self._has_own_record = False
+
+    @property
+    def record(self) -> Path:
+        """The folder from which its run.json, config and events are read."""
+        self._has_own_record = self._has_own_record or os.path.exists(self.own / INFO)
+        return self.own if self._has_own_record else self.path
+
+    @property
+    def is_of_an_earlier_release(self) -> bool:
+        return self.record == self.path
 
     def info(self) -> dict[str, Any]:
-        return read_json(self.path / "run.json") or {}
+        return read_json(self.record / INFO) or {}
+
+    # Attempts and their logs.
 
     def attempt(self, number: int) -> Path:
         return self.path / f"attempt_{number}"
 
     def attempts(self) -> list[int]:
+        """The numbers of those that the run has started."""
+        started = (e for e in self.read_events()[0] if isinstance(e, events.AttemptStarted))
+        return sorted({event.attempt for event in started})
+
+    def attempt_folders(self) -> list[int]:
+        """The numbers that are taken, whether by us or by the user."""
         suffixes = (path.name.removeprefix("attempt_") for path in self.path.glob("attempt_*"))
         return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
 
     def log(self, attempt: int, rank: int, stream: int) -> Path:
-        return self.attempt(attempt) / str(rank) / STREAMS[stream]
+        return self.path / log_name(attempt, rank, stream)
 
     @functools.cached_property
     def log_limit(self) -> int | None:
@@ -115,94 +96,94 @@ class RunDir:
         is_a_stream = os.path.basename(name) in STREAMS.values()
         return Log(self.path / name, self.log_limit if is_a_stream else None)
 
-    def live_file(self, attempt: int, is_profile: bool) -> Path:
-        """The latest answer to `launch top`, or to `launch profile`."""
-        return self.attempt(attempt) / "live" / ("profile.json" if is_profile else "ranks.json")
+    # The record, and its copies at the top.
 
-    def report(self) -> Report | None:
-        data = read_json(self.path / "report.json")
-        try:
-            return None if data is None else records.load(Report, data)
-        except TypeError as error:
-            raise LaunchError(f"{self.path}/report.json is damaged: {error}.") from None
+    def write(self, name: str, data: bytes, private: bool = False, keep: bool = False) -> None:
+        """Put a file in the record, and show it. With `keep`, one that is there already wins."""
+        self.own.mkdir(exist_ok=True)
+        if write_file(self.own / name, data, private, keep):
+            self.show(name, data, private)
 
-    def final_report(self) -> Report | None:
-        report = self.report()
-        return report if report and report.final else None
+    def write_info(self, info: dict[str, Any], keep: bool = False) -> None:
+        self.write(INFO, as_json(info), keep=keep)
 
-    def write_report(self, report: Report) -> Report:
-        """Returns it as it was written, with what the run's events add."""
-        self.reserve.unlink(missing_ok=True)  # room for the report, should the disk be full
-        with swallow(LaunchError, KeyError, TypeError):  # a damaged file must not cost the report
-            report = account.completed(report, self.read_events()[0], self.info())
-        write_json(self.path / "report.json", records.dump(report))
-        if report.final:
-            self.job_file.unlink(missing_ok=True)
-        return report
+    def show(self, name: str, data: bytes, private: bool = False) -> bool:
+        """Put a copy at the top. Returns False if the user has a file of that name."""
+        self.own_up_to(name, data)
+        return write_file(self.path / name, data, private, keep=not self.is_our_copy(name))
 
-    def reopen(self) -> None:
-        """Remove what says that the run has ended, and the requests that were meant for it."""
-        for path in (self.path / "report.json", self.left_early, self.collected, self.requeue_file):
-            path.unlink(missing_ok=True)
-        self.take_requests()
+    def own_up_to(self, name: str, data: bytes) -> None:
+        mark = self._mark(name, data)
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
 
-    def note_resumption(self) -> None:
-        """The event is the same on every node, so that a client which mirrors them keeps one."""
-        info = self.info()
-        for moment in info.get("resumed", ())[-1:]:
-            self.append_event({"time": moment, "event": "resumed", "run_id": info["id"]})
+    def _mark(self, name: str, data: bytes) -> Path:
+        return self.own / "shown" / f"{name}.{hashlib.sha256(data).hexdigest()[:32]}"
 
-    def before_resumption(self) -> tuple[list[dict[str, Any]], int]:
-        """The events up to the last `resumed`, and the offset of those that follow."""
-        data = b""
+    def is_our_copy(self, name: str) -> bool:
+        """Whether the file at the top is, to the byte, one that we have put there."""
+        path = self.path / name
+        if name == EVENTS:
+            return self._length_of_shown_events() is not None
         with contextlib.suppress(OSError):
-            data = self.events.read_bytes()
-        last = data.rfind(b'"event": "resumed"')
-        return parse_events(data[: data.find(b"\n", last) + 1] if last >= 0 else b"")
+            if path.is_file() and not path.is_symlink() and path.stat().st_size < 1 << 28:
+                return self._mark(name, path.read_bytes()).exists()
+        return False
 
-    def offset_of_attempt(self, number: int) -> int:
-        """That of its `attempt_started` event."""
-        offset = 0
-        with swallow(OSError), self.events.open("rb") as file:
-            for line in file:
-                for event in parse_events(line)[0]:
-                    if event["event"] == "attempt_started" and event["attempt"] == number:
-                        return offset
-                offset += len(line)
-        return 0
+    def withdraw(self, name: str) -> None:
+        if self.is_our_copy(name):
+            (self.path / name).unlink(missing_ok=True)
 
-    def append_event(self, event: dict[str, Any]) -> None:
-        with self.events.open("a+b") as file:
-            line = json.dumps({"format": FORMAT, **event}).encode() + b"\n"
-            is_torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-            file.write(b"\n" + line if is_torn else line)
+    # Events.
 
-    def read_events(self, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
+    def read_events(self, offset: int = 0) -> tuple[list[Event], int]:
         """The whole lines after `offset`, and the offset to go on from."""
         try:
-            with self.events.open("rb") as file:
+            with (self.record / EVENTS).open("rb") as file:
                 file.seek(offset)
                 data = file.read()
         except OSError:
             return [], offset
-        events, length = parse_events(data)
-        return events, offset + length
+        found, length = _parse_events(data)
+        return found, offset + length
 
-    def request(self, action: str, **fields: object) -> Path:
-        """Ask the running job for something. The file is removed when the job has taken it."""
-        path = self.requests / f"{action}-{time.time_ns()}-{secrets.token_hex(2)}"
-        write_json(path, fields)
-        return path
+    def append_events(self, *new: Event) -> None:
+        """Only one process at a time may call this."""
+        lines = "".join(json.dumps({"format": FORMAT, **each.to_json()}) + "\n" for each in new)
+        with (self.own / EVENTS).open("a+b") as file:
+            is_torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            file.write(b"\n" * is_torn + lines.encode())
+        self._show_events()
 
-    def take_requests(self, remove: bool = True) -> list[tuple[str, dict[str, Any]]]:
-        taken = []
-        with swallow(OSError):
-            for name in sorted(os.listdir(self.requests)):
-                if not name.startswith("."):
-                    fields = None
-                    with swallow(LaunchError):
-                        fields = read_json(self.requests / name)
-                    if remove:
-                        os.unlink(self.requests / name)
-                    taken.append((name.partition("-")[0], fields or {}))
-        return taken
+    def cut_events(self, length: int) -> None:
+        """Take back those after that offset."""
+        self.withdraw(EVENTS)
+        os.truncate(self.own / EVENTS, length)
+        self._show_events()
+
+    def _show_events(self) -> None:
+        shown, length = self.path / EVENTS, self._length_of_shown_events()
+        with (self.own / EVENTS).open("rb") as record:
+            if length is not None:
+                record.seek(length)
+                with shown.open("ab") as file:
+                    file.write(record.read())
+            elif not os.path.lexists(shown) and (data := record.read()):
+                write_file(shown, data, keep=True)
+
+    def _length_of_shown_events(self) -> int | None:
+        """None unless the file at the top is a beginning of ours. A script that has written to it
+        has changed its end."""
+        if not (self.path / EVENTS).is_file() or (self.path / EVENTS).is_symlink():
+            return None
+        with (
+            contextlib.suppress(OSError),
+            (self.path / EVENTS).open("rb") as shown,
+            (self.own / EVENTS).open("rb") as record,
+        ):
+            length = os.fstat(shown.fileno()).st_size
+            size = min(length, _ENOUGH_TO_RECOGNISE)
+            ends = {os.pread(each.fileno(), size, length - size) for each in (shown, record)}
+            if length and len(ends) == 1:
+                return length
+        return None

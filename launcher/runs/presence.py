@@ -1,28 +1,43 @@
-"""Which nodes are at work in a run directory.
+"""Who is at work in a run directory.
 
-Each keeps a small file there. File locks would not do: shared file systems often have none, or
-ones that only some machines see.
+Each keeps a small file in a folder there. File locks would not do: shared file systems often have
+none, or ones that only some machines see.
 """
 
 import contextlib
-import fcntl
+import functools
 import json
 import os
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from launcher.model.report import Report
-from launcher.runs.directory import RunDir, write_file
-from launcher.worker.debug import swallow
+from launcher.runs.files import names_in, write_file
 
 REFRESH_EVERY = 10
-_STALE_AFTER = 120  # for another machine's file. It allows for caches, and for clocks that differ.
-_LEAVING = ".leaving"
-STARTING = "starting"
-"""Stands for a node whose guard has been started, and has yet to arrive."""
+_SILENT_AFTER = 120  # it allows for caches, and for clocks that differ
 
 
+@dataclass(frozen=True)
+class Life:
+    """`alive` and `dead` are proved. Of a process on another machine we know only whether it has
+    given a `recent` sign of life, or has been `silent`."""
+
+    state: Literal["alive", "recent", "silent", "dead", "absent"]
+    seen_at: float = 0
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.state in ("alive", "recent")
+
+    @property
+    def may_be_at_work(self) -> bool:
+        return self.is_at_work or self.state == "silent"
+
+
+@functools.cache
 def _machine() -> str:
     """Something that is the same for processes that can see each other."""
     with contextlib.suppress(OSError):
@@ -35,66 +50,73 @@ def _identity(pid: int) -> str | None:
     """With its start time, so that it is not mistaken for a later process that has its id."""
     with contextlib.suppress(OSError):
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return None if state == b"Z" else f"{pid} {int(fields[18])}"
+        if state != b"Z":
+            return f"{pid} {int(fields[18])}"
     return None
 
 
-def _is_alive(file: Path) -> bool:
-    with swallow(OSError, ValueError, KeyError):
-        content = json.loads(file.read_bytes())
-        if content["machine"] != _machine():
-            return time.time() - file.stat().st_mtime < _STALE_AFTER
-        return any(_identity(int(each.split()[0])) == each for each in content["processes"])
-    return False
-
-
-def _files(run: RunDir) -> list[Path]:
-    return [file for file in run.nodes.glob("*") if not file.name.startswith(".")]
-
-
-def is_at_work(run: RunDir, node: str) -> bool:
-    return _is_alive(run.nodes / node)
-
-
-def is_anyone_at_work(run: RunDir, besides: str = "") -> bool:
-    others = (file for file in _files(run) if file.name != besides)
-    return any(map(_is_alive, others)) or _is_locked_by_an_earlier_release(run)
-
-
-def _is_locked_by_an_earlier_release(run: RunDir) -> bool:
-    with contextlib.suppress(OSError), (run.path / ".alive").open("r+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
-
-
-def arrive(run: RunDir, node: str, pids: Iterable[int]) -> None:
-    """The node counts as at work for as long as one of these processes lives."""
-    content = {"machine": _machine(), "processes": [*filter(None, map(_identity, pids))]}
-    run.nodes.mkdir(exist_ok=True)
-    write_file(run.nodes / node, json.dumps(content).encode())
-
-
-def refresh(run: RunDir, node: str) -> None:
-    os.utime(run.nodes / node)
-
-
-def leave(run: RunDir, node: str, account: Report | None = None, job_is_over: bool = True) -> None:
-    """`account` is a report that the node has written for itself, without a coordinator.
-
-    It becomes the directory's report if there is no other, unless the job may still be going on in
-    this same directory. So the last node to leave writes it.
-    """
-    own, leaving = run.nodes / node, run.nodes / f"{node}{_LEAVING}"
-    with contextlib.suppress(FileNotFoundError):
-        own.rename(leaving)
+def _is_running(identity: str) -> bool:
+    pid = int(identity.split()[0])
+    if found := _identity(pid):
+        return found == identity
     try:
-        others = (file for file in _files(run) if not file.name.endswith((_LEAVING, STARTING)))
-        if account and (job_is_over or not any(map(_is_alive, others))) and not run.final_report():
-            if not job_is_over:
-                run.left_early.touch()
-            run.write_report(account)
-    finally:
-        leaving.unlink(missing_ok=True)
+        os.kill(pid, 0)
+    except PermissionError:  # /proc hides other users' processes
+        return not os.path.exists(f"/proc/{pid}")
+    except (ProcessLookupError, OverflowError):
+        pass
+    return False
+
+
+def _life(file: Path) -> Life:
+    try:
+        content, seen_at = json.loads(file.read_bytes()), file.stat().st_mtime
+        if content["machine"] == _machine():
+            is_alive = any(map(_is_running, content["processes"]))
+            return Life("alive" if is_alive else "dead", seen_at)
+        is_another_boot = content["machine"].split()[0] != _machine().split()[0]
+        has_rebooted = is_another_boot and content.get("host") == os.uname().nodename
+    except FileNotFoundError:
+        return Life("absent")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return Life("silent")
+    if time.time() - seen_at < _SILENT_AFTER:
+        return Life("recent", seen_at)
+    return Life("dead" if has_rebooted else "silent", seen_at)
+
+
+class Presence:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def arrive(self, name: str, pids: Iterable[int]) -> None:
+        """It counts as at work for as long as one of these processes lives."""
+        processes = [*filter(None, map(_identity, pids))]
+        content = {"machine": _machine(), "host": os.uname().nodename, "processes": processes}
+        self.folder.mkdir(exist_ok=True)
+        write_file(self.folder / name, json.dumps(content).encode())
+
+    def refresh(self, name: str) -> None:
+        """For other machines, this has to be called about every `REFRESH_EVERY` seconds."""
+        os.utime(self.folder / name)
+
+    def leave(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+
+    def rename(self, name: str, new: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            (self.folder / name).rename(self.folder / new)
+
+    def names(self) -> list[str]:
+        return names_in(self.folder)
+
+    def life(self, names: Iterable[str] | None = None) -> Life:
+        """That of the liveliest of these, or of all."""
+        found = Life("absent")
+        for name in self.names() if names is None else names:
+            life = _life(self.folder / name)
+            if life.is_at_work:
+                return life
+            if life.state == "silent" or found.state == "absent":
+                found = Life(life.state, max(life.seen_at, found.seen_at))
+        return found

@@ -9,11 +9,11 @@ from typing import Any
 from launcher import git
 from launcher.model.job import Job
 from launcher.model.schema import Program
-from launcher.runs.directory import write_json
+from launcher.runs.directory import SOURCE, RunDir
+from launcher.runs.files import as_json
 from launcher.runs.redact import Redactor
 from launcher.worker.debug import swallow
 
-FILE = "source.json"
 _PROGRAMS = (".py", ".sh")
 _SOURCES = (*_PROGRAMS, ".yaml", ".yml", ".toml", ".cfg", ".cu", ".cuh", ".cpp", ".c", ".h")
 _LARGEST, _MOST_IN_ALL, _MOST_FILES = 256 << 10, 2 << 20, 500
@@ -36,15 +36,17 @@ class Recorder:
             return skipped
 
     def _record(self, job: Job, program: Program) -> None:
-        target = Path(job.run_dir, FILE)
-        if program.snapshot and job.resumed and target.exists():
+        run = RunDir(job.run_dir)
+        if program.snapshot and job.resumed and (run.own / SOURCE).exists():
             return
         scripts = tuple(word for word in program.command if word.endswith(_PROGRAMS))
         with swallow(OSError, ValueError):
             key = program.cwd, scripts
             if key not in self.known:
                 self.known[key] = _read(program.cwd, scripts)
-            write_json(target, Redactor(job.config)(self.known[key]), private=True)
+            redact, found = Redactor(job.config), self.known[key]
+            files = {name: text and redact.source(text) for name, text in found["files"].items()}
+            run.write(SOURCE, as_json(found | {"files": files}), private=True)
 
 
 def _read(cwd: str, scripts: tuple[str, ...]) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """A sweep's folder: which trials it has, and where the run of each is."""
 
+import contextlib
 import dataclasses
 import os
+import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +11,9 @@ from pathlib import Path
 
 from launcher.errors import LaunchError
 from launcher.model import records
-from launcher.runs.directory import RunDir, read_json, write_file, write_json
+from launcher.runs.directory import INFO, RunDir
+from launcher.runs.files import read_json, write_file, write_json
+from launcher.runs.start import Start
 
 SWEEP_FILE = "sweep.json"
 
@@ -35,10 +39,24 @@ class SweepDir:
     def __init__(self, path: Path) -> None:
         self.path, self.file = path, path / SWEEP_FILE
         self.as_a_run = RunDir(path)
-        """It takes requests, and shows who is at work in it, as a run directory does."""
+        """It is claimed by whoever runs it, and takes requests, as a run directory does."""
+
+    def starts(self) -> list[Start]:
+        return Start.all(self.as_a_run)
+
+    def is_being_run(self) -> bool:
+        return any(start.is_live() for start in self.starts()[-1:])
+
+    def remove(self) -> None:
+        """Anything that the user has put there stays."""
+        ours = [*map(self.config, range(len(self.trials()))), self.path / "console.log"]
+        for path in (*ours, self.path / ".gitignore", self.file):
+            path.unlink(missing_ok=True)
+        shutil.rmtree(self.as_a_run.own, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self.path.rmdir()
 
     def create(self, trials: Sequence[Trial], configs: Sequence[str]) -> None:
-        self.as_a_run.requests.mkdir()
         for number, config in enumerate(configs):
             write_file(self.config(number), config.encode())
         write_json(self.file, records.dump(_Contents(time.time(), tuple(trials))))
@@ -60,7 +78,7 @@ class SweepDir:
         if trial.run_dir is None:
             return None
         path = Path(os.path.normpath(self.path / trial.run_dir))
-        return RunDir(path) if path.is_dir() else None
+        return RunDir(path) if os.path.exists(RunDir(path).record / INFO) else None
 
     def started(self, number: int, run: RunDir) -> None:
         contents = self._read()

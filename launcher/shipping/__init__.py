@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.model.job import Job, shell_path
+from launcher.model.program import RECORD
 
 __all__ = [
     "PREPARING",
@@ -28,52 +29,55 @@ RUN_FAILED = 76
 """Its exit code when the run has ended and has not succeeded, so that no node should follow it."""
 PREPARING = """printf '\\n{"type":"preparing"}\\n'"""
 """Shell with which a route says that it has reached its node, which has yet to be set up."""
-CODE_FILE = ".code.tar.gz"
-"""In the client's run directory, for as long as a node may need it."""
-RELAY_FILE = ".relay"
-"""In a node's run directory: a script that runs the relay, with no need for the setup lines."""
+_VACANT = """printf '\\n{"type":"vacant"}\\n'"""
 
 
 def way_in(run_dir: str, start: int) -> str:
     """The file on a node that `sh` runs to reach the job there. `start` is `job.resumed`."""
-    return f"{run_dir}/{RELAY_FILE}"
+    return f"{run_dir}/{RECORD}/start-{start}/relay"
 
 
 def way_in_script(start: int) -> str:
     """Shell for `Route.script`, for a node that has been given the job already. Unlike
     `route_script`, it runs no setup lines, so they need not be stored."""
     relay = f'"{way_in("$run_dir", start)}"'
-    return f"[ ! -e {relay} ] || exec sh {relay}\n"
+    return f"if [ -e {relay} ]; then exec sh {relay}; else {_VACANT}; exit; fi\n"
 
 
 def route_script(job: Job, setup: Sequence[str], folder: str) -> str:
     """Shell for `Route.script`. It runs the setup lines, finds the node's Python, fetches `launch`
     into `folder` if that Python lacks it, and runs the relay. `folder` may start with `~/`."""
-    relay = f'"$run_dir/{RELAY_FILE}"'
-    lines = [f"[ ! -e {relay} ] || exec sh {relay}", *_start(job, setup, True, folder, [])]
-    return "{\n" + "\n".join(lines) + "\n}\n"
+    relay = way_in("$run_dir", job.resumed)
+    has_started = f'[ -d "{os.path.dirname(relay)}/nodes" ]'
+    lines = [f'! {has_started} || exec sh "{relay}"', PREPARING]
+    return "{\n" + "\n".join([*lines, *_start(job, setup, True, folder, [])]) + "\n}\n"
 
 
 def resident_script(job: Job, setup: Sequence[str], folder: str, source: str) -> str:
     """Shell for a node that starts by itself, as a pod does, from `parcels` in the folder `source`.
 
     The variable `run_dir` must be set. It shows the ranks' output on stdout, and a client reaches
-    it with `sh $run_dir/.relay`. As it ends, it writes to descriptor 9 what that client would have
+    it by `way_in`. As it ends, it writes to descriptor 9 what that client would have
     been sent. It exits with 0 if the run has succeeded, with `RUN_FAILED` if it has ended
     otherwise, and with `REPLACE_ME` if another node should take its place. Any other code means
     that it could not start.
     """
-    return "\n".join(_start(job, setup, False, folder, [shell_path(source), '"$run_dir"'])) + "\n"
+    # On a volume, the node that this one replaces has left its own way in.
+    lines = [f'rm -f "{way_in("$run_dir", job.resumed)}"']
+    lines += _start(job, setup, False, folder, [shell_path(source), '"$run_dir"'])
+    return "\n".join(lines) + "\n"
 
 
 def parcels(job: Job) -> dict[str, bytes]:
     """What `resident_script` needs, by name. A parcel may be cut into files `NAME.000` and so on.
     The one named `order` holds the job's secret; the others are the same for jobs of a sweep."""
+    from launcher.model.protocol import TO_NODE
+
     from . import agent, code, order
 
     assert job.shipment
     found = {"agent": agent.archive(), "code": code.archive(job.shipment)}
-    return found | {"order": order.Order.of(job).encode()}
+    return found | {"order": TO_NODE.encode(order.order_for(job))}
 
 
 def unpack_agent(folder: str) -> None:

@@ -14,13 +14,14 @@ import pathspec
 from launcher import git
 from launcher.errors import LaunchError
 from launcher.model.job import Shipment
+from launcher.model.program import RECORD
 from launcher.model.schema import Program
 from launcher.shipping.agent import anonymous
 
 _OWN_RULES = ".launchignore"
-_NEVER = (".git", "__pycache__", "node_modules", ".ipynb_checkpoints")
-_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
-"""A folder that has one of these is an environment or a cache."""
+_NEVER = (".git", "__pycache__", "node_modules", ".ipynb_checkpoints", RECORD)
+_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", RECORD)
+"""A folder that has one of these is an environment, a cache or a run directory."""
 _WHAT_GIT_WOULD_TRACK = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
 _MOST_FILES = 100_000
 

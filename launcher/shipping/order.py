@@ -1,36 +1,16 @@
-"""What a node is given besides code: the job, and the first files of its run directory."""
+"""What a node is given besides code: the job, and the first files of its run directory's record."""
 
-import base64
-import json
 import os
-import zlib
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from launcher.model import records
 from launcher.model.job import Job
+from launcher.model.protocol import Order
 
 
-def as_text(data: bytes) -> str:
-    return base64.b64encode(zlib.compress(data, 1)).decode()
-
-
-def as_bytes(text: str) -> bytes:
-    return zlib.decompress(base64.b64decode(text))
-
-
-@dataclass(frozen=True)
-class Order:
-    job: dict[str, Any]
-    files: dict[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, job: Job) -> "Order":
-        folder = Path(job.run_dir)
-        paths = [folder / "run.json", folder / "config.yaml", *folder.glob("call/*")]
-        files = {os.path.relpath(p, folder): as_text(p.read_bytes()) for p in paths if p.exists()}
-        return cls(records.dump(job), files)
-
-    def encode(self) -> bytes:
-        return json.dumps(records.dump(self)).encode()
+def order_for(job: Job) -> Order:
+    record = Path(job.own_dir).parent
+    paths = [record / "run.json", record / "config.yaml", *record.glob("call/*")]
+    paths += sorted(Path(job.own_dir, "plugins").rglob("*"))
+    files = {os.path.relpath(path, record): path.read_bytes() for path in paths if path.is_file()}
+    return Order(records.dump(job), files)

@@ -16,38 +16,37 @@ from launcher.model import records
 from launcher.model.plan import Inventory
 from launcher.registry import installed
 from launcher.store import Store, StoreTimeout
+from launcher.testing.backends import check_backend
+from launcher.testing.rules import expect
 
-
-def _expect(kept: object, rule: str) -> None:
-    if not kept:
-        raise AssertionError(rule)
+__all__ = ["check_accelerator", "check_backend", "check_job", "check_store"]
 
 
 def check_store(connect: Callable[[], Store]) -> None:
     """`connect` gives a new client of one store, which starts out unused."""
     store = connect()
     store.set("a", "text")
-    _expect(store.get("a") == b"text", "get returns the bytes that were set")
+    expect(store.get("a") == b"text", "get returns the bytes that were set")
     before = store.num_keys()
     store.set("b", b"\0\xff")
-    _expect(store.get("b") == b"\0\xff", "values may be any bytes")
-    _expect(store.num_keys() == before + 1, "num_keys counts the keys")
-    _expect(connect().get("a") == b"text", "clients share their keys")
-    _expect(store.check(["a", "b"]) and not store.check(["a", "c"]), "check needs all the keys")
-    _expect((store.add("n", 5), store.add("n", -7)) == (5, -2), "add starts from 0")
-    _expect(store.get("n") == b"-2", "add keeps a decimal string")
-    _expect(store.compare_set("c", "x", "y") == b"x", "compare_set returns `expected` for no key")
-    _expect(not store.check(["c"]), "compare_set sets a missing key only if `expected` is empty")
-    _expect(store.compare_set("c", "", "1") == b"1", "an empty `expected` creates the key")
-    _expect(store.compare_set("c", "x", "2") == b"1", "a wrong `expected` changes nothing")
-    _expect(store.compare_set("c", "1", "2") == b"2", "the right `expected` swaps the value")
-    _expect(store.delete_key("c") and not store.check(["c"]), "delete_key removes the key")
+    expect(store.get("b") == b"\0\xff", "values may be any bytes")
+    expect(store.num_keys() == before + 1, "num_keys counts the keys")
+    expect(connect().get("a") == b"text", "clients share their keys")
+    expect(store.check(["a", "b"]) and not store.check(["a", "c"]), "check needs all the keys")
+    expect((store.add("n", 5), store.add("n", -7)) == (5, -2), "add starts from 0")
+    expect(store.get("n") == b"-2", "add keeps a decimal string")
+    expect(store.compare_set("c", "x", "y") == b"x", "compare_set returns `expected` for no key")
+    expect(not store.check(["c"]), "compare_set sets a missing key only if `expected` is empty")
+    expect(store.compare_set("c", "", "1") == b"1", "an empty `expected` creates the key")
+    expect(store.compare_set("c", "x", "2") == b"1", "a wrong `expected` changes nothing")
+    expect(store.compare_set("c", "1", "2") == b"2", "the right `expected` swaps the value")
+    expect(store.delete_key("c") and not store.check(["c"]), "delete_key removes the key")
     try:
         store.wait(["a", "never"], 0.05)
     except StoreTimeout:
-        _expect(store.get("a") == b"text", "a client still works after a timeout")
+        expect(store.get("a") == b"text", "a client still works after a timeout")
     else:
-        _expect(False, "wait raises StoreTimeout")
+        expect(False, "wait raises StoreTimeout")
     with ThreadPoolExecutor(5) as pool:
         late = pool.submit(connect().get, "late")
         clients = [connect() for _ in range(4)]
@@ -55,8 +54,8 @@ def check_store(connect: Callable[[], Store]) -> None:
         numbers = sorted(number for each in counted for number in each)
         blocked = not late.done()
         store.set("late", "here")
-        _expect(numbers == list(range(1, 101)), "add is atomic")
-        _expect(blocked and late.result() == b"here", "get blocks until the key is set")
+        expect(numbers == list(range(1, 101)), "add is atomic")
+        expect(blocked and late.result() == b"here", "get blocks until the key is set")
 
 
 def check_accelerator(name: str, overrides: Sequence[str] = (), count: int = 4) -> None:
@@ -64,16 +63,16 @@ def check_accelerator(name: str, overrides: Sequence[str] = (), count: int = 4) 
     words = [f"accelerator={name}", f"accelerator.count={count}", *overrides]
     accelerator = installed().accelerator(name)
     found = accelerator.discover(embedded.configure(["true"], words).config, os.environ)
-    _expect(records.load(Inventory, records.dump(found)) == found, "an Inventory survives JSON")
-    _expect(found.devices or found.missing, "discover says why it found nothing")
+    expect(records.load(Inventory, records.dump(found)) == found, "an Inventory survives JSON")
+    expect(found.devices or found.missing, "discover says why it found nothing")
     words += [f"topology.processes_per_node={count}", "accelerator.visibility=own"]
     plan = api.plan(["true"], overrides=words)
-    _expect(plan == api.plan(["true"], overrides=words), "env is a pure function of the slot")
+    expect(plan == api.plan(["true"], overrides=words), "env is a pure function of the slot")
     given = [device for rank in plan.ranks for device in rank.devices]
-    _expect(accelerator.shared or len(set(given)) == count, "no two ranks get the same device")
+    expect(accelerator.shared or len(set(given)) == count, "no two ranks get the same device")
     for rank in plan.ranks:
-        _expect(all(isinstance(value, str) for value in rank.env.values()), "variables are text")
-    _expect(dataclasses.is_dataclass(accelerator.options), "options is a dataclass")
+        expect(all(isinstance(value, str) for value in rank.env.values()), "variables are text")
+    expect(dataclasses.is_dataclass(accelerator.options), "options is a dataclass")
 
 
 def check_job(overrides: Sequence[str], run_root: str | None = None) -> None:
@@ -87,11 +86,11 @@ def check_job(overrides: Sequence[str], run_root: str | None = None) -> None:
         words = ["topology.processes_per_node=2", f"run.root={escape(root)}", *overrides]
         result = api.run([sys.executable, "-c", script, "pass"], overrides=words)
         log = (result.run_dir / "attempt_0" / "1" / "stdout.log").read_text()
-        _expect(log == "met 1\n", "ranks meet, and their output reaches the run directory")
+        expect(log == "met 1\n", "ranks meet, and their output reaches the run directory")
         try:
             api.run([sys.executable, "-c", script, "fail"], overrides=words)
         except api.JobFailed as failure:
             cause = failure.report.cause
-            _expect(cause and cause.ranks == (1,) and cause.exit_code == 7, "the culprit is named")
+            expect(cause and cause.ranks == (1,) and cause.exit_code == 7, "the culprit is named")
         else:
-            _expect(False, "a rank's failure fails the job")
+            expect(False, "a rank's failure fails the job")

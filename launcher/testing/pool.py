@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from launcher import embedded
+from launcher.client import looking
 from launcher.config.interpolate import escape
 from launcher.diagnosis import render
 from launcher.errors import LaunchError
@@ -221,14 +222,14 @@ class _Pool:
         return Outcome("failed", text, ranks=report.cause.ranks if report.cause else ())
 
     def _timed_out(self, timeout: float) -> Outcome:
-        answer = self.running.handle.dump(lambda: self.running.poll(0))
-        if answer is None:
+        answer = looking.dump(self.running.handle)
+        if answer is None or answer.cause is None:
             return self._verdict(0)
         lines = [
-            f"the test did not finish in {timeout:g} s ({answer[1].kind})",
-            *render.explain(answer[1], render.here(), stacks=4),
+            f"the test did not finish in {timeout:g} s ({answer.cause.kind})",
+            *render.explain(answer.cause, render.here(), stacks=4),
         ]
-        return Outcome("failed", "\n".join(lines), ranks=answer[1].ranks)
+        return Outcome("failed", "\n".join(lines), ranks=answer.cause.ranks)
 
     def close(self) -> None:
         for sock, reader in self.links:

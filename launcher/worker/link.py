@@ -89,7 +89,10 @@ class Link:
         return self._stacks.number
 
     def before_handler_is_set(self, number: object = None, *handler: object) -> None:
-        """The agent must not send the stack signal to a handler of the program's."""
+        """The agent must not send the stack signal to a handler of the program's. It also has to
+        know of one for TERM, after which an exit with 0 may be no success."""
+        if number == signal.SIGTERM and handler and callable(handler[0]):
+            self.send("catches_term")
         if number == STACK_SIGNAL:
             self._signal_is_ours = False
             self.send("signal_taken")

@@ -20,7 +20,7 @@ from .status import Past, Snapshot, judge
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE_IF_SOON, _LONGEST_PAUSE = 0.5, 2, 10
 _BEFORE_NOTING_AGAIN = 5
-_ENTER = f'{shipping.PREPARING}; until [ -e "$0" ]; do sleep 0.1; done; exec sh "$0"'
+_ENTER = f'[ -e "$0" ] || {shipping.PREPARING}; until [ -e "$0" ]; do sleep 0.1; done; exec sh "$0"'
 """Shell that is given the way in, which appears when the setup lines have run."""
 _LOG_IS_GONE = re.compile(r'in pod "[^"]*" is terminated|unable to retrieve container logs')
 _POD_HAS_ENDED = re.compile(
@@ -30,15 +30,14 @@ _POD_HAS_ENDED = re.compile(
 
 class KubernetesJob(Submission):
     def __init__(self, handle: Mapping[str, Any], detached: bool = False, company: int = 1) -> None:
-        """`company` is how many jobs this client follows. A handle that an older launch has stored
-        has only `name`, `kubectl`, `folder` and `nodes`."""
+        """`company` is how many jobs this client follows."""
         self.handle, self.detached = handle, detached
         self.name: str = handle["name"]
         self.label = f"Kubernetes job {self.name}"
         self.selector = f"--selector={manifest.LABEL}={self.name}"
-        self.kubectl = Kubectl(tuple(handle["kubectl"]), handle.get("server", ""))
+        self.kubectl = Kubectl(tuple(handle["kubectl"]), handle["server"])
         self.details = CachedDetails(self.kubectl)
-        self.lost = LostPods(self.kubectl, handle.get("min_nodes", 1), handle.get("spares", 0))
+        self.lost = LostPods(self.kubectl, handle["min_nodes"], handle["spares"])
 
         self.least_pause = _SHORTEST_PAUSE * company
         self.asked_at, self.changed_at = -math.inf, time.monotonic()
@@ -50,7 +49,7 @@ class KubernetesJob(Submission):
         self.has_existed = self.has_started = False
         self.is_cancelled = self.is_removed = False
 
-        self.first_attempt: int = handle.get("first_attempt", 0)
+        self.first_attempt: int = handle["first_attempt"]
         self.attempts = self.attempts_noted = self.first_attempt
         self.note_again_at = -math.inf
         self.avoided: set[str] = set()
@@ -155,12 +154,14 @@ class KubernetesJob(Submission):
         # Between the ends of its two containers, it cannot be asked.
         command: list[str] = []
         if pod.is_running:
-            way_in = shipping.way_in(run_dir, self.handle.get("start", 0))
+            way_in = shipping.way_in(run_dir, self.handle["start"])
             command = [*self.kubectl.command, "exec", "-i", pod.name, "-c", MAIN, "--"]
             command += ["sh", "-c", _ENTER, way_in]
         elif pod.has_results:
             command = [*self.kubectl.command, "logs", pod.name, "-c", RESULTS]
-        return Route(f"pod {pod.name}", command, run_dir, starts_itself=True)
+        return Route(
+            f"pod {pod.name}", command, run_dir, starts_itself=True, is_a_recording=pod.has_results
+        )
 
     def explain(self, route: Route, complaint: str) -> str:
         last_line = complaint.strip().rpartition("\n")[2]
@@ -261,7 +262,7 @@ class KubernetesJob(Submission):
     def _delete_shared_secrets(self) -> None:
         """Remove the Secrets of a sweep if none of its Jobs is left. Kubernetes does so too, but
         only for those that were given an owner. It raises NoAnswer."""
-        if not (sweep := self.handle.get("sweep")):
+        if not (sweep := self.handle["sweep"]):
             return
         selector = f"--selector={manifest.SWEEP}={sweep}"
         reply = self.kubectl.insist("get", "jobs", selector, "-o", "name")

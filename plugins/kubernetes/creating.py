@@ -8,7 +8,7 @@ when we give up and remove them.
 import json
 import secrets
 
-from launcher.hookspecs import LaunchError
+from launcher.hookspecs import LaunchError, Unconfirmed
 
 from . import manifest
 from .kubectl import Kubectl, Reply, tries
@@ -24,7 +24,7 @@ _SLOWEST_UPLOAD = 40_000
 def create(kubectl: Kubectl, objects: list[Object]) -> str:
     """Create the objects, of which the last is the Job, and return the Job's uid.
 
-    If it raises LaunchError, none of them is left, or the message says how to remove them.
+    If it raises LaunchError, none of them is left, unless that is an Unconfirmed.
     """
     creation = _Creation(kubectl)
     *needed, job = objects
@@ -33,7 +33,9 @@ def create(kubectl: Kubectl, objects: list[Object]) -> str:
         creation.create(needed)
         creation.create([job])
     except LaunchError as error:
-        raise LaunchError(f"{error}{creation.take_back()}") from None
+        if left := creation.take_back():
+            raise Unconfirmed(f"{error}{left}") from None
+        raise
     except KeyboardInterrupt:
         creation.take_back()
         raise

@@ -97,7 +97,7 @@ def judge(label: str, now: Snapshot, past: Past, details: Details) -> Status:
         return _without_a_job(label, now, past)
     conditions = _conditions(now.job, "True")
     if "Complete" in conditions:
-        return _complete(label, now.job, now)
+        return _complete(label, now)
     if "Failed" in conditions:
         return _failed(label, now.job, now, past)
     if now.answering:
@@ -134,13 +134,10 @@ def _without_a_job(label: str, now: Snapshot, past: Past) -> Status:
     return Status("ended", reason, "cancelled")
 
 
-def _complete(label: str, job: Object, now: Snapshot) -> Status:
+def _complete(label: str, now: Snapshot) -> Status:
     reason = ""
     if not now.pods:
         reason = f"{label} is complete. {_GONE}"
-    if "podFailurePolicy" not in job["spec"]:
-        # An older launch has submitted it, whose pods exit with 0 however the run has ended.
-        return Status("ended", reason)
     return Status("ended", reason, "succeeded")
 
 

@@ -95,7 +95,7 @@ class Slurm(Backend):
         return not self._is_inside(job.config)
 
     def attach(self, handle: Mapping[str, Any]) -> Submission | None:
-        if "scripts" not in handle or not shutil.which("squeue"):
+        if not shutil.which("squeue"):
             return None
         return QueuedJob(Handle.load(handle), self._queues)
 

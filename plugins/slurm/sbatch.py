@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from launcher.hookspecs import Job, LaunchError
+from launcher.hookspecs import Job, LaunchError, Unconfirmed
 
 from . import allocation, cluster, commands, files, queue, script
 from .cluster import Cluster
@@ -165,10 +165,10 @@ def _write_files(job: Job, options: Options) -> None:
 def _look_for(
     scripts: queue.Scripts, choices: list[str], failure: commands.Reply
 ) -> queue.Row | None:
-    """The job, if an sbatch that failed has queued it. Raises LaunchError if Slurm will not say."""
-    unsettled = LaunchError(
+    """The job, if an sbatch that failed has queued it. Raises Unconfirmed if Slurm will not say."""
+    unsettled = Unconfirmed(
         f"sbatch got no answer ({failure.complaint}), and squeue cannot tell whether the job was "
-        "queued. Look with `squeue --me` before you submit it again."
+        "queued. Ask `launch status` before you submit it again."
     )
     if not choices:
         raise unsettled

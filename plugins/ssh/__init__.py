@@ -33,7 +33,6 @@ _SETTINGS = (
     "ClearAllForwardings=yes", "RemoteCommand=none",
 )  # fmt: skip
 # Without this, bash would wait for more lines on a host that has lost the job.
-_NO_JOB = 'echo "it does not have the job in $run_dir" >&2; exit 1\n'
 
 
 @dataclass(frozen=True)
@@ -190,11 +189,9 @@ class Ssh(Backend):
             logins = gcloud.logins(tpu)
         return SshJob(self._handle(job, logins), self._first_script(job), options.detach)
 
-    def attach(self, handle: Mapping[str, Any]) -> Submission | None:
-        if "start" not in handle:
-            return None
+    def attach(self, handle: Mapping[str, Any]) -> Submission:
         # In braces, so that bash reads it all first, and leaves none of it on the relay's stdin.
-        script = "{\n" + shipping.way_in_script(handle["start"]) + _NO_JOB + "}\n"
+        script = "{\n" + shipping.way_in_script(handle["start"]) + "}\n"
         return SshJob(handle, script)
 
 

@@ -226,7 +226,8 @@ class Process:
             case e.Say(text):
                 self.said.append(text)
                 world.note(self.id, "says", text)
-            case e.TellPlugins(event):
+            case e.TellPlugins():
+                event = effect.event.to_json()
                 world.events.append(event)
                 world.note(
                     self.id, "tells", event["event"], event.get("message") or event.get("host", "")

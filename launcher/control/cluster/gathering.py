@@ -6,10 +6,12 @@ from launcher.control.cluster.members import Member, Members
 from launcher.control.journal import Journal
 from launcher.control.rules import WAIT_TO_BE_FOUND, Rules
 from launcher.diagnosis.quiet import circumstance
+from launcher.model import events
 from launcher.model.evidence import Cause
 from launcher.model.messages import Check, Checked
 
 _BETWEEN_ROLL_CALLS, _BETWEEN_EQUAL_ONES = 0.9, 60
+_BEFORE_A_SPARE_STEPS_IN = 15
 
 
 @dataclass
@@ -47,7 +49,15 @@ class Gathering:
         has_spares_to_come = rules.config.topology.spares and (
             len(self.members) < (rules.granted or 0) - self.members.unfit
         )
+        if self._would_use_a_spare() and now - self.enough_since < _BEFORE_A_SPARE_STEPS_IN:
+            return False
         return (count >= self.members.expected and not has_spares_to_come) or has_settled
+
+    def _would_use_a_spare(self) -> bool:
+        """In place of a node that was given its rank, and that may be only a little slower."""
+        if not self.rules.config.topology.spares or len(self.members) >= self.rules.all_nodes:
+            return False
+        return {each.hello.node_rank is None for each in self.members.chosen()} == {True, False}
 
     def checked(self, chosen: list[Member], attempt: int) -> list[tuple[Member, Checked]] | None:
         """Have the nodes check their health. Returns their answers, once all have come."""
@@ -63,7 +73,7 @@ class Gathering:
         pause = _BETWEEN_EQUAL_ONES if text == self.roll_call else _BETWEEN_ROLL_CALLS
         if now - max(self.since, self.roll_called_at) >= pause:
             self.roll_call, self.roll_called_at = text, now
-            self.journal.tell("waiting", message=f"waiting for nodes; {text}")
+            self.journal.tell(events.Waiting(message=f"waiting for nodes; {text}"))
 
     def has_failed(self, count: int, now: float) -> bool:
         return count < self.rules.min_nodes and now - self.since >= self.rules.config.timeouts.init

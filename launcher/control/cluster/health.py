@@ -11,7 +11,7 @@ from launcher.control.cluster.members import Member, Members
 from launcher.control.gang.attempt import Attempt
 from launcher.control.journal import Journal
 from launcher.control.rules import Rules
-from launcher.model import records
+from launcher.model import events
 from launcher.model.evidence import Cause
 from launcher.model.ledger import BadNode, Health
 from launcher.model.messages import Checked
@@ -144,12 +144,14 @@ class BadNodes:
         self.latest = bad
         self._change(suspect=None, left_out=(*self.health.left_out, bad))
         if not bad.error:
-            return self._tell("node_excluded", bad, f"{bad.host} is left out, because {bad.reason}")
+            return self._tell(
+                events.NodeExcluded, bad, f"{bad.host} is left out, because {bad.reason}"
+            )
         text = (
             f"{bad.host} alone was blamed for two crashes. Another node takes its place, to show "
             "whether the fault is that node's or the program's"
         )
-        self._tell("node_benched", bad, text)
+        self._tell(events.NodeBenched, bad, text)
 
     def _exclude(self, bad: BadNode) -> None:
         self._drop(bad)
@@ -163,10 +165,10 @@ class BadNodes:
         self._drop(bad)
         self._change(errors_of_the_program=(*self.health.errors_of_the_program, bad.error))
         text = f"the error has followed the rank to another node, so {bad.host} is not at fault"
-        self._tell("node_cleared", bad, text)
+        self._tell(events.NodeCleared, bad, text)
 
     def _drop(self, bad: BadNode) -> None:
         self._change(left_out=tuple(each for each in self.health.left_out if each != bad))
 
-    def _tell(self, event: str, bad: BadNode, text: str) -> None:
-        self.journal.tell(event, **records.dump(bad), message=text)
+    def _tell(self, kind: type[events.AboutHealth], bad: BadNode, text: str) -> None:
+        self.journal.tell(kind(**vars(bad), message=text))

@@ -98,6 +98,21 @@ class Majority:
         bound = [id for id, each in self.absences.items() if now.awake < each.backs_us_until]
         return not self.is_in_doubt or self._is_backed(bound)
 
+    def backed_until(self) -> float:
+        """Before this `Moment.awake`, no other coordinator can have a majority."""
+        until = {id: absence.backs_us_until for id, absence in self.absences.items()}
+        until |= {each.id: each.confirmed.awake + self.rules.heartbeat for each in self.members}
+        until |= dict.fromkeys((*self.departures, self.members.own.id), math.inf)
+        found = math.inf
+        for roster in self._rosters():
+            times = [until.get(peer.id, -math.inf) for peer in roster]
+            latest_first, half = sorted(times, reverse=True), len(roster) // 2
+            with_a_majority = latest_first[half]
+            with_the_first = min(latest_first[half - 1], times[0])
+            is_even = len(roster) % 2 == 0
+            found = min(found, max(with_a_majority, with_the_first if is_even else -math.inf))
+        return found
+
     def has_roster_of(self, members: list[Member]) -> bool:
         in_force = [[peer.id for peer in roster] for roster in self.ledger.rosters]
         return in_force == [[member.id for member in members]]

@@ -94,6 +94,12 @@ class Members:
                     f"the nodes' configs disagree: {key} is {theirs} on {host} and {ours} on "
                     f"{self.own.host}, which hosts the store. Make them the same."
                 )
+        if hello.is_anonymous and hello.program != self.own.hello.program:
+            return (
+                f"{host} runs another program than {self.own.host}, which hosts the store, so it "
+                "is taken to be of another job. Give that job its own store.endpoint. If they are "
+                "meant to be one job, give all its nodes the same run.id or LAUNCH_SECRET."
+            )
         for bad in self.health.left_out:
             is_its_replacement = (
                 self.rules.replaces == "node" and not hello.job and bad.host == host

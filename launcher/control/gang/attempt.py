@@ -15,7 +15,7 @@ from launcher.control.gang.stalls import Stalls
 from launcher.control.journal import Journal
 from launcher.control.rules import Rules
 from launcher.diagnosis import quiet, verdict, waits
-from launcher.model import records
+from launcher.model import events
 from launcher.model.evidence import OUR_BUG, Cause, RankEvidence
 from launcher.model.messages import (
     AboutRanks,
@@ -54,7 +54,7 @@ class Failed:
 
 @dataclass(frozen=True)
 class CouldNotStart:
-    """And no other attempt would."""
+    """The ranks could not be started, and the same would happen in any later attempt."""
 
     cause: Cause
 
@@ -147,7 +147,7 @@ class Attempt:
             case RanksReady() if member.id in self.unready:
                 self.unready.remove(member.id)
                 if not self.unready:
-                    self.journal.tell("ranks_ready", attempt=self.number)
+                    self.journal.tell(events.RanksReady(attempt=self.number))
             case RanksPaced():
                 self.paces.hear(message.paces)
             case RankFailed():
@@ -330,7 +330,7 @@ class Attempt:
             self.ask_again_at = awake + 0.05 + elapsed / 4
 
     def cause(self, request: StopRequest | None) -> Cause | None:
-        """Once it is over. `request` is any that has come by now."""
+        """Why an attempt that is over did not succeed. `request` is any that has come by now."""
         all_left = bool(self.losses) and set(self.losses.values()) == {causes.LEFT}
         match self.outcome:
             case Failed(cause) if request and all_left and cause.kind == "node_lost":
@@ -391,4 +391,4 @@ class Attempt:
         else:
             cause = quiet.running_well(self.evidence)
         request = self.dumps_wanted.pop(0)
-        self.journal.tell("dumped", id=request, attempt=self.number, cause=records.dump(cause))
+        self.journal.tell(events.Dumped(id=request, attempt=self.number, cause=cause))

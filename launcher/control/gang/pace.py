@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from launcher.control.effects import Moment
 from launcher.control.journal import Journal
 from launcher.diagnosis import render, stragglers
-from launcher.model import records
+from launcher.model import events
 from launcher.model.evidence import Location
 from launcher.model.live import Pace, Straggler
 from launcher.model.plan import Layout
@@ -79,13 +79,15 @@ class Paces:
             self.episodes.append(_Episode(straggler, excess))
             since = now.wall - (now.real - lags[new[0]].since)
             text = f"straggler: {render.straggler(straggler, self.cwd)}. The job goes on."
-            self._tell("straggler", straggler, since=since, message=text)
+            began = events.StragglerBegan(
+                **vars(straggler), attempt=self.attempt, since=since, message=text
+            )
+            self.journal.tell(began)
 
     def _end(self, episode: _Episode, text: str | None) -> None:
         self.episodes.remove(episode)
         slowdown = stragglers.slowdown(episode.excesses / episode.looks)
         overall = dataclasses.replace(episode.straggler, slowdown=slowdown)
-        self._tell("straggler_ended", overall, message=text)
-
-    def _tell(self, event: str, straggler: Straggler, **fields: object) -> None:
-        self.journal.tell(event, attempt=self.attempt, **records.dump(straggler), **fields)
+        self.journal.tell(
+            events.StragglerEnded(**vars(overall), attempt=self.attempt, message=text)
+        )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from launcher.control.journal import Journal
 from launcher.control.rules import Rules
 from launcher.diagnosis import quiet, render
-from launcher.model import records
+from launcher.model import events
 from launcher.model.evidence import Cause, RankEvidence
 from launcher.model.messages import Reading
 
@@ -72,7 +72,7 @@ class Stalls:
         if self.told and not self._is_stuck(nodes, clock):
             self.told, self.look_at = None, 0
             self.journal.tell(
-                "stall_ended", message="the stall is over; the job is making progress"
+                events.StallEnded(message="the stall is over; the job is making progress")
             )
 
     def is_due(self, nodes: Collection[str], clock: float) -> bool:
@@ -123,8 +123,7 @@ class Stalls:
                 end = "goes on"
             lines = render.explain(stall.cause, self.rules.cwd, stacks=6)
             text = "\n".join([f"stalled for {seconds:.0f} s; the job {end}", *lines])
-            cause = records.dump(stall.cause)
-            self.journal.tell("stall", cause=cause, seconds=seconds, message=text)
+            self.journal.tell(events.Stall(cause=stall.cause, seconds=seconds, message=text))
         ahead = [
             limit - seconds for limit in (self.limits.stall, hang) if limit and limit > seconds
         ]

@@ -88,6 +88,15 @@ def unpack(archive: IO[bytes], folder: Path, earlier: Path | None = None) -> lis
     return lines
 
 
+def written_by_the_job(folder: Path) -> list[Path]:
+    """What removing `folder`, and what `unpack` keeps beside it, would lose."""
+    places = _Places(folder)
+    found = [*folder.parent.glob(f"{folder.name}-replaced-*"), *folder.parent.glob(places.new.name)]
+    if folder.is_dir():
+        found += [folder / path for path in _of_the_job(folder, _read_list(places.sent_list), {})]
+    return found
+
+
 # The steps.
 
 

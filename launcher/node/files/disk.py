@@ -11,8 +11,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from launcher.model.job import Job
 from launcher.runs import presence
-from launcher.runs.directory import RunDir, write_json
+from launcher.runs.directory import RunDir
+from launcher.runs.start import Start
 
 T = TypeVar("T")
 
@@ -22,14 +24,15 @@ _MOST_UNWRITTEN = 256 << 20
 
 class Disk:
     def __init__(
-        self, path: str, node: str, notice: Callable[[str], None], moved: Callable[[str], None]
+        self, job: Job, node: str, notice: Callable[[str], None], moved: Callable[[str], None]
     ) -> None:
         """`notice` tells the user. `moved` gets the directory's new path."""
         self.loop = asyncio.get_running_loop()
-        self.path, self.node, self.on_notice, self.on_moved = path, node, notice, moved
-        self.fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        self.path, self.node, self.on_notice, self.on_moved = job.run_dir, node, notice, moved
+        self.fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         self.run = RunDir(f"/proc/self/fd/{self.fd}")
         """It stays the same directory, whatever that is renamed to."""
+        self.start = Start(self.run, job.resumed)
         self.real_path = os.readlink(self.run.path)
         self.info = self.run.info()
         self.thread = ThreadPoolExecutor(1, "disk")
@@ -99,6 +102,12 @@ class Disk:
         self.busy_since = time.monotonic()
         try:
             self._follow()
+            try:
+                return work()
+            except FileNotFoundError:
+                if self.start.path.exists():
+                    raise
+            self._make_the_record_again()  # the script has emptied its output folder
             return work()
         except OSError as error:
             self.failed(error)
@@ -133,17 +142,21 @@ class Disk:
         self.loop.call_soon_threadsafe(self.on_moved, real_path)
 
     def _make_again(self, path: str) -> None:
-        os.makedirs(RunDir(path).requests, exist_ok=True)
+        os.makedirs(path, exist_ok=True)
         fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         os.dup2(fd, self.fd, inheritable=False)
         os.close(fd)
-        write_json(self.run.path / "run.json", self.info, keep=True)
-        presence.arrive(self.run, self.node, [os.getpid()])
+        self._make_the_record_again()
+
+    def _make_the_record_again(self) -> None:
+        self.start.path.mkdir(parents=True, exist_ok=True)
+        self.run.write_info(self.info, keep=True)
+        self.start.nodes.arrive(self.node, [os.getpid()])
 
     def show_presence(self) -> None:
         if time.monotonic() - self.refreshed_at >= presence.REFRESH_EVERY:
             self.refreshed_at = time.monotonic()
             try:
-                presence.refresh(self.run, self.node)
+                self.start.nodes.refresh(self.node)
             except FileNotFoundError:
-                presence.arrive(self.run, self.node, [os.getpid()])
+                self._make_the_record_again()

@@ -10,7 +10,7 @@ from launcher.model.evidence import Abort
 from launcher.model.plan import RankPlan
 from launcher.node.files.disk import Disk
 from launcher.node.peers.handshake import version
-from launcher.runs.directory import FORMAT, write_file, write_json
+from launcher.runs.files import FORMAT, write_file, write_json
 
 _INSTALLED = re.compile(r"([^-]+)-([^-]+).*\.(?:dist|egg)-info")
 

@@ -1,26 +1,33 @@
 """The job-wide files of a run directory. Of the nodes that share one, only one writes them."""
 
 from collections.abc import Callable
-from typing import Any
 
 from launcher.control.effects import EndedAlone, JobEnded
+from launcher.model import protocol as p
 from launcher.model import records
+from launcher.model.events import Event
 from launcher.model.evidence import RankEvidence
 from launcher.model.plan import Plan
 from launcher.node.files.disk import Disk
-from launcher.runs import account, presence
-from launcher.runs.directory import write_json
+from launcher.runs import account
+from launcher.runs.files import write_json
 from launcher.runs.redact import Redactor
+from launcher.transport.mailbox import Mailbox
 
 
 class JobFiles:
     def __init__(self, disk: Disk, redact: Redactor) -> None:
-        self.disk, self.run, self.redact = disk, disk.run, redact
+        self.disk, self.run, self.start, self.redact = disk, disk.run, disk.start, redact
+        self.mailbox = Mailbox(self.start.mail)
         self.are_ours = False
+        self.has_a_coordinator = False
+        self.obeyed: set[str] = set()
+        """The standing requests that this node has taken."""
 
-    def record(self, event: dict[str, Any]) -> None:
+    def record(self, event: Event) -> None:
+        self.has_a_coordinator = True
         if self.are_ours:
-            self.disk.submit(lambda: self.run.append_event(event))
+            self.disk.submit(lambda: self.run.append_events(event))
 
     def prepare(self, attempt: int, whole_plan: Callable[[], Plan]) -> None:
         folder = self.run.attempt(attempt)
@@ -33,31 +40,49 @@ class JobFiles:
         path = self.run.attempt(attempt) / "evidence.json"
         self.disk.submit(lambda: write_json(path, {"ranks": records.dump(ranks)}))
 
+    def answer(self, answer: p.Answer) -> None:
+        self.disk.submit(lambda: self.mailbox.answer(answer))
+
     # In the disk's thread.
 
-    def requests(self, is_attached: bool) -> list[tuple[str, dict[str, Any]]]:
-        """A node that has no coordinator obeys a cancel too, but leaves it for the others."""
+    @property
+    def reads_the_mail(self) -> bool:
+        """One node reads it for all. A node that is on its own has to look for itself."""
+        return self.are_ours or not self.has_a_coordinator
+
+    def requests(self) -> list[p.Request]:
+        taken = []
+        for ask in self.mailbox.waiting() if self.reads_the_mail else []:
+            if p.is_standing(ask) and ask.id not in self.obeyed:
+                self.obeyed.add(ask.id)
+                taken.append(ask)
+            elif self.are_ours and not p.is_standing(ask):
+                self.mailbox.withdraw(ask)
+                taken.append(ask)
+        return taken
+
+    def is_warned(self) -> bool:
+        if not (self.reads_the_mail and self.start.warning_file.exists()):
+            return False
         if self.are_ours:
-            return self.run.take_requests()
-        if is_attached:
-            return []
-        waiting = self.run.take_requests(remove=False)
-        return [(action, fields) for action, fields in waiting if action in ("cancel", "warning")]
+            self.start.warning_file.unlink(missing_ok=True)
+        return True
 
     def finish(self, node: str, ending: JobEnded | EndedAlone) -> None:
+        start = self.start
         if isinstance(ending, EndedAlone):
-            return presence.leave(self.run, node, ending.report, ending.job_is_over)
+            return start.leave(node, ending.report, ending.job_is_over)
         try:
             if not ending.report.final:
                 self._ask_to_be_requeued()
-            if self.are_ours or not self.run.final_report():
-                self.run.left_early.unlink(missing_ok=True)
-                self.run.write_report(ending.report)
+            if self.are_ours or not start.final_report():
+                start.left_early.unlink(missing_ok=True)
+                start.write_report(ending.report)
         finally:
-            presence.leave(self.run, node)
+            start.leave(node)
 
     def _ask_to_be_requeued(self) -> None:
-        self.run.requeue_file.touch()
+        self.start.requeue_file.touch()
         if self.are_ours:
             avoided = account.health(self.run.read_events()[0]).left_out
-            self.run.requeue_file.write_text("".join(f"{bad.host}\n" for bad in avoided))
+            self.start.requeue_file.write_text("".join(f"{bad.host}\n" for bad in avoided))

@@ -16,7 +16,7 @@ from launcher.model.plan import Node, Usage
 from launcher.node.inspect.spy import CannotRead, Spy
 from launcher.node.ranks import tree
 from launcher.node.ranks.aside import in_a_thread
-from launcher.node.ranks.attempt import Attempt
+from launcher.node.ranks.attempt import LocalAttempt
 from launcher.node.ranks.rank import Rank
 from launcher.registry import installed
 from launcher.runs.transcript import Transcript, plain
@@ -36,7 +36,7 @@ class _Load:
 
 
 class Viewer:
-    def __init__(self, attempt: Attempt, node: Node) -> None:
+    def __init__(self, attempt: LocalAttempt, node: Node) -> None:
         self.attempt, self.node, self.spy = attempt, node, Spy(attempt.children)
         self.loads: dict[int, _Load] = {}
         self.devices_answer = True

@@ -35,17 +35,19 @@ ForAgent = e.Order | e.Say | e.KeepEvidence | e.Detached | e.JobEnded | e.EndedA
 
 
 @dataclass(frozen=True)
-class Agent:
+class RanksHalf:
     """The other half of the agent. These are called in our thread."""
 
     deliver: Callable[[ForAgent], None]
     kill_ranks: Callable[[], None]
     """For when it has not ended them in time, because it is itself held up."""
+    renew_lease: Callable[[float], None]
+    """See node/lease.py."""
     finished: Callable[[BaseException | None], None]
 
 
 class Driver:
-    def __init__(self, rules: Rules, hello: m.Hello, endpoint: Endpoint, agent: Agent) -> None:
+    def __init__(self, rules: Rules, hello: m.Hello, endpoint: Endpoint, agent: RanksHalf) -> None:
         self.rules, self.hello, self.endpoint, self.agent = rules, hello, endpoint, agent
         self.loop = asyncio.new_event_loop()
         self.state: NodeState | None = None
@@ -172,12 +174,15 @@ class Driver:
             self._end_alone(causes.requested(happened))
         if self.state is None or self.ending.done():
             return
+        running = self.state.running
         try:
             while self.inputs:
                 for effect in self.state.step(self._now(), self.inputs.popleft()):
                     self._carry_out(effect)
         except Exception as error:
             return self._fail(error)
+        if isinstance(happened, e.TimePassed) or running != self.state.running:
+            self.agent.renew_lease(self.state.ranks_may_run_for())
         wake_at = self.loop.time() + self.state.patience
         if wake_at < self.wake_at:
             if self.timer:
@@ -197,7 +202,7 @@ class Driver:
             case e.Close(connection):
                 self.connections.close(connection)
             case e.TellPlugins(event):
-                self.listeners.hear(event)
+                self.listeners.hear(event.to_json())
             case e.EmptyStore():
                 assert self.server
                 self.server.reset()

@@ -15,7 +15,7 @@ from launcher.model import values
 from launcher.model.ledger import Address
 from launcher.model.schema import Config
 from launcher.node.peers import addresses
-from launcher.runs.directory import read_json, write_json
+from launcher.runs.files import read_json, write_json
 from launcher.store.base import StoreError
 from launcher.store.listen import PortInUse, listen, resolve
 from launcher.worker.debug import swallow

@@ -4,9 +4,7 @@
 """
 
 import asyncio
-import functools
 import hmac
-import importlib.metadata
 import secrets
 from dataclasses import dataclass
 from typing import TypeVar
@@ -14,10 +12,11 @@ from typing import TypeVar
 from launcher.errors import LaunchError
 from launcher.model.ledger import Address
 from launcher.model.messages import Refused
+from launcher.model.protocol import PROTOCOL
 from launcher.model.records import Codec, Garbled
+from launcher.model.version import release
 from launcher.node.peers.channel import MESSAGE_LIMIT, Channel
 
-PROTOCOL = 3
 _WRONG_SECRET = (
     "this node's secret is not the job's. Give every node the same LAUNCH_SECRET; under a "
     "scheduler, a run directory that all nodes see does as well."
@@ -54,13 +53,8 @@ class NotANode(Exception):
     """The other end has hung up, or does not speak our protocol."""
 
 
-@functools.cache
 def version() -> str:
-    try:
-        release = importlib.metadata.version("rank-launcher")
-    except importlib.metadata.PackageNotFoundError:  # copied to a node, and not installed there
-        release = "unknown"
-    return f"{release} (protocol {PROTOCOL})"
+    return f"{release()} (protocol {PROTOCOL})"
 
 
 async def dial(address: Address, patience: float) -> Channel:

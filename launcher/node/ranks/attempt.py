@@ -62,7 +62,7 @@ class Surroundings:
     clock_offset: Callable[[], float]
 
 
-class Attempt:
+class LocalAttempt:
     def __init__(self, job: Job, plan: Plan, annotate: Annotator, agent: Surroundings) -> None:
         self.job, self.config, self.plan, self.annotate = job, job.config, plan, annotate
         self.children, self.template, self.listener = agent.children, agent.template, agent.listener
@@ -195,6 +195,8 @@ class Attempt:
         rank.links.hear(link, message)
         if message["type"] == "snapshot":  # one comes as Python exits, perhaps before any tick
             rank.look_for_a_term_handler()
+        elif message["type"] == "catches_term" and link is rank.link:
+            rank.note_a_term_handler()
         for name, text in message.pop("dumps", {}).items():
             if link is rank.link:
                 self.findings.keep_dump(name, text)

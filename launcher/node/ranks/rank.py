@@ -26,7 +26,6 @@ from launcher.worker.debug import swallow
 
 _LASTING = ("joined", "left_at", "error", "exit_stack", "is_blind", "has_finished")
 """The parts of a snapshot that do not go out of date."""
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
 _HANDLER_COUNTS_FOR = 3
 """Seconds. It spans two ticks, since the last may find a Python that is exiting, and has already
 reset its handlers."""
@@ -106,7 +105,10 @@ class Rank:
             if self.link.process not in processes:
                 processes.append(self.link.process)
         if any(tree.catches(each, signal.SIGTERM) for each in processes) and not self._is_joining():
-            self._term_handler_seen_at = time.monotonic()
+            self.note_a_term_handler()
+
+    def note_a_term_handler(self) -> None:
+        self._term_handler_seen_at = time.monotonic()
 
     def _is_joining(self) -> bool:
         """A framework may have a TERM handler of its own for as long as that takes."""
@@ -219,7 +221,7 @@ def _with_commands_of_shells(process: psutil.Process) -> list[psutil.Process]:
     left out: a data loader's workers catch TERM, but do not decide how the rank exits."""
     found = [process]
     with swallow(psutil.Error, OSError):
-        if os.path.basename(os.readlink(f"/proc/{process.pid}/exe")) in _SHELLS:
+        if os.path.basename(os.readlink(f"/proc/{process.pid}/exe")) in tree.SHELLS:
             for pid in listed_children(process.pid) or ():
                 with swallow(psutil.Error):
                     found += _with_commands_of_shells(psutil.Process(pid))

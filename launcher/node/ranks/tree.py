@@ -14,7 +14,7 @@ import psutil
 from launcher import command
 from launcher.errors import LaunchError
 
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
+SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
 
 
 def check_room(ranks: int) -> None:
@@ -69,7 +69,7 @@ def tie_to_our_life(group: int) -> list[socket.socket]:
 def behind_shells(process: psutil.Process) -> list[psutil.Process]:
     """A process and, if it is a shell, what it runs: a shell does not pass signals on."""
     try:
-        children = process.children() if os.path.basename(process.exe()) in _SHELLS else []
+        children = process.children() if os.path.basename(process.exe()) in SHELLS else []
     except psutil.Error:
         children = []
     return [process, *(each for child in children for each in behind_shells(child))]

@@ -1,0 +1,74 @@
+"""Remove the folders that a run has on nodes with a disk of their own."""
+
+from launcher.client.contact import Contact, Phase
+from launcher.client.memory import NodeMemory
+from launcher.client.run import PAUSE, Run
+from launcher.client.waiting import waiting_for
+from launcher.model import protocol as p
+from launcher.transport.link import HungUp
+
+_MOST_AT_ONCE = 8
+_TO_REMOVE_ONE = 600
+
+
+def discard_folders(run: Run) -> tuple[list[str], list[str]]:
+    """For a run that has ended. A node removes its own only if all that it has is here too.
+
+    Returns a line for each folder that stays for good, and one for each that could not be asked.
+    """
+    if not run.routed:
+        return [], []
+    from launcher.client.routed import key_of
+
+    kept, unreached, nodes = [], [], []
+    for route in run.routed.submission.routes():
+        known = run.memory.nodes.get(key_of(route), NodeMemory())
+        if route.starts_itself:
+            continue  # its files end with it, or are on a volume of the user's
+        if known.is_collected or run.memory.is_complete:
+            nodes.append(Contact(route, None, NodeMemory()))
+        else:
+            kept.append(f"{route.name} keeps {route.run_dir}: its logs were never fetched")
+    with waiting_for("the hosts to remove their folders", run.say):
+        while waiting := [n for n in nodes if not n.memory.is_collected and not _is_lost(run, n)]:
+            for node in waiting[:_MOST_AT_ONCE]:
+                _step(run, node)
+            run.carriers.wait([node.link for node in waiting if node.link], PAUSE)
+    for node in nodes:
+        node.close()
+        if not node.memory.is_collected:
+            unreached.append(f"{node.route.name} cannot be reached: {node.trouble}")
+        elif node.memory.problem:
+            kept.append(f"{node.route.name} keeps {node.route.run_dir}: {node.memory.problem}")
+    return kept, unreached
+
+
+def _is_lost(run: Run, node: Contact) -> bool:
+    return node.link is None and node.is_out_of_reach(run.clock())
+
+
+def _step(run: Run, node: Contact) -> None:
+    assert run.routed
+    now, submission = run.clock(), run.routed.submission
+    if not node.link and now >= node.retry_at:
+        try:
+            node.opened(run.carriers.connect(node.route), now)
+        except OSError as error:
+            node.failed(f"{node.route.command[0]}: {error.strerror}", now)
+    for message in node.link.receive() if node.link else []:
+        match message:
+            case p.Listening():
+                node.phase = Phase.STAGING
+                node.send(p.Attach(node.route.run_dir, run.start.number))
+                node.send(p.Discard())
+            case p.Vacant() if node.phase is Phase.OPENING:  # there is no such folder
+                return node.dismiss("")
+            case p.Discarded():
+                return node.dismiss(message.problem)
+            case HungUp():
+                trouble = submission.explain(node.route, message.complaint) or "it hung up"
+                return node.failed(
+                    trouble, now, submission.is_lasting(node.route, message.complaint)
+                )
+    if node.has_gone_silent(now) or (node.link and now - node.heard_at > _TO_REMOVE_ONE):
+        node.failed("it has stopped answering", now, is_lasting=True)

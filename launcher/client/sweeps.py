@@ -1,0 +1,73 @@
+"""Only one command at a time runs a sweep, and `launch cancel` can reach it."""
+
+import os
+import secrets
+import time
+
+from launcher.client import trust
+from launcher.client.waiting import waiting_for
+from launcher.diagnosis.render import short
+from launcher.errors import LaunchError
+from launcher.model import protocol as p
+from launcher.runs import presence
+from launcher.runs.start import Start
+from launcher.runs.sweep import SweepDir
+from launcher.transport.mailbox import Mailbox, MailboxLink
+from launcher.worker.debug import swallow
+
+_FOR_AN_ANSWER = 10
+_BETWEEN_LOOKS = 0.5
+
+
+def still_going(sweep: SweepDir) -> LaunchError:
+    name = short(sweep.path)
+    return LaunchError(f"{name} is still going. Wait for it, or run `launch cancel {name}`.")
+
+
+class Claim:
+    def __init__(self, sweep: SweepDir) -> None:
+        """Raises LaunchError if another command runs the sweep."""
+        earlier, self.name = sweep.starts(), f"client-{secrets.token_hex(4)}"
+        self.start = Start(sweep.as_a_run, earlier[-1].number + 1 if earlier else 0)
+        if sweep.is_being_run() or not self.start.claim(self.name):
+            raise still_going(sweep)
+        trust.store(self.start, trust.Submitted())
+        self.looked_at = self.shown_at = time.monotonic()
+        self.is_cancelled = False
+
+    def pass_to(self, pid: int) -> None:
+        self.start.starters.arrive(self.name, [pid])
+
+    def has_just_been_cancelled(self) -> bool:
+        """Call this often. It also shows other machines that the sweep is going on."""
+        now, mailbox = time.monotonic(), Mailbox(self.start.mail)
+        if now - self.shown_at >= presence.REFRESH_EVERY:
+            self.shown_at = now
+            with swallow(OSError):
+                self.pass_to(os.getpid())
+        if self.is_cancelled or now - self.looked_at < _BETWEEN_LOOKS:
+            return False
+        self.looked_at = now
+        for ask in mailbox.waiting():
+            self.is_cancelled = True
+            with swallow(OSError):
+                mailbox.answer(p.Answer(ask.id))
+        return self.is_cancelled
+
+    def release(self) -> None:
+        with swallow(OSError):
+            self.start.starters.leave(self.name)
+
+
+def stop_whatever_runs(sweep: SweepDir) -> bool:
+    """Returns False if the command that runs the sweep does not answer."""
+    if not sweep.is_being_run():
+        return True
+    link, deadline = MailboxLink(sweep.starts()[-1]), time.monotonic() + _FOR_AN_ANSWER
+    link.send(p.Cancel())
+    with waiting_for("the command that runs the sweep to answer"):
+        while sweep.is_being_run() and not link.answers():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+    return True

@@ -1,0 +1,6 @@
+"""How a conformance check fails."""
+
+
+def expect(kept: object, rule: str) -> None:
+    if not kept:
+        raise AssertionError(rule)
