@@ -71,7 +71,7 @@ def test_the_plan_is_what_is_applied_and_pod_0_is_replaced(launch, kube):
         wanted["spec"]["template"]["spec"]["subdomain"]
         == job["spec"]["template"]["spec"]["subdomain"]
     )
-    secret = json.loads((run.dir / ".job.json").read_text())["secret"]
+    secret = json.loads(next(run.dir.rglob("job.json")).read_text())["secret"]
     assert secret not in kube.kubectl("get", "jobs,pods,services", "-o", "json") + planned
     assert int(run.log(0).split()[1]) > 64 and (kube.folder / "shared/1").exists()
     wait_until(lambda: "[rank 1] up 1" in kube.kubectl("logs", kube.pods()[1]))
@@ -93,13 +93,11 @@ def test_it_says_why_a_pod_is_pending(launch, kube):
     )
 
 
-@pytest.mark.slow
 def test_an_image_that_cannot_be_pulled(launch, kube):
     run = launch(*kube.one, "backend.image=localhost/none:1", "--", "true", code=2)
     assert "Check backend.image" in run.cause["summary"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_a_pod_that_runs_out_of_memory(launch, kube, nodes):
     source = "import os, time\nif int(os.environ['RANK']) + 1 == int(os.environ['WORLD_SIZE']): x = b'x' * 10**9\ntime.sleep(600)"
@@ -108,7 +106,6 @@ def test_a_pod_that_runs_out_of_memory(launch, kube, nodes):
     assert run.blame == ("out_of_memory", [nodes - 1]) and run.cause["hosts"][0].startswith("node")
 
 
-@pytest.mark.slow
 def test_the_only_pod_is_evicted_and_the_job_resumes(launch, kube):
     run = launch.start(*kube.one, *HOLD).until("up 0")
     kube.kubectl("delete", "pod", kube.pods()[0], "--wait=false")
@@ -117,7 +114,6 @@ def test_the_only_pod_is_evicted_and_the_job_resumes(launch, kube):
     assert run.wait(0).report["state"] == "succeeded"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("index", [0, 1])
 def test_a_machine_is_powered_off_and_the_weights_are_the_same(launch, kube, index):
     calm = launch(*RESUMABLE).log().splitlines()[-1]
@@ -136,7 +132,6 @@ def test_a_machine_is_powered_off_and_the_weights_are_the_same(launch, kube, ind
     assert (cause["kind"], cause["hosts"]) == ("node_lost", [nodes[index]["host"]])
 
 
-@pytest.mark.slow
 def test_a_new_pod_avoids_a_machine_that_has_failed_its_check(launch, kube):
     first = "mkdir /data/$TEST 2>/dev/null && echo $LAUNCH_MACHINE >/data/$TEST/sick"
     check = f'{first}; test "$LAUNCH_MACHINE" != $(cat /data/$TEST/sick)'
@@ -148,7 +143,6 @@ def test_a_new_pod_avoids_a_machine_that_has_failed_its_check(launch, kube):
     assert run.report["ranks"][0]["host"] != sick
 
 
-@pytest.mark.slow
 def test_a_resumed_run_finds_its_checkpoint_on_a_volume(launch, kube):
     words = [*kube.one, "backend.volumes=[shared:/data]", "backend.folder=/data/launch"]
     script = (
@@ -169,7 +163,6 @@ def test_a_failed_run_is_a_failed_job_and_looking_at_it_deletes_nothing(launch, 
     launch.cli("cancel", run.dir)
 
 
-@pytest.mark.slow
 def test_a_job_whose_finished_pods_are_gone_has_still_succeeded(launch, kube):
     run = launch(*kube.one, "backend.detach=true", "--", "true")
     kube.kubectl("wait", "jobs", "--all", "--for=condition=Complete", "--timeout=90s")
@@ -184,7 +177,6 @@ def test_a_job_runs_once_and_leaves_nothing_though_kubectl_keeps_failing(launch,
     assert run.log() == "result\n" and run.report["attempts"] == 1
 
 
-@pytest.mark.slow
 def test_the_job_of_a_client_that_is_killed_as_it_submits_can_be_cancelled(launch, kube):
     script = '#!/bin/sh\ncase " $* " in *" patch service/"*) kill -9 $PPID; exit ;; esac\nexec kubectl "$@"\n'
     fatal = launch.folder / launch.write("bin/fatal", script)
@@ -193,7 +185,6 @@ def test_the_job_of_a_client_that_is_killed_as_it_submits_can_be_cancelled(launc
     launch.cli("cancel", run.dir)
 
 
-@pytest.mark.slow
 def test_a_setup_that_fails_in_one_pod_does_not_end_the_job(launch, kube):
     line = f'[ "$JOB_COMPLETION_INDEX" = 0 ] || ! mkdir /data/{launch.mark} || exit 1'
     job = {"backend": {"setup": [line], "volumes": ["shared:/data"]}}
@@ -201,7 +192,6 @@ def test_a_setup_that_fails_in_one_pod_does_not_end_the_job(launch, kube):
     assert "cannot start" in run.err and run.report["state"] == "succeeded"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("word", "said"),
     [
@@ -215,7 +205,6 @@ def test_a_job_that_can_never_start_is_cancelled_with_the_reason(launch, kube, w
     assert run.cause["kind"] == "start_failed" and said in run.cause["summary"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_a_suspended_job_goes_on_as_its_next_attempt(launch, kube, nodes):
     script = "echo attempt $LAUNCH_ATTEMPT; " + HOLD[-1]
@@ -235,7 +224,6 @@ def test_a_suspended_job_goes_on_as_its_next_attempt(launch, kube, nodes):
     assert [run.log(attempt=n) for n in (0, 1)] == ["attempt 0\nup 0\n", "attempt 1\nup 0\n"]
 
 
-@pytest.mark.slow
 def test_the_only_pod_on_a_lost_machine_is_replaced_when_the_user_removes_it(launch, kube):
     run = launch.start(launch.write("apart.yaml", APART), *kube.one, *HOLD).until("up 0")
     with kube.without(run.events("attempt_started")[0]["nodes"][0]["host"]):
@@ -246,7 +234,6 @@ def test_the_only_pod_on_a_lost_machine_is_replaced_when_the_user_removes_it(lau
         assert run.wait(0).report["attempts"] == 2
 
 
-@pytest.mark.slow
 def test_a_restricted_namespace_takes_the_pods_with_the_documented_patch(launch, kube):
     level = "pod-security.kubernetes.io/enforce"
     kube.kubectl("label", "namespace", "default", f"{level}=restricted")

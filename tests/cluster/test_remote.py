@@ -1,6 +1,7 @@
 """What ssh hosts and Kubernetes have in common, on the real clusters."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -26,6 +27,11 @@ for n in range(20_000):
     if n == 10: wait("more")
     print(n)
 wait("go")
+"""
+FLAKY = """
+    #!/bin/bash
+    ((RANDOM % 5)) || {{ echo "error: connection reset by peer" >&2; exit 255; }}
+    exec {program} "$@"
 """
 ALL = "".join(f"{n}\n" for n in range(20_000))
 
@@ -63,7 +69,10 @@ def test_the_checkout_is_sent_as_it_is_and_text_stays_text(launch, cluster):
     ]
     run = launch(*cluster.two, *words, odd)
     assert json.loads(run.log(1)) == ["changed", False, "setup", odd, odd]
-    assert len(run.out.splitlines()) == 2 and not list(run.dir.glob(".[cj]*"))
+    assert len(run.out.splitlines()) == 2 and not {
+        *run.dir.rglob("job.json"),
+        *run.dir.rglob("*.tar.gz"),
+    }
 
 
 def test_ddp_with_a_crash_on_the_second_node(launch, cluster):
@@ -78,7 +87,6 @@ def test_ddp_with_a_crash_on_the_second_node(launch, cluster):
     assert [event["warm"] for event in run.events("ranks_started")] == [True] * 4
 
 
-@pytest.mark.slow
 def test_a_hang_on_the_second_node(launch, cluster):
     run = launch(
         *cluster.two, "timeouts.hang=4", "--", launch.write("t.py", FAULTY), "hang", code=1
@@ -87,7 +95,6 @@ def test_a_hang_on_the_second_node(launch, cluster):
     assert run.cause["location"]["line"] == line_of("t.py", "1 / 0")
 
 
-@pytest.mark.slow
 def test_ddp_and_jax_across_nodes(launch, cluster):
     assert (
         "[rank 0] step  40"
@@ -96,7 +103,6 @@ def test_ddp_and_jax_across_nodes(launch, cluster):
     assert "process 1 has 2 of 4 devices" in launch("+recipe=jax_cpu", *cluster.two, ranks=1).out
 
 
-@pytest.mark.quick_cases("hosts")
 def test_a_client_can_go_away_and_misses_nothing(launch, cluster):
     run = counting(launch, cluster).until("] 9\n", 2)
     run.send(signal.SIGKILL)
@@ -111,6 +117,7 @@ def test_a_client_can_go_away_and_misses_nothing(launch, cluster):
     assert "wait t.py:3" in (run.dir / "profile.html").read_text()
     cluster.touch(f"go-{launch.mark}")
     assert follower.wait(0).out == ALL == run.log(0) and run.report["state"] == "succeeded"
+    assert "already ended" in launch.cli("cancel", run.dir).out  # which removes what looking leaves
 
 
 def test_ctrl_c_leaves_nothing(launch, cluster):
@@ -119,7 +126,6 @@ def test_ctrl_c_leaves_nothing(launch, cluster):
     assert run.wait(130).report["state"] == "cancelled"
 
 
-@pytest.mark.slow
 def test_a_detached_job_is_cancelled_or_found_finished(launch, cluster):
     run = counting(launch, cluster, "backend.detach=true").wait(0)
     wait_until(lambda: "9\n" in launch.cli("logs", "--rank=1", run.dir).out)
@@ -129,16 +135,15 @@ def test_a_detached_job_is_cancelled_or_found_finished(launch, cluster):
     cluster.wait_for_the_end()
     assert "exited with code 3" in launch.cli("report", run.dir).out
     assert run.log(run.cause["ranks"][0]) == "bye\n"
+    launch.cli("clean", ".", "--keep=0", "--yes")
 
 
-@pytest.mark.slow
 def test_a_sweep(launch, cluster):
     words = ["--multirun", *cluster.one, "job.env.CODE=0,5", "--", "sh", "-c", "exit $CODE"]
     rows = [line.split()[:3] for line in launch.cli(*words, code=5).out.splitlines()[1:]]
     assert rows == [["job.env.CODE=0", "succeeded", "0"], ["job.env.CODE=5", "failed", "5"]]
 
 
-@pytest.mark.quick_cases("hosts")
 def test_a_functions_results_come_back(launch, cluster):
     launch.write("helper.py", "FACTOR = 7")
     source = f"""
@@ -149,7 +154,8 @@ def test_a_functions_results_come_back(launch, cluster):
 
 
 def test_conformance(launch, cluster):
-    check = f"from launcher.testing.conformance import check_job; check_job({cluster.one})"
+    check = f"from launcher.testing.conformance import *; check_job({cluster.one})"
+    check += f"; check_backend({cluster.two}, [{cluster.command!r}])"
     launch.spawn([sys.executable, "-c", check]).wait(0)
 
 
@@ -157,9 +163,7 @@ def test_conformance(launch, cluster):
     ("word", "said"),
     [
         ("job.python=/opt/none/python", "job.python is /opt/none/python, and there is no such"),
-        pytest.param(
-            "backend.setup=modul load x", "modul: command not found", marks=pytest.mark.slow
-        ),
+        ("backend.setup=modul load x", "modul: command not found"),
     ],
 )
 def test_what_is_missing_on_the_node_is_said(launch, cluster, word, said):
@@ -171,7 +175,6 @@ def test_what_is_missing_on_the_node_is_said(launch, cluster, word, said):
     )
 
 
-@pytest.mark.slow
 def test_a_python_that_has_nothing_installed(launch, cluster):
     setup = f"backend.setup=['{sys.executable} -m venv --without-pip /tmp/bare']"
     source = "import sys, time; print(sys.prefix); time.sleep(600)"
@@ -184,3 +187,24 @@ def test_a_python_that_has_nothing_installed(launch, cluster):
     ]
     run = launch(*cluster.two, *words, code=1)
     assert run.log(1) == "/tmp/bare\n" and "t.py:1" in run.err
+
+
+@pytest.mark.timeout(0)
+def test_jobs_end_right_though_one_call_in_five_fails(launch, cluster):
+    """They are followed or detached, and succeed or fail, in every combination."""
+    launch.write("flaky", FLAKY.format(program=cluster.command))
+    launch.write(".launchignore", "run*\n.console*")
+    flaky = f"backend.{cluster.command}={launch.folder}/flaky"
+    for number in range(int(os.environ.get("FLAKY_ROUNDS", 4))):
+        code, is_detached = number % 2 * 3, number // 2 % 2 == 1
+        script = f"seq 500; sleep 1; [ $RANK = 0 ] || exit {code}"
+        words = [*cluster.two, flaky, f"backend.detach={is_detached}", "--", "sh", "-c", script]
+        run = launch(*words, code=0 if is_detached else code)
+        if is_detached:
+            assert launch.cli("logs", "-f", run.dir).out.count("] 500\n") == 2
+            launch.cli("cancel", run.dir)
+        assert (run.report["state"], run.report["exit_code"]) == (
+            "failed" if code else "succeeded",
+            code,
+        )
+        assert run.log(0) == run.log(1) == "".join(f"{n}\n" for n in range(1, 501))

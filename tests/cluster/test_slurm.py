@@ -70,7 +70,6 @@ def job_id(run):
     return run.until("Slurm job").err.split("Slurm job ")[1].split()[0]
 
 
-@pytest.mark.slow
 def test_ddp_and_jax_across_nodes(launch):
     run = launch("+recipe=slurm_cpu", "job.args.steps=40")
     assert "[rank 0] step  40" in run.out and [r["host"] for r in run.report["ranks"]][1:3] == [
@@ -78,13 +77,12 @@ def test_ddp_and_jax_across_nodes(launch):
         "node2",
     ]
     assert (run.dir / "job.sbatch").read_text().count("#SBATCH --nodes=2") == 1 and not (
-        run.dir / ".job.json"
+        next(run.dir.rglob("job.json"))
     ).exists()
     assert "process 1 has 2 of 4 devices" in launch("+recipe=jax_cpu", *TWO, ranks=1).out
 
 
 @pytest.mark.parametrize(("fault", "kind"), [("raises", "exception"), ("spins", "hang")])
-@pytest.mark.quick_cases("raises-exception")
 def test_a_fault_on_the_second_node(launch, fault, kind):
     run = launch(
         "backend=slurm", "topology.nodes=3", "timeouts.hang=4", "--", FAULTS, fault, code=1
@@ -227,7 +225,6 @@ def test_preemption_resumes_from_the_checkpoint(launch):
     )
 
 
-@pytest.mark.slow
 def test_near_the_time_limit_it_requeues_a_bounded_number_of_times(launch):
     run = launch.start(
         *TWO,
@@ -400,7 +397,6 @@ def test_a_sweep_waits_out_a_submit_limit(launch, monkeypatch):
     assert run.wait(0).out.count("succeeded") == 3
 
 
-@pytest.mark.slow
 def test_one_element_of_an_array_is_requeued_and_another_cancelled(launch):
     words = ["backend=slurm", "backend.max_parallel=2", "backend.detach=true", "job.env.N=1,2,3,4"]
     assert "--array=0-3%2" in launch.cli("plan", "--multirun", *words, "--", "true").out
@@ -427,7 +423,6 @@ def test_variables_neither_beat_the_config_nor_hide_the_job(launch):
     assert "--multirun" in launch.refuses(*words, "backend.sbatch.array=0-3", "--", "true")
 
 
-@pytest.mark.slow
 def test_a_job_on_another_cluster_is_followed_there(launch, monkeypatch):
     """--clusters needs Slurm's database too. Without it, these commands see no job."""
     in_front_of(launch, monkeypatch, "sbatch", 'echo "$($real "$@");far"; exit')
@@ -460,7 +455,6 @@ def test_ranks_get_all_the_jobs_cores(launch, monkeypatch):
         assert inside.wait(0).out == f"[rank 0] {os.cpu_count()} 1\n"
 
 
-@pytest.mark.slow
 def test_a_torchrun_script_has_one_run_directory_across_nodes_and_requeues(launch):
     flags = "--nnodes 2 --rdzv_id 7 --rdzv_backend c10d --rdzv_endpoint node1:29534 --no-python"
     script = f"""
@@ -512,7 +506,6 @@ def test_a_spare_takes_the_place_of_a_node_that_fails_its_check(launch):
     assert [each["host"] for each in run.report["excluded"]] == ["node1"]
 
 
-@pytest.mark.slow
 def test_without_a_spare_slurm_is_told_to_avoid_the_node(launch):
     run = launch(*TWO, SICK, "--", "true")
     assert {rank["host"] for rank in run.report["ranks"]} == {"node2", "node3"}

@@ -60,7 +60,7 @@ def test_each_problem_with_a_host_has_its_own_message(launch, hosts):
 
 def test_the_plan_is_what_runs_and_no_command_line_has_the_secret(launch, hosts):
     run = launch.start(*hosts.two, *holding(launch)).until("up", 2)
-    secret = json.loads((run.dir / ".job.json").read_text())["secret"]
+    secret = json.loads(next(run.dir.rglob("job.json")).read_text())["secret"]
     here = [command_line(process) for process in launch.processes()]
     assert secret not in str(
         [here, hosts.command_lines("node1"), (run.dir / "run.json").read_text()]
@@ -71,7 +71,6 @@ def test_the_plan_is_what_runs_and_no_command_line_has_the_secret(launch, hosts)
     run.wait(0)
 
 
-@pytest.mark.slow
 def test_a_laptop_that_loses_its_network_catches_up(launch, hosts):
     run = launch.start(*hosts.two, *holding(launch)).until("up", 2)
     hosts.run_on("login", "ip address flush dev eth0")
@@ -103,7 +102,6 @@ def test_a_tpu_pod_is_rehearsed_on_the_workers_that_gcloud_names(launch, hosts, 
     assert [rank["host"] for rank in run.report["ranks"]] == ["node2", "node1"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["node1", "node2"])
 def test_a_spare_takes_over_from_a_host_that_is_powered_off(launch, hosts, lost):
     calm = launch(*RESUMABLE).log().splitlines()[-1]
@@ -118,7 +116,6 @@ def test_a_spare_takes_over_from_a_host_that_is_powered_off(launch, hosts, lost)
     assert run.events("attempt_ended")[0]["cause"]["hosts"] == [lost]
 
 
-@pytest.mark.slow
 def test_a_resumed_run_finds_its_checkpoint_on_the_host(launch, hosts):
     script = (
         'cd $LAUNCH_RUN_DIR; echo $LAUNCH_ATTEMPT >>saved; cat saved; test "$LAUNCH_ATTEMPT" = 1'

@@ -15,12 +15,14 @@ from test_terminal import terminal  # noqa: F401
 
 from launcher.cli import top
 from launcher.client.run import Run
+from launcher.model.events import Event
 from launcher.model.evidence import Location
 from launcher.model.live import RankView
 from launcher.model.report import Report
 from launcher.runs import account
 from launcher.runs.directory import RunDir
 from launcher.runs.log import Log
+from launcher.runs.start import Start
 
 HELD = """
 import os, time, torch, torch.distributed as dist
@@ -110,7 +112,7 @@ def test_4096_ranks_fit_a_small_screen_with_the_outliers_first():
 
     console = Console(width=80)
     with console.capture() as captured:
-        console.print(top.frame(Run(RunDir("run"), None, False), [*map(view, range(4096))], 24, 80))
+        console.print(top.frame(Run(Start(RunDir("run"), 0)), [*map(view, range(4096))], 24, 80))
     lines = captured.get().splitlines()
     assert len(lines) <= 24 and [line.split()[0] for line in lines[2:4]] == ["4000", "700"]
     assert "hosts" in lines[4] and "more ranks" in lines[-1]
@@ -177,9 +179,10 @@ def test_a_webhook_that_fails_or_is_mistyped(launch):
 
 
 def test_every_second_of_a_run_goes_to_one_thing():
+    required = {"attempt": 0, "host": "h", "nodes": [], "state": "succeeded", "exit_code": 0}
     slow = {"ranks": [1], "hosts": ["h"], "slowdown": 2.0}
     events = [
-        {"time": time, "event": name, **fields}
+        Event.from_json({"time": time, "event": name, **required, **fields})
         for time, name, fields in (
             (100, "node_joined", {}), (101, "attempt_started", {}), (102, "ranks_started", {"attempt": 0}),
             (110, "ranks_ready", {"attempt": 0}), (130, "straggler", slow | {"since": 120}),

@@ -96,7 +96,7 @@ def test_doctor(launch):
     run = launch.cli("doctor", env={"GLOO_SOCKET_IFNAME": "nope0"}, code=1)
     assert (
         "PROBLEM  GLOO_SOCKET_IFNAME names nope0" in run.out
-        and "PROBLEM  a two-rank collective failed" in run.out
+        and "PROBLEM  a collective failed" in run.out
     )
     assert run.out.count("PROBLEM") + run.out.count("\nwarning ") == run.out.count("fix: ")
     healthy = launch.cli("doctor", code=None).out

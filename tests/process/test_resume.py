@@ -148,3 +148,20 @@ def test_a_detached_job(launch, ending):
     else:
         launch.write("go", "")
         assert "done 0" in launch.cli("logs", "-f", started.out.strip()).out
+
+
+def test_a_sweep_of_an_earlier_release_opens_whole_and_is_resumed(launch):
+    """tests/data/format-1-sweep has no .launch-run folders. Never regenerate it."""
+    shutil.copytree(ROOT / "tests/data/format-1-sweep", "runs")
+    (sweep,), (_, failed) = Path("runs").glob("sweep-*"), sorted(Path("runs").glob("fit-*"))
+    before = (failed / "events.jsonl").read_text()
+    rows = [line.split()[:2] for line in launch.cli("status", sweep).out.splitlines()[1:]]
+    assert rows == [["job.args.lr=1", "succeeded"], ["job.args.lr=2", "failed"]]
+    assert "--trust" in launch.refuses("resume")
+    launch.write("fit.sh", 'cat "$LAUNCH_RUN_DIR/checkpoint"')
+    launch.cli("resume", sweep, "job.cwd=.", f"job.python={sys.executable}")
+    printed = launch.cli("logs", "--rank=0", failed).out
+    assert printed == "attempt 0, lr 2\nattempt 1, lr 2\n0\n1\n"
+    assert (failed / "events.jsonl").read_text().startswith(before)
+    assert json.loads((failed / "report.json").read_text())["attempts"] == 3
+    assert json.loads((failed / "attempt_1/report.json").read_text())["state"] == "failed"

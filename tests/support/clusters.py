@@ -71,7 +71,7 @@ class Cluster:
 
 
 class SshHosts(Cluster):
-    tool, nodes = "ssh-cluster", 3
+    tool, nodes, command = "ssh-cluster", 3, "ssh"
     one = ("backend=ssh", "backend.hosts=node1")
     two = ("backend=ssh", "backend.hosts=[node1,node2]")
 
@@ -108,7 +108,7 @@ class SshHosts(Cluster):
 
 
 class Kubernetes(Cluster):
-    tool, nodes = "kube-cluster", 2
+    tool, nodes, command = "kube-cluster", 2, "kubectl"
     one = ("backend=kubernetes", "backend.image=localhost/machine:1", "backend.context=user")
     two = (*one, "topology.nodes=2")
 
@@ -146,7 +146,10 @@ class Kubernetes(Cluster):
             self.kubectl("delete", *found, "--force", "--ignore-not-found")
 
     def wait_for_the_end(self):
-        self.kubectl("wait", "jobs", "--all", "--for=condition=Complete", "--timeout=90s")
+        conditions = "-o=jsonpath={.items[*].status.conditions[*].type}"
+        wait_until(
+            lambda: {"Complete", "Failed"} & {*self.kubectl("get", "jobs", conditions).split()}
+        )
 
     def touch(self, name):
         for pod in self.pods().values():

@@ -19,7 +19,8 @@ from launcher.model.evidence import Error, Frame, Operation, RankEvidence, Threa
 from launcher.model.report import make_report
 from launcher.plugins.slurm.hostlist import first_host
 from launcher.plugins.torch import dumps
-from launcher.runs.directory import RunDir, write_json
+from launcher.runs.directory import RunDir
+from launcher.runs.files import write_json
 from launcher.worker import calls, ranges
 
 OPERATIONS = st.builds(

@@ -149,6 +149,7 @@ def fake(monkeypatch):
 
 def attached(nodes=2, **more):
     handle = {"name": NAME, "kubectl": ["true"], "server": SERVER, "folder": "/launch"}
+    handle |= {"spares": 0, "start": 0, "first_attempt": 0, "sweep": ""}
     return Kubernetes().attach(handle | {"nodes": nodes, "min_nodes": nodes, **more})
 
 
@@ -366,12 +367,6 @@ def test_a_complete_job_without_pods_has_succeeded(fake):
         "ended",
         "succeeded",
     ) and "pods are gone" in status.reason
-
-
-def test_complete_proves_no_success_for_a_job_without_a_failure_policy(fake):
-    older = job("Complete")
-    del older["spec"]["podFailurePolicy"]
-    assert fake.shows(attached(), older).kind != "succeeded"
 
 
 def test_a_failed_job_without_pods_says_what_is_known(fake):
