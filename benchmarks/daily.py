@@ -9,6 +9,7 @@ from pathlib import Path
 from measure import LAUNCH, PROGRAMS, Row, free_port, medians, output, seconds
 
 ROOT = PROGRAMS.parent.parent
+RECORD = ("run.json", "report.json", ".launch-run/run.json", ".launch-run/start-0/report.json")
 READ = """
 import glob, json
 for name in ("run", "report"):
@@ -25,9 +26,9 @@ def runs() -> list[Row]:
     )
 
     def add(number: int) -> None:
-        Path(f"runs/{number}").mkdir(parents=True)
-        for name in ("run.json", "report.json"):
-            shutil.copy(Path("good" if number % 4 else "bad", name), f"runs/{number}")
+        Path(f"runs/{number}/.launch-run/start-0").mkdir(parents=True)
+        for name in RECORD:
+            shutil.copy(Path("good" if number % 4 else "bad", name), f"runs/{number}/{name}")
 
     def both() -> list[float]:
         return medians(

@@ -21,6 +21,7 @@ import psutil
 from clusters import kubernetes, slurm, ssh
 from control import agents, coordinator
 from daily import runs, spare, sweep
+from following import following
 from measure import (
     LAUNCH,
     PROGRAMS,
@@ -323,6 +324,7 @@ def main() -> None:
         scale,
         coordinator,
         agents,
+        following,
         analyze,
         runs,
         sweep,
