@@ -1,11 +1,11 @@
 """What goes into a step, and what comes out."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from launcher.model.events import Event
 from launcher.model.evidence import RankEvidence
 from launcher.model.ledger import Address
+from launcher.model.light import dataclass
 from launcher.model.messages import ForRanks, FromRanks, Message
 from launcher.model.report import Report
 

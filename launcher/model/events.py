@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar
 
 from launcher.model import records
 from launcher.model.evidence import Cause, Location
 from launcher.model.finding import Finding
 from launcher.model.ledger import BadNode
+from launcher.model.light import dataclass
 from launcher.model.live import Straggler
 
 _KINDS: dict[str, type["Event"]] = {}

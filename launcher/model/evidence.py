@@ -1,6 +1,8 @@
 """What is known about each rank, and what is concluded from it."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from launcher.model.light import dataclass
 
 OUR_BUG = "This is a fault of launch, not of the job or the machine. Please report it."
 """The advice for a cause of the kind internal_error."""

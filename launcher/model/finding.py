@@ -1,6 +1,6 @@
 """What `launch doctor` says."""
 
-from dataclasses import dataclass
+from launcher.model.light import dataclass
 
 
 @dataclass(frozen=True)

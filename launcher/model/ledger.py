@@ -1,9 +1,9 @@
 """The part of a job's state that every node holds, so that any of them can coordinate it next."""
 
 import dataclasses
-from dataclasses import dataclass
 
 from launcher.model.evidence import Cause
+from launcher.model.light import dataclass
 from launcher.model.report import Report
 
 
@@ -67,7 +67,7 @@ class Health:
     """Those that have followed a rank to another node."""
 
 
-@dataclass(frozen=True, order=True)
+@dataclasses.dataclass(frozen=True, order=True)
 class Version:
     epoch: int = 0
     """Each coordinator has a higher one than the last."""

@@ -1,8 +1,9 @@
 """What is known of ranks that are running: their pace, and what `launch top` shows."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from launcher.model.evidence import Location
+from launcher.model.light import dataclass
 
 
 @dataclass(frozen=True)

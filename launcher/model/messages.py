@@ -5,13 +5,14 @@ a late one cannot be charged to another attempt.
 """
 
 import signal
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
 from launcher.model.events import Event
 from launcher.model.evidence import Cause
 from launcher.model.finding import Finding
 from launcher.model.ledger import Address, Ledger, Version
+from launcher.model.light import dataclass
 from launcher.model.live import Pace, Profile, RankView
 from launcher.model.packed import PackedEvidence, PackedLayout
 from launcher.model.plan import Node

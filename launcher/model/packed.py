@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from launcher.model.evidence import Error, Frame, Operation, RankEvidence
+from launcher.model.light import dataclass
 from launcher.model.plan import Device, Layout
 
 _H = TypeVar("_H", bound=Hashable)

@@ -1,9 +1,10 @@
 """What a plan is made from, and what it holds."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from launcher.model.light import dataclass
 from launcher.model.schema import Config
 
 FORMAT = 1

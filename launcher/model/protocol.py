@@ -22,12 +22,13 @@ The rest is the same on every carrier:
 import re
 import secrets
 import signal
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from launcher.model.events import Event
 from launcher.model.evidence import Cause
 from launcher.model.job import Placement
+from launcher.model.light import dataclass
 from launcher.model.live import Profile, RankView
 from launcher.model.records import Codec
 from launcher.model.report import Report

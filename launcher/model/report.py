@@ -2,9 +2,10 @@
 
 import signal
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from launcher.model.evidence import Cause, RankEvidence
+from launcher.model.light import dataclass
 from launcher.model.live import Straggler
 
 

@@ -1,6 +1,8 @@
 """What an accelerator's plugin tells a backend about its devices."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from launcher.model.light import dataclass
 
 
 @dataclass(frozen=True)

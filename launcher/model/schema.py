@@ -2,10 +2,10 @@
 
 import copy
 import dataclasses
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from launcher.model import values
+from launcher.model.light import dataclass
 from launcher.model.values import Duration, Limit, Positive, SignalName, Words
 
 GROUPS = ("backend", "accelerator", "framework", "store")

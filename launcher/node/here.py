@@ -20,7 +20,6 @@ from launcher.registry import BROUGHT_PLUGINS
 from launcher.runs.directory import RunDir
 from launcher.runs.files import read_json, write_json
 from launcher.runs.start import FIRST_GUARD, Start
-from launcher.shipping.agent import shipped_copy
 from launcher.transport import link
 from launcher.transport.command import Lines
 from launcher.transport.socket import SocketLink
@@ -42,6 +41,8 @@ def start_in_the_background(job: Job, cwd: str | None) -> "subprocess.Popen[byte
 
 def guard_a_stored_job(folder: str) -> int:
     """For a scheduler, or in the background. `folder` is the job's `own_dir`."""
+    from launcher.shipping.agent import shipped_copy  # which a local job need not load
+
     start = Start.at(folder)
     if shipped_copy() and (start.path / "plugins").is_dir():
         os.environ[BROUGHT_PLUGINS] = str(start.path / "plugins")
