@@ -98,6 +98,8 @@ class Running:
             while not (report := self.poll()):
                 pass
         except LaunchError:  # it has been asked to end, and cannot be reached
+            if self.shown:
+                self.shown.finish()
             raise
         except BaseException:
             self.stop(signal.SIGINT)

@@ -4,6 +4,7 @@ from launcher.cli.parsers import Parser
 from launcher.client import cancelling, finding, sweeps
 from launcher.client.run import Run
 from launcher.diagnosis.render import printable, short
+from launcher.errors import LaunchError
 from launcher.runs.start import Start
 from launcher.runs.sweep import SweepDir
 
@@ -18,11 +19,11 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if sweep := finding.sweep_named(options.run):
         return _sweep(sweep, options.force)
-    return _one(Run.at(Start.latest(finding.going_on(options.run))), options.force)
+    start = Start.latest(finding.going_on(options.run))
+    return _one(Run.at(start), options.force, had_ended=start.final_report() is not None)
 
 
-def _one(run: Run, force: bool) -> int:
-    had_ended = run.start.final_report() is not None
+def _one(run: Run, force: bool, had_ended: bool = False) -> int:
     state = cancelling.cancel(run, force)
     run.close()
     if not state.has_ended:
@@ -32,7 +33,8 @@ def _one(run: Run, force: bool) -> int:
             print(f"If its nodes are gone for good, run `launch cancel --force {run.name}`.")
         return 1
     if had_ended or state.name != "cancelled":
-        print(f"{run.name} has already ended: {state.name}")
+        given_up = "; its nodes are given up" if force else ""
+        print(f"{run.name} has already ended: {state.name}{given_up}")
     elif state.detail.startswith("given up"):
         print(f"{run.name}: cancelled; it is given up, and can be resumed")
     else:
@@ -45,10 +47,14 @@ def _one(run: Run, force: bool) -> int:
 def _sweep(sweep: SweepDir, force: bool) -> int:
     """Whatever starts its trials is told first, or ending one would let it start the next."""
     is_stopped = sweeps.stop_whatever_runs(sweep)
-    started = filter(None, map(sweep.run_of, reversed(sweep.trials())))
-    starts = [start for start in map(Start.latest, started) if not start.final_report()]
-    runs = [Run.at(start) for start in starts]
-    for run in runs:  # all are asked before any is waited for
+    runs = []
+    for directory in filter(None, map(sweep.run_of, reversed(sweep.trials()))):
+        try:
+            if not (start := Start.latest(directory)).final_report():
+                runs.append(Run.at(start))
+        except LaunchError as error:
+            print(printable(f"{short(directory.path)} is left out: {error}"))
+    for run in runs:  # or ending one would let the next in a queue start
         cancelling.ask_without_waiting(run)
     codes = [_one(run, force) for run in runs]
     print(f"{short(sweep.path)}: {'some trials are' if any(codes) else 'no trial is'} running")

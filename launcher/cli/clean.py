@@ -2,12 +2,15 @@
 
 import sys
 import time
+from pathlib import Path
 
 from launcher.cli import runs
 from launcher.cli.parsers import Parser
 from launcher.client import cleaning
 from launcher.diagnosis import render
+from launcher.errors import LaunchError
 from launcher.present.tables import show_lines
+from launcher.runs import catalog
 from launcher.worker.debug import swallow
 
 _A_MONTH = 30 * 86400
@@ -29,11 +32,21 @@ def main(arguments: list[str]) -> int:
     least_age = options.older_than
     if least_age is None:
         least_age = _A_MONTH if options.keep is None else 0
-    entries = runs.matching(options, ask_before=time.time() - least_age)
+    entries = list(runs.matching(options, ask_before=time.time() - least_age))
+    for entry in entries:
+        if entry.state == "unknown" and time.time() - entry.started >= least_age:
+            print(
+                render.printable(f"{entry.path} is left alone, since it may be live: {entry.cause}")
+            )
+    if not entries and catalog.holds_a_run(Path(runs.root(options))):
+        raise LaunchError(
+            f"{runs.root(options)} is a run, and not a folder of runs. Name the folder above it, "
+            "and pick the run with --match."
+        )
     ended = [entry for entry in entries if cleaning.may_go(entry)][options.keep :]
     now = time.time()
     measured = (cleaning.measure(entry) for entry in ended if now - entry.started >= least_age)
-    old = [each for each in measured if max(0, now - each.last_sign_of_life) >= least_age]
+    old = [each for each in measured if each and max(0, now - each.last_sign_of_life) >= least_age]
     if not old:
         print(f"nothing to remove; no run there ended {runs.age(least_age)} ago or more")
         return 0
@@ -44,9 +57,8 @@ def main(arguments: list[str]) -> int:
     if not (options.yes or _is_confirmed()):
         print("Nothing was removed. --yes removes without asking.")
         return 0
-    removed = [
-        each for each in old if cleaning.remove(each, lambda line: print(render.printable(line)))
-    ]
+    cleaner = cleaning.Cleaner(lambda line: print(render.printable(line)))
+    removed = [each for each in old if cleaner.remove(each)]
     cleaning.remove_empty_sweeps(removed)
     print(f"Removed {len(removed)} of {len(old)}.")
     return int(len(removed) < len(old))
@@ -68,7 +80,7 @@ def _show(old: list[cleaning.Candidate], now: float) -> None:
     print(f"This removes {count}, {size} in all, with any checkpoints in them.")
     for each in old:
         if each.is_in_the_users_folder:
-            text = f"{each.entry.path} had files before its run, so only launch's own are removed."
+            text = f"{each.entry.path} may have files of yours, so only launch's own are removed."
             print(render.printable(text))
     sys.stdout.flush()
 

@@ -73,7 +73,8 @@ def _on_the_nodes(job: Job, overrides: list[str]) -> Iterator[Finding]:
                 yield dataclasses.replace(finding, text=f"{event.host}: {finding.text}")
     yield outcome
     if not outcome.fix and (entry := catalog.entry(os.fspath(running.run.path))):
-        cleaning.remove(cleaning.measure(entry), lambda line: None)
+        if candidate := cleaning.measure(entry):
+            cleaning.Cleaner(lambda line: None).remove(candidate)
 
 
 def _check(command: list[str], overrides: list[str]) -> Job:
@@ -84,6 +85,8 @@ def _collective(running: embedded.Running) -> Finding:
     report = running.wait()
     if cause := report.cause:
         what = "a job cannot start" if cause.kind == "start_failed" else "a collective failed"
-        return Finding(f"{what}: {cause.summary}", cause.advice or "Do as it says.")
+        return Finding(
+            f"{what}: {cause.summary}", cause.advice or "Put that right, and run this again."
+        )
     printed = running.run.log(report.attempts - 1, 0, 1).read_text(errors="replace")
     return Finding(printed.splitlines()[-1])

@@ -53,7 +53,7 @@ def main(arguments: list[str]) -> int:
     trust.check_may_run(starts[-1], short(sweep.path), is_trusted)
     claim = Claim(sweep)
     try:
-        jobs = _trials_to_run(sweep, overrides, command)
+        jobs = _trials_to_run(sweep, overrides, command, is_trusted)
     except BaseException:
         claim.release()
         raise
@@ -88,7 +88,7 @@ def _run(run: Run, overrides: list[Override], command: Sequence[str]) -> int:
 
 
 def _trials_to_run(
-    sweep: SweepDir, overrides: list[Override], command: Sequence[str]
+    sweep: SweepDir, overrides: list[Override], command: Sequence[str], is_trusted: bool
 ) -> dict[int, Job]:
     trials = sweep.trials()
     states = [entry_of(sweep, trial).state for trial in trials]
@@ -103,6 +103,7 @@ def _trials_to_run(
                 f"launch: job {number + 1} is left out, since its run is damaged", file=sys.stderr
             )
         elif state != "succeeded" and (directory := sweep.run_of(trial)):
+            _check_origin(directory, is_trusted, is_named=True)
             run = Run.open(directory)
             jobs[number] = resume.job_for(run, overrides, command)
             run.collect()

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from launcher.cli.parsers import Parser
 from launcher.client import finding
+from launcher.client.state import GOING_ON
 from launcher.diagnosis import render
 from launcher.errors import LaunchError
 from launcher.model import values
@@ -69,11 +70,11 @@ def root(options: argparse.Namespace) -> str:
 def matching(
     options: argparse.Namespace, not_before: float = 0, ask_before: float = 0
 ) -> Iterator[Entry]:
-    """A run whose state is unknown is asked about only if it was started before `ask_before`."""
+    """A run that may be going on is asked about only if it was started before `ask_before`."""
     for entry in catalog.entries(root(options)):
         if entry.started >= not_before and options.name in (None, entry.name):
             finding.settle(entry, ask=False)
-            if entry.state == "unknown" and entry.started < ask_before:
+            if entry.state in GOING_ON and entry.started < ask_before:
                 finding.settle(entry, ask=True)
             if options.state and entry.state not in options.state:
                 continue

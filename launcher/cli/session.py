@@ -90,8 +90,9 @@ class Session:
 
     def _leave(self, runs: list[StartedRun]) -> None:
         """The terminal has gone. The job does not need it, once it has been started."""
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
         for run in runs:
-            run.hand_over(lambda: None)
+            run.hand_over(lambda: self._act_on_signals(runs))
         carriers.hang_up()
         os._exit(128 + signal.SIGHUP)
 

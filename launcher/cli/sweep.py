@@ -188,14 +188,25 @@ class _Runner:
             print("\n".join(short(run.directory.path) for run in self.runs.values()))
             self._say(f"`launch status {short(self.sweep.path)}` prints the sweep's table")
             return 0
+        if self.session.stopped_by:  # also those that were submitted after the request came
+            for run in reversed(self._left()):
+                run.stop(self.session.stopped_by)
         while left := self._left():
             self.session.poll(left)
             self._look()
         return self._end()
 
+    def _is_told_to_end(self) -> bool:
+        """Other signals wait until the trials have been submitted."""
+        names = {"HUP", *next(iter(self.jobs.values())).config.job.stop_signals}
+        waiting = {
+            signal.Signals(number).name.removeprefix("SIG") for number in self.session.signals
+        }
+        return bool(self.session.stopped_by or names & waiting)
+
     def _hand_over(self) -> bool:
         """Returns whether a signal has come, which is for all the trials and not for one."""
-        if self.session.signals:
+        if self._is_told_to_end():
             return True
         for run in self.runs.values():
             self.session.hand_over(run)
@@ -209,7 +220,7 @@ class _Runner:
                 for run in starting.start(list(same), wait=self._wait_for_room):
                     self._started(next(numbers), run)
                     self.session.announce(run)
-                    if self.session.signals:
+                    if self._is_told_to_end() and not run.came_with_the_next:
                         return
 
     def _wait_for_room(self, reason: str) -> None:
@@ -220,6 +231,6 @@ class _Runner:
         until = time.monotonic() + min(30, 1.3**self.pauses)
         while time.monotonic() < until:
             self._look()
-            if self.session.signals or self.session.stopped_by:
+            if self._is_told_to_end():
                 raise _Interrupted
             time.sleep(0.1)

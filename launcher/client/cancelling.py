@@ -6,6 +6,7 @@ from launcher.client.waiting import waiting_for
 from launcher.model import protocol as p
 
 _FOR_AN_AGENT_TO_ANSWER = 10
+_FOR_A_POD_TO_COME_UP = 6
 _FOR_THE_SCHEDULER = 60
 
 
@@ -30,6 +31,8 @@ class Cancelling:
         assert run.scheduler
         if run.routed:  # it would remove the nodes' logs with them
             is_known = run.scheduler.said.state != "unknown" and run.is_up_to_the_scheduler
+            if run.routed.nodes and run.clock() - self.began < _FOR_A_POD_TO_COME_UP:
+                return False
             return is_known and all(node.holds_nothing for node in run.routed.nodes)
         has_an_agent = run.near is not None and isinstance(run.near.condition, p.Alive)
         is_late = run.clock() - self.progressed_at > _FOR_AN_AGENT_TO_ANSWER
@@ -72,16 +75,14 @@ def cancel(run: Run, force: bool = False) -> State:
     if run.state.has_ended:
         run.collect()
     is_any_alive = any(isinstance(node.condition, p.Alive) for node in run.nodes.facts())
-    is_incomplete = run.routed is not None and not run.memory.is_complete
-    if force and not is_any_alive and (is_incomplete or not run.state.has_ended):
-        if run.scheduler:
-            run.scheduler.cancel()
+    if force and not is_any_alive:
         why = f"given up with `launch cancel --force`; {run.state.detail}"
         run.give_up(cancelled(run.facts(), ask, why))
     return run.state
 
 
 def ask_without_waiting(run: Run) -> None:
+    """A run with routes only has the request stored, for any client that is attached."""
     cancelling = Cancelling(run, p.Cancel())
     if not run.routed:
         run.step(0)

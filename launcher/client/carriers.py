@@ -9,31 +9,39 @@ from launcher.transport import command, link
 from launcher.transport.command import CommandLink
 from launcher.transport.link import Link
 
-_commands: list[CommandLink] = []
+_in_use: set["Carriers"] = set()
 
 
 class Carriers:
     """The simulation has its own."""
+
+    commands: tuple[CommandLink, ...] = ()
 
     def now(self) -> float:
         return time.monotonic()
 
     def connect(self, route: Route) -> Link:
         """Raises OSError."""
-        _commands.append(CommandLink(route))
-        return _commands[-1]
+        self.commands += (CommandLink(route),)
+        _in_use.add(self)
+        return self.commands[-1]
 
     def wait(self, links: Iterable[Link], timeout: float) -> None:
         link.wait(links, timeout)
-        for each in [each for each in _commands if each.closed_at is not None]:
-            if not command.end_all([each], wait=False) and each in _commands:
-                _commands.remove(each)
+        if closed := [each for each in self.commands if each.closed_at is not None]:
+            still_open = [each for each in self.commands if each.closed_at is None]
+            self.commands = (*still_open, *command.end_all(closed, wait=False))
+
+    def close(self) -> None:
+        """Leave no ssh or kubectl behind."""
+        for each in self.commands:
+            each.close()
+        command.end_all(self.commands, wait=True)
+        self.commands = ()
+        _in_use.discard(self)
 
 
 @atexit.register
 def hang_up() -> None:
-    """Leave no ssh or kubectl behind."""
-    for each in _commands:
-        each.close()
-    command.end_all(_commands, wait=True)
-    _commands.clear()
+    for carriers in list(_in_use):
+        carriers.close()

@@ -6,9 +6,9 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.client import hosts
+from launcher.client import hosts, memory
 from launcher.client.run import Run
-from launcher.client.waiting import Say
+from launcher.client.waiting import Say, on_stderr
 from launcher.errors import LaunchError
 from launcher.runs import removal
 from launcher.runs.catalog import Entry
@@ -18,7 +18,6 @@ from launcher.runs.sweep import SweepDir
 from launcher.worker.debug import swallow
 
 _ENDED = ("succeeded", "failed", "cancelled", "died")
-_MADE_BY_LOOKING = ("report.html", "profile.html")
 
 
 @dataclass(frozen=True)
@@ -42,16 +41,25 @@ def may_go(entry: Entry) -> bool:
     return False
 
 
-def measure(entry: Entry) -> Candidate:
+def measure(entry: Entry) -> Candidate | None:
+    """None, after a line on the console, if its files cannot be read."""
+    try:
+        return _measure(entry)
+    except (OSError, LaunchError, KeyError, TypeError) as error:
+        on_stderr(f"{entry.path} is left alone: {error}")
+        return None
+
+
+def _measure(entry: Entry) -> Candidate:
     """A healthy job writes no events, so its logs and checkpoints count as signs of life too."""
     run, size = RunDir(entry.path), 0
     start = Start.latest(run)
     signs = [entry.started, start.nodes.life().seen_at]
     signs += [event.time for event in run.read_events()[0][-1:]]
+    # The time of a copy says when somebody has looked, and not when the job has written.
+    fetched = [*map(run.attempt, run.attempts())] if memory.load(start).nodes else []
     for top in removal.contents(run):
-        is_a_sign = top != run.own and not (
-            top.name in _MADE_BY_LOOKING and run.is_our_copy(top.name)
-        )
+        is_a_sign = top != run.own and top not in fetched and not run.is_our_copy(top.name)
         for path in removal.files_below(top):
             with swallow(OSError):
                 status = path.lstat()
@@ -61,55 +69,73 @@ def measure(entry: Entry) -> Candidate:
     return Candidate(entry, start.number, size, max(signs), removal.is_in_the_users_folder(run))
 
 
-def remove(candidate: Candidate, say: Say) -> bool:
-    """Returns whether it has been removed. If not, it has said why."""
-    path = candidate.entry.path
-    run = RunDir(path)
-    try:
-        # The next start is ours, so nobody can resume the run while we remove it.
-        guard = Start(run, max(s.number for s in (Start.latest(run), *Start.all(run))) + 1)
-        if not may_go(candidate.entry) or not guard.claim("clean"):
-            say(f"{path} is kept: it has been resumed")
+class Cleaner:
+    def __init__(self, say: Say) -> None:
+        self.say = say
+        self.unreachable: dict[str, str] = {}
+        """Why each host could not be reached. It is not waited for again with every run."""
+
+    def remove(self, candidate: Candidate) -> bool:
+        """Returns whether it has been removed. If not, it has said why."""
+        try:
+            return self._remove(RunDir(candidate.entry.path), candidate)
+        except (OSError, LaunchError) as error:
+            why = getattr(error, "strerror", None) or error
+            self.say(f"cannot remove {candidate.entry.path}: {why}")
+            return False
+
+    def _remove(self, run: RunDir, candidate: Candidate) -> bool:
+        # We claim the next start, so that nobody can resume the run while we remove it.
+        claim = Start(run, max(each.number for each in (Start.latest(run), *Start.all(run))) + 1)
+        if not may_go(candidate.entry) or not claim.claim("clean"):
+            self.say(f"{run.path} is kept: it has been resumed")
             return False
         try:
             if Start.latest(run).number != candidate.start:
-                say(f"{path} is kept: it has been resumed")
+                self.say(f"{run.path} is kept: it has been resumed")
                 return False
-            if not _remove_from_the_nodes(run, guard, say):
+            if not self._remove_from_the_nodes(run):
                 return False
             removal.remove(run, removal.contents(run))
+            return True
         finally:
-            shutil.rmtree(guard.path, ignore_errors=True)
-    except (OSError, LaunchError) as error:
-        say(f"cannot remove {path}: {getattr(error, 'strerror', None) or error}")
-        return False
-    return True
+            shutil.rmtree(claim.path, ignore_errors=True)
 
-
-def _remove_from_the_nodes(directory: RunDir, guard: Start, say: Say) -> bool:
-    """Only the run directory says where their folders are, so it stays until they are gone."""
-    starts = [start for start in Start.all(directory) if start.number < guard.number]
-    latest = Start.latest(directory).number
-    for start in reversed(starts):
-        run = Run.at(start)
-        if not run.scheduler:
-            continue
-        if start.number == latest:
-            if not run.observe().has_ended:
-                say(f"{run.name} is kept: it is {run.state.name}")
-                return False
-            run.collect()
-            run.close()
-            if run.routed and not (run.memory.is_complete or run.memory.is_given_up):
-                say(f"{run.name} is kept, since its nodes may have logs that it lacks")
-                return False
-        kept, unreached = hosts.discard_folders(run)
-        for line in (*kept, *unreached):
-            say(line)
-        if unreached and start.number == latest and not run.memory.is_given_up:
-            say(f"{run.name} is kept. If that is for good, run `launch cancel --force {run.name}`.")
+    def _remove_from_the_nodes(self, directory: RunDir) -> bool:
+        """Only the run directory says where their folders are, so it stays until they are gone."""
+        latest = Run.at(Start.latest(directory))
+        name = latest.name
+        if latest.obstacle:
+            self.say(f"{name} ran on other machines, and any folders that it has there stay")
+        if latest.scheduler and not self._collect(latest):
             return False
-    return True
+        earlier = [each for each in Start.all(directory) if each.number < latest.start.number]
+        decided: set[str] = set()
+        is_any_unreached = False
+        for run in (latest, *map(Run.at, reversed(earlier))):
+            if run is not latest:
+                run.release()
+            kept, unreached = hosts.discard_folders(run, decided, self.unreachable)
+            run.close()
+            for line in (*kept, *unreached):
+                self.say(line)
+            is_any_unreached |= bool(unreached) and not run.memory.is_given_up
+        if is_any_unreached and not latest.memory.is_given_up:
+            self.say(f"{name} is kept. If that is for good, run `launch cancel --force {name}`.")
+            return False
+        return True
+
+    def _collect(self, run: Run) -> bool:
+        """Returns whether it has ended, and its nodes have nothing left to fetch."""
+        if not run.observe().has_ended:
+            self.say(f"{run.name} is kept: it is {run.state.name}")
+            return False
+        run.collect()
+        run.close()
+        if run.routed and not (run.memory.is_complete or run.memory.is_given_up):
+            self.say(f"{run.name} is kept, since its nodes may have logs that it lacks")
+            return False
+        return True
 
 
 def remove_empty_sweeps(removed: list[Candidate]) -> None:

@@ -29,8 +29,6 @@ class Phase(enum.Enum):
 @dataclass(eq=False)
 class Contact:
     route: Route
-    number: int | None
-    """None for a job's only node."""
     memory: NodeMemory
     link: Link | None = None
     phase: Phase = Phase.CLOSED
@@ -39,7 +37,7 @@ class Contact:
     trouble: str = ""
     failures: int = 0
     """Since it last told us its condition."""
-    empty_readings: int = 0
+    times_found_empty: int = 0
     is_hopeless: bool = False
     is_missed: bool = False
     """The user has been told that it cannot be reached."""
@@ -84,7 +82,7 @@ class Contact:
         self.link, self.phase, self.heard_at = link, Phase.OPENING, now
 
     def told(self, condition: Condition) -> None:
-        self.condition, self.trouble = condition, ""
+        self.condition, self.trouble, self.times_found_empty = condition, "", 0
         self.failures, self.is_hopeless, self.unheard_since = 0, False, None
 
     def close(self, retry_at: float = 0) -> None:

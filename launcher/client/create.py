@@ -7,7 +7,7 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -95,11 +95,16 @@ class Draft:
 
     def prepare(self, backend: Backend, files: Mapping[str, bytes]) -> None:
         """Give `job` its directory, id and secret. `files` go into the record's `call` folder."""
-        try:
+        with self.writing():
             self._claim()
-            trust.store(self.start, trust.Submitted(backend.name, backend.remote))
             self._write_record(backend)
+            trust.store(self.start, trust.Submitted(backend.name, backend.remote))
             self._add_what_nodes_need(backend, files)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise LaunchError(
                 f"cannot write the run directory {self.run.path}: {error.strerror}. Set run.root "

@@ -2,6 +2,7 @@
 
 from launcher.client.contact import Contact, Phase
 from launcher.client.memory import NodeMemory
+from launcher.client.routed import key_of
 from launcher.client.run import PAUSE, Run
 from launcher.client.waiting import waiting_for
 from launcher.model import protocol as p
@@ -11,23 +12,33 @@ _MOST_AT_ONCE = 8
 _TO_REMOVE_ONE = 600
 
 
-def discard_folders(run: Run) -> tuple[list[str], list[str]]:
+def discard_folders(
+    run: Run, decided: set[str], unreachable: dict[str, str]
+) -> tuple[list[str], list[str]]:
     """For a run that has ended. A node removes its own only if all that it has is here too.
 
-    Returns a line for each folder that stays for good, and one for each that could not be asked.
+    `decided` has the folders that a later start has used too, which only that start may judge.
+    Those of this start are added, and so are hosts that are `unreachable`.
+
+    Returns a line for each folder that stays for good, and one for
+    each that could not be asked.
     """
     if not run.routed:
         return [], []
-    from launcher.client.routed import key_of
-
     kept, unreached, nodes = [], [], []
     for route in run.routed.submission.routes():
         known = run.memory.nodes.get(key_of(route), NodeMemory())
         if route.starts_itself:
             continue  # its files end with it, or are on a volume of the user's
-        if known.is_collected or run.memory.is_complete:
-            nodes.append(Contact(route, None, NodeMemory()))
+        if key_of(route) in decided or route.run_dir in decided:
+            continue
+        decided.add(key_of(route))
+        if route.name in unreachable:
+            unreached.append(f"cannot reach {route.name}: {unreachable[route.name]}")
+        elif known.is_collected or run.memory.is_complete:
+            nodes.append(Contact(route, NodeMemory()))
         else:
+            decided.add(route.run_dir)  # an earlier start may know its host by another name
             kept.append(f"{route.name} keeps {route.run_dir}: its logs were never fetched")
     with waiting_for("the hosts to remove their folders", run.say):
         while waiting := [n for n in nodes if not n.memory.is_collected and not _is_lost(run, n)]:
@@ -37,7 +48,8 @@ def discard_folders(run: Run) -> tuple[list[str], list[str]]:
     for node in nodes:
         node.close()
         if not node.memory.is_collected:
-            unreached.append(f"{node.route.name} cannot be reached: {node.trouble}")
+            unreachable[node.route.name] = node.trouble
+            unreached.append(f"cannot reach {node.route.name}: {node.trouble}")
         elif node.memory.problem:
             kept.append(f"{node.route.name} keeps {node.route.run_dir}: {node.memory.problem}")
     return kept, unreached

@@ -19,6 +19,8 @@ _FILE = "heard.json"
 
 @dataclass
 class NodeMemory:
+    number: int | None = None
+    """It tells this node's files from those of others. None for a job's only node."""
     token: str = ""
     """That of its directory. Empty if its agent has never been heard of."""
     events: int = 0

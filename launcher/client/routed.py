@@ -27,7 +27,7 @@ from launcher.transport.link import HungUp, Link
 _MOST_LOGINS_AT_ONCE = 8  # from ten on, an sshd that is a jump host refuses some
 _FOR_A_LOGIN = 2
 _BEFORE_ASKING_AGAIN = 1
-_READINGS_OF_A_RECORDING = 3
+_TIMES_TO_BE_SURE = 4
 
 
 def key_of(route: Route) -> str:
@@ -50,6 +50,7 @@ class Routed:
         self.contacts: dict[str, Contact] = {}
         self.handout: Handout | None = None
         """Only the client that starts the job has one."""
+        self.later_routes: Sequence[Route] = ()
         self.is_cancelled = False
         self.says_who_is_missed = False
         """For a command that stays with the job."""
@@ -67,7 +68,7 @@ class Routed:
 
     def step(self, is_being_started: bool, remember: Callable[[], None]) -> None:
         """`remember` stores the memory, and raises OSError if it cannot."""
-        self._take_routes(self.submission.routes())
+        self._take_routes(self.later_routes or self.submission.routes())
         self._connect(is_being_started)
         for node in self.nodes:
             self._listen_to(node)
@@ -77,6 +78,7 @@ class Routed:
             self._write_events()
             self._let_ended_nodes_go(remember)
         except OSError as error:
+            self.copies.waiting.clear()  # they come again, since no node's offset has moved
             for node in self.nodes:
                 if node.phase in (Phase.FOLLOWING, Phase.ENDING):
                     self._cannot_write(node, error)
@@ -148,13 +150,16 @@ class Routed:
             make_room_for(len(listed))
         for key, route in listed.items():
             if key not in self.contacts:
-                known = self.memory.nodes.setdefault(key, NodeMemory())
-                number = list(self.memory.nodes).index(key) if len(listed) > 1 else None
-                self.contacts[key] = Contact(route, number, known)
+                number = len(self.memory.nodes) if len(listed) > 1 else None
+                known = self.memory.nodes.setdefault(key, NodeMemory(number=number))
+                self.contacts[key] = Contact(route, known)
             node = self.contacts[key]
             if route.command != node.route.command:
                 node.failures, node.retry_at, node.is_hopeless = 0, 0, False
                 node.unheard_since = None
+                if node.phase in (Phase.OPENING, Phase.SETTING_UP):
+                    node.close()
+                    node.condition = None
             node.route = route
         for key in self.contacts.keys() - listed.keys():
             # One that we are still listening to may have last words.
@@ -196,7 +201,7 @@ class Routed:
 
     def _cannot_write(self, node: Contact, error: OSError) -> None:
         trouble = f"what it sends cannot be kept in {self.start.run.path}: {error.strerror}"
-        node.failed(trouble, self.carriers.now())
+        node.failed(trouble, self.carriers.now(), is_lasting=True)
 
     # What a node says.
 
@@ -215,7 +220,7 @@ class Routed:
             case p.Holding():
                 self._follow(node, message)
             case p.Chunk():
-                self.copies.write_chunk(message, node.number)
+                self.copies.write_chunk(message, node.memory.number)
                 self._is_getting_on(node)
             case p.Events():
                 self._take_events(node, message)
@@ -232,11 +237,16 @@ class Routed:
         trouble = self.submission.explain(node.route, how.complaint) or "the connection was lost"
         is_lasting = self.submission.is_lasting(node.route, how.complaint)
         if node.route.is_a_recording and (how.is_orderly or is_lasting):
-            node.empty_readings += 1
-            if node.empty_readings >= _READINGS_OF_A_RECORDING:
-                return self._has_ended(node, p.Over(problem="it has left no more of its logs"))
-            is_lasting = False
+            return self._has_nothing_more(node, "it has left no more of its logs")
         node.failed(trouble, self.carriers.now(), is_lasting)
+
+    def _has_nothing_more(self, node: Contact, problem: str) -> None:
+        """That is believed when it has been found several times in a row."""
+        node.times_found_empty += 1
+        if node.times_found_empty >= _TIMES_TO_BE_SURE:
+            self._has_ended(node, p.Over(problem=problem))
+        else:
+            node.failed(problem, self.carriers.now())
 
     def _take_events(self, node: Contact, message: p.Events) -> None:
         self.copies.hear(message.events, self.carriers.now())
@@ -264,6 +274,8 @@ class Routed:
     def _has_no_job(self, node: Contact, message: p.Vacant | p.Preparing) -> None:
         if isinstance(message, p.Preparing) and self.is_cancelled:
             return node.send(p.Cancel())
+        if node.memory.token:  # it has had the job, and may be about to make its record again
+            return self._has_nothing_more(node, "it no longer has the job's folder")
         # The client that starts the job may have come to it since this answer was given.
         node.told(p.Preparing() if node.was_opened_during_the_start else message)
         node.close(self.carriers.now() + _BEFORE_ASKING_AGAIN)
@@ -273,7 +285,7 @@ class Routed:
             node.memory.token, node.memory.events = holding.token, 0
         ours = {}
         for name in filter(fetched.may_be_sent, holding.files):
-            if held := self.copies.held(name, node.number):
+            if held := self.copies.held(name, node.memory.number):
                 ours[name] = held
         node.phase, node.condition, node.events_heard = Phase.FOLLOWING, None, node.memory.events
         self._is_getting_on(node)
@@ -285,7 +297,7 @@ class Routed:
         node.memory.has_seen_the_end = is_the_jobs(ending)
         for name, original in ending.files.items():
             if fetched.may_be_sent(name):
-                if not fetched.covers(name, self.copies.held(name, node.number), original):
+                if not fetched.covers(name, self.copies.held(name, node.memory.number), original):
                     return node.failed(f"{name} did not arrive whole", self.carriers.now())
         node.phase, node.condition, node.memory.problem = Phase.ENDING, None, ending.problem
         node.latest_event, node.unheard_since = math.inf, None

@@ -25,6 +25,7 @@ from launcher.model.report import Report
 from launcher.registry import installed
 from launcher.runs import account
 from launcher.runs.directory import RunDir
+from launcher.runs.presence import Life
 from launcher.runs.start import Start
 from launcher.transport.link import Link
 from launcher.transport.mailbox import Mailbox, MailboxLink
@@ -58,7 +59,7 @@ class Run:
         self.clock = self.carriers.now
         self.label = submission.label if submission else ""
         self.uses_the_disk = link is None
-        self.memory = memory.load(start) if submission or obstacle else memory.Memory()
+        self.memory = memory.load(start)
         self.requests = Requests()
         self.scheduler: Scheduler | None = None
         self.routed: Routed | None = None
@@ -172,21 +173,25 @@ class Run:
         self.carriers.wait(self.nodes.links(), timeout)
         self._look_for_a_cancel()
         # Before the nodes are asked: whoever starts a job leaves only when they have it.
-        is_being_started = self.uses_the_disk and self.start.starters.life().is_at_work
+        starters = self.start.starters.life() if self.uses_the_disk else Life("absent")
+        is_being_started = starters.is_at_work
         if self.near:
             self.near.step()
         report = self.start.final_report() if self.uses_the_disk else None
         if self.scheduler and self._needs_the_scheduler(report):
             self.scheduler.poll(soon=self._is_waiting_for_a_change())
+            if is_being_started:
+                self.scheduler.doubt_the_end()
         if self.routed and not (self.memory.is_complete or self.is_left_alone):
             self.routed.step(is_being_started, self.remember)
             report = self._take_the_report(self.routed) or report
         try:
             self.requests.send(self.nodes.links_to_agents(), self.clock())
         except OSError as error:
-            problem = f"cannot write to {self.directory.path}: {error.strerror}"
-            raise LaunchError(f"{problem}. Is it yours?") from None
-        before, self.state = self.state, state_of(self.facts(report, is_being_started))
+            if not (self.cancel and (self.scheduler or self.obstacle)):  # it has other ways to end
+                problem = f"cannot write to {self.directory.path}: {error.strerror}"
+                raise LaunchError(f"{problem}. Is it yours?") from None
+        before, self.state = self.state, state_of(self.facts(report, starters))
         self._take_note(self.state != before, has_a_report=report is not None)
         return self.state
 
@@ -195,7 +200,7 @@ class Run:
         """A run that was given up is not asked about again, except by another cancel."""
         return self.memory.is_given_up and "cancel" not in self.requests.pending
 
-    def facts(self, report: Report | None = None, is_being_started: bool = False) -> Facts:
+    def facts(self, report: Report | None = None, starters: Life | None = None) -> Facts:
         best_ending = self.memory.best_ending
         if self.near and isinstance(self.near.condition, p.Over):
             best_ending = self.near.condition
@@ -207,7 +212,7 @@ class Run:
             scheduler=self._word_of_the_scheduler(),
             label=self.label,
             has_routes=self.routed is not None,
-            is_being_started=is_being_started,
+            starter=starters or Life("absent"),
             is_being_fetched=self.routed is not None and not self._has_all_that_can_be_had(),
             cancel=self.cancel,
             run_id=self.run_id,
@@ -352,6 +357,8 @@ class Run:
 
     def ask_to_end(self, ask: p.Cancel) -> None:
         """It is stored first, so that any later command delivers it if this one cannot."""
+        if not self.routed and self.start.final_report():
+            return
         if self.routed:
             with swallow(OSError):
                 Mailbox(self.start.mail).post(ask)
@@ -379,18 +386,25 @@ class Run:
             self.start.code_file.unlink(missing_ok=True)
         self.state = State.ended(report)
         self._take_note(has_changed=True, has_a_report=self.start.report_file.exists())
-        if self.scheduler and (self.has_everything() or not self.routed):
-            self.scheduler.clean_up()
+        self.release()
         return report
+
+    def release(self) -> None:
+        """Have the scheduler remove a job that has ended and been fetched, or that was given up."""
+        if self.scheduler and self.memory.is_given_up:
+            self.scheduler.cancel()
+        if self.scheduler and (self.memory.is_given_up or self.has_everything() or not self.routed):
+            self.scheduler.clean_up()
 
     def give_up(self, report: Report) -> None:
         """On the user's word that the nodes which cannot be reached are gone for good."""
         self.state = State.ended(self.start.final_report() or self.start.write_report(report, True))
-        if self.scheduler:
-            self.memory.is_given_up = True
-            self.memory.state = dataclasses.replace(self.state, report=None)
+        self.memory.is_given_up = True
+        self.memory.state = dataclasses.replace(self.state, report=None)
+        if not self.directory.is_of_an_earlier_release:
             self.remember()
-            self.scheduler.clean_up()
+        self.release()
 
     def close(self) -> None:
         self.nodes.close()
+        self.carriers.close()

@@ -21,6 +21,7 @@ class Scheduler:
         self.said = Status("unknown", f"{submission.label} has not been asked yet")
         """Its latest answer."""
         self.ended_since: float | None = None
+        self.is_doubted = False
         self.has_confirmed_the_end = False
         """To this command. Its list of routes is then the last that there will be."""
         self.unknown_since: float | None = clock()
@@ -44,8 +45,13 @@ class Scheduler:
                 self.has_confirmed_the_end = True
                 self.ending = self.ending or said
         elif said.state != "unknown":
-            self.ended_since = self.ending = None
-            self.has_confirmed_the_end = False
+            self.doubt_the_end()
+        self.is_doubted = False
+
+    def doubt_the_end(self) -> None:
+        """A job that is still being submitted looks like one that is gone."""
+        self.ended_since = self.ending = None
+        self.has_confirmed_the_end, self.is_doubted = False, True
 
     @property
     def status(self) -> Status:
@@ -62,7 +68,7 @@ class Scheduler:
             return True
         if self.unknown_since is not None:
             return self.clock() - self.unknown_since > _FOR_AN_ANSWER
-        return self.said.state != "ended"
+        return self.said.state != "ended" or self.is_doubted
 
     def cancel(self) -> None:
         """Call this until the job has ended."""

@@ -13,11 +13,13 @@ from launcher.client.create import Draft
 from launcher.client.run import PAUSE, Run
 from launcher.client.state import State, state_of
 from launcher.errors import LaunchError
+from launcher.hookspecs import Backend
 from launcher.model import protocol as p
 from launcher.model.events import AttemptStarted
 from launcher.model.job import OnThisMachine, Status, Submission
 from launcher.model.report import Report
 from launcher.node.guard import LocalNode
+from launcher.registry import installed
 from launcher.runs import account
 from launcher.runs.directory import STREAMS, log_name
 from launcher.runs.feed import Feed
@@ -42,6 +44,7 @@ class StartedRun(Run):
     ) -> None:
         self.draft, self.job, self.recording = draft, draft.job, recording
         self.is_detached = submission.detached
+        self.came_with_the_next = submission.came_with_the_next
         self.info = draft.run.info()
         self.earlier, self.offset = draft.run.read_events() if draft.is_resumed else ([], 0)
         """The events of earlier starts, and where this one's begin in `feed`."""
@@ -86,8 +89,7 @@ class StartedRun(Run):
         was_handed_over = self.is_handed_over
         state = self.step(timeout)
         if self.is_handed_over and not was_handed_over:
-            self.draft.hand_over()
-            self.start.code_file.unlink(missing_ok=True)
+            self._after_the_handout()
         if not self.is_handed_over and self.clock() > self.say_who_is_slow_at:
             self.say_who_is_slow_at = self.clock() + _BETWEEN_REMINDERS
             assert self.routed
@@ -100,6 +102,17 @@ class StartedRun(Run):
             self.report = self._final_report()
             self.close()
         return self.report
+
+    def _after_the_handout(self) -> None:
+        assert self.routed
+        self.draft.hand_over()
+        self.start.code_file.unlink(missing_ok=True)
+        # From now on we reach the nodes as any later command would, without their setup lines.
+        backend = installed().providers["backend"].get(self.job.config.backend.name)
+        if isinstance(backend, Backend) and (
+            found := backend.attach(self.routed.submission.handle)
+        ):
+            self.routed.later_routes = found.routes()
 
     def _needs_the_scheduler(self, report: Report | None) -> bool:
         """It is asked all along, to say why the job is pending again, and to see it leave."""
@@ -140,8 +153,8 @@ class StartedRun(Run):
         if is_told_to_stop and self.state.name == "unknown" and cancelling.is_stuck:
             self.close()
             raise LaunchError(
-                f"the job may still be running: {self.state.detail} The cancel is kept, and "
-                f"`launch cancel {self.name}` tries again."
+                f"the job may still be running: {self.state.detail.rstrip('.')}. The cancel is "
+                f"kept, and `launch cancel {self.name}` tries again."
             )
 
     def _lingers(self) -> bool:

@@ -1,6 +1,7 @@
 """Submit jobs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from launcher.client import create, local, trust
@@ -12,6 +13,7 @@ from launcher.model.job import Job, Submission
 from launcher.planning.prepare import check_runnable
 from launcher.registry import installed
 from launcher.runs import source
+from launcher.worker.debug import swallow
 
 
 def check(job: Job) -> None:
@@ -46,24 +48,27 @@ def start(
             draft.prepare(backend, files)
             draft.job = backend.stage_code(draft.job)
             if backend.remote:
-                draft.store_the_job()
+                with draft.writing():
+                    draft.store_the_job()
         request = backend.render_request([draft.job for draft in drafts])
-        request = dataclasses.replace(request, wait=wait)
+        if wait:
+            request = dataclasses.replace(request, wait=functools.partial(_wait, wait, drafts))
         with waiting_for(f"backend={backend.name} to take the job"):
             foreseen = backend.foresee(request) if backend.remote else ()
         for index, draft in enumerate(drafts if backend.remote else []):
-            draft.store_handle(foreseen[index] if foreseen else {})
+            with draft.writing():
+                draft.store_handle(foreseen[index] if foreseen else {})
         is_being_submitted = True
         submissions = _each_of(lambda: backend.submit_request(request), backend.name)
         for submission, asked in zip(submissions, jobs, strict=False):
-            if backend.remote and not drafts[0].store_handle(submission.handle):
-                on_stderr(
-                    f"cannot write {trust.key_file()}, so no later command can reach this job. Set "
-                    "XDG_STATE_HOME to a folder of yours."
-                )
-            recording = sources.record(drafts[0].job, asked.config.job)
-            run = StartedRun(drafts[0], submission, recording, guards_here)
-            del drafts[0]
+            draft = drafts[0]
+            if backend.remote:
+                del drafts[0]  # whatever goes wrong now, the job exists and has to stay findable
+                _store_handle(draft, submission)
+            recording = sources.record(draft.job, asked.config.job)
+            run = StartedRun(draft, submission, recording, guards_here)
+            if not backend.remote:
+                del drafts[0]
             yield run
     except (KeyboardInterrupt, Unconfirmed):
         if is_being_submitted and backend.remote and drafts:
@@ -72,6 +77,25 @@ def start(
     finally:
         for draft in drafts:
             draft.take_back()
+
+
+def _wait(wait: Callable[[str], None], drafts: list[Draft], reason: str) -> None:
+    """Show other machines that these jobs are still being started."""
+    for draft in drafts:
+        with swallow(OSError):
+            draft.start.starters.refresh(draft.starter)
+    wait(reason)
+
+
+def _store_handle(draft: Draft, submission: Submission) -> None:
+    try:
+        if not draft.store_handle(submission.handle):
+            on_stderr(
+                f"cannot write {trust.key_file()}, so no later command can reach this job. Set "
+                "XDG_STATE_HOME to a folder of yours."
+            )
+    except OSError as error:
+        on_stderr(f"cannot write to {draft.run.path}: {error.strerror}. The job goes on.")
 
 
 def _each_of(submit: Callable[[], Iterable[Submission]], backend: str) -> Iterator[Submission]:

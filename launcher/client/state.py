@@ -8,12 +8,13 @@ import dataclasses
 import signal
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from launcher.diagnosis.quiet import circumstance
 from launcher.model import protocol as p
 from launcher.model.job import Status
+from launcher.model.light import dataclass
 from launcher.model.report import Report, make_report
+from launcher.runs.presence import Life
 
 Condition = p.Vacant | p.Preparing | p.Alive | p.Silent | p.Over
 GOING_ON = ("pending", "running", "unknown")
@@ -58,7 +59,8 @@ class Facts:
     """Given if it is up to a scheduler, and not to a client, to start the nodes."""
     label: str = ""
     has_routes: bool = False
-    is_being_started: bool = False
+    starter: Life = Life("absent")
+    """That of the command which submits it. It leaves when it has handed the job over."""
     is_being_fetched: bool = False
     cancel: p.Cancel | None = None
     """The one that stands."""
@@ -96,9 +98,9 @@ def state_of(facts: Facts) -> State:
             if node.condition.seen_at is None or not has_left_its_scheduler:
                 return State("running", facts.label)
     if scheduler and scheduler.state == "pending":
-        return State("pending", f"{facts.label} {scheduler.reason}".strip())
+        return State("pending", ": ".join(filter(None, [facts.label, scheduler.reason])))
     is_preparing = any(isinstance(node.condition, p.Preparing) for node in facts.nodes)
-    if facts.is_being_started or is_preparing:
+    if facts.starter.is_at_work or is_preparing:
         return State("pending", f"{facts.label or 'it'} is being started")
     if unreached := [node for node in facts.nodes if node.condition is None]:
         return State("unknown", f"cannot reach {troubles(unreached)}")
@@ -108,6 +110,8 @@ def state_of(facts: Facts) -> State:
         return State("unknown", scheduler.reason or f"{facts.label} cannot be asked")
     if not scheduler and any(isinstance(node.condition, p.Silent) for node in facts.nodes):
         return State("unknown", "it ran on another machine, which has gone silent")
+    if facts.starter.may_be_at_work:
+        return State("unknown", "it was being started on another machine, which has gone silent")
     return _without_the_jobs_report(facts)
 
 
@@ -126,6 +130,9 @@ def _without_the_jobs_report(facts: Facts) -> State:
     never_ran = all(isinstance(node.condition, p.Vacant) for node in facts.nodes)
     if facts.cancel and (status.kind == "cancelled" or never_ran):
         return State.ended(cancelled(facts, facts.cancel))
+    if facts.starter.state == "dead" and never_ran and not facts.attempts:
+        cause = circumstance("start_failed", "`launch` was killed while it started the job", "", 1)
+        return State("died", cause.summary, make_report(cause, 0, facts.run_id))
     problems = []
     for node in facts.nodes if facts.has_routes else ():
         if isinstance(node.condition, p.Vacant):

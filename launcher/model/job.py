@@ -2,9 +2,10 @@
 
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
+from launcher.model.light import dataclass
 from launcher.model.program import AGENT_COMMAND, RECORD
 from launcher.model.report import Report
 from launcher.model.resource import Resource
@@ -172,6 +173,8 @@ class Submission:
     """What the scheduler calls it: "Slurm job 12"."""
     detached: bool = False
     """`launch` should return now rather than follow it."""
+    came_with_the_next: bool = False
+    """The next job of the request has been accepted too, so `launch` must not stop after this."""
 
     def poll(self, soon: bool) -> Status:
         """Ask the scheduler, and change nothing. It is called many times a second, so repeat the

@@ -16,6 +16,7 @@ from launcher.worker.debug import swallow
 BETWEEN_HEARTBEATS = 2
 _CHUNK = 256 << 10
 _MANY_RANKS = 512
+_TO_MAKE_THE_RECORD_AGAIN = 15
 
 
 class Service:
@@ -28,6 +29,7 @@ class Service:
         self.stamps: dict[str, tuple[int, int, int]] = {}
         """Of the files that are replaced as a whole, when we last looked at each."""
         self.said = 0
+        self.found_at = clock()
         self.told_at: float | None = None
 
     def holding(self, has_ended: bool = True) -> p.Holding:
@@ -48,6 +50,10 @@ class Service:
         """What has happened since the last call. Nothing follows an `Over`."""
         # Each is looked at before what it vouches for: the end, then events, then output.
         now = condition(self.start)
+        if not isinstance(now, p.Vacant):
+            self.found_at = self.clock()
+        elif self.clock() - self.found_at < _TO_MAKE_THE_RECORD_AGAIN:
+            return  # the script has emptied its folder
         has_ended = not isinstance(now, p.Alive | p.Preparing)
         events, self.offset = self.run.read_events(self.offset)
         yield from self.agent.answers()

@@ -17,6 +17,8 @@ _REPORT_STATES = ("succeeded", "failed", "cancelled")
 
 def is_a_run(path: Path) -> bool:
     """Whether it is meant to be one, though it may be damaged."""
+    if path.resolve().name == RECORD:
+        return False
     return any(os.path.exists(path / name) for name in (f"{RECORD}/{INFO}", INFO, REPORT))
 
 
@@ -63,7 +65,7 @@ def entries(root: str) -> list[Entry]:
         names = os.listdir(root)
     except OSError:
         return []
-    found = filter(None, (entry(f"{root}/{name}") for name in names))
+    found = filter(None, (entry(f"{root}/{name}") for name in names if name != RECORD))
     return sorted(found, key=lambda each: each.started, reverse=True)
 
 

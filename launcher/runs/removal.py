@@ -35,14 +35,18 @@ def found_there(run: RunDir) -> list[str]:
         "run.id=" in o for o in info.get("overrides", ())
     ):
         return []
-    entries = [entry for entry in os.scandir(run.path) if entry.name != RECORD]
-    created = info.get("created", float("inf")) - 1  # a disk's clock is coarse
-    return [entry.name for entry in entries if _is_older(entry.path, created)]
+    # In any other, a file that is not surely theirs may have been there before.
+    return sorted(set(os.listdir(run.path)) - _of_an_earlier_release(run))
 
 
-def _is_older(path: str, moment: float) -> bool:
-    inside = (os.path.join(top, name) for top, _, names in os.walk(path) for name in names)
-    return any(os.lstat(each).st_mtime < moment for each in (path, *inside))
+def _of_an_earlier_release(run: RunDir) -> set[str]:
+    names = {RECORD, INFO, EVENTS, REPORT, SOURCE, "requests", ".nodes", ".alive", ".reserve"}
+    names |= {run.attempt(number).name for number in run.attempts()}
+    with contextlib.suppress(OSError):
+        config = (run.path / CONFIG).read_bytes()
+        if config.startswith(b"# format: "):
+            names |= {CONFIG, "code"} if b"  snapshot: true\n" in config else {CONFIG}
+    return names
 
 
 def is_in_the_users_folder(run: RunDir) -> bool:
@@ -58,7 +62,8 @@ def made_by_launch(run: RunDir) -> list[Path]:
         if is_our_link or (path.is_file() and run.is_our_copy(path.name)):
             paths.append(path)
     if run.is_of_an_earlier_release:
-        paths += [run.path / name for name in (CONFIG, EVENTS, REPORT, SOURCE, INFO)]
+        names = _of_an_earlier_release(run) - {RECORD, INFO, "code"}
+        paths += [run.path / name for name in (*sorted(names), INFO)]
     return [path for path in paths if path.name not in found] + [run.own]
 
 
@@ -75,7 +80,8 @@ def files_below(path: Path) -> Iterator[Path]:
     """Every file and link there, and each folder after what is in it. Other runs are left out,
     with all that they hold."""
     if path.is_dir() and not path.is_symlink():
-        if path.name != RECORD and catalog.holds_a_run(path):
+        is_of_another = catalog.holds_a_run(path) or os.path.isdir(path / RECORD)  # or a sweep
+        if is_of_another and path.name != RECORD:
             return
         for each in sorted(path.iterdir(), key=lambda each: each.name == INFO):
             yield from files_below(each)

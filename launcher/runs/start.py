@@ -66,6 +66,7 @@ class Start:
         start = cls(run, number)
         if run.is_of_an_earlier_release:
             start.report_file, start.nodes = run.path / REPORT, Presence(run.path / ".nodes")
+            start.mail = run.path / "requests"  # which is there, though nobody will answer
         return start
 
     @classmethod
@@ -79,7 +80,7 @@ class Start:
         exactly one succeeds, because no folder can be renamed onto one that has anything in it."""
         draft = self.path.with_name(f".{self.path.name}.{secrets.token_hex(4)}")
         try:
-            draft.mkdir(parents=True)
+            (draft / self.mail.name).mkdir(parents=True)
             Presence(draft / self.starters.folder.name).arrive(starter, [os.getpid()])
             try:
                 draft.rename(self.path)

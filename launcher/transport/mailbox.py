@@ -24,15 +24,22 @@ class Mailbox:
         self.folder = folder
 
     def post(self, ask: p.Request) -> None:
+        path = self.folder / f"{ask.id}.ask"
         self.folder.mkdir(exist_ok=True)
-        write_file(self.folder / f"{ask.id}.ask", p.TO_NODE.encode(ask), keep=True)
+        try:
+            write_file(path, p.TO_NODE.encode(ask), keep=True)
+        except OSError:
+            if not isinstance(ask, p.Cancel):
+                raise
+            path.touch()  # a disk that is full still has room for an empty file
 
     def waiting(self) -> list[p.Request]:
-        found = []
+        found: list[p.Request] = []
         for name in names_in(self.folder):
             if name.endswith(".ask"):
                 with swallow(OSError, Garbled):
-                    ask = p.TO_NODE.decode((self.folder / name).read_bytes())
+                    line = (self.folder / name).read_bytes()
+                    ask = p.TO_NODE.decode(line) if line or name != "cancel.ask" else p.Cancel()
                     if isinstance(ask, p.Ask):
                         found.append(ask)
         return found

@@ -91,20 +91,26 @@ class KubernetesJob(Submission):
         if (self.status, self.routes()) != before:
             self.changed_at = self.asked_at
 
+    def _has_surely_ended(self) -> bool:
+        """A Job that we have never seen may be one that is still being created."""
+        return self.status.state == "ended" and self.has_existed
+
     def _without_an_answer(self, problem: str) -> None:
         self.is_snapshot_current = False
-        if self.status.state != "ended":  # which was proved, and cannot change
+        if not self._has_surely_ended():
             self.status = Status("unknown", f"cannot ask the cluster: {problem}")
 
     def _read(self, now: Snapshot) -> None:
         """Raises if the reply proves nothing, and then leaves the status and the pods alone."""
         if now.job:
+            if not self.has_existed:
+                self.status = Status("pending")
             self.has_existed = True
             self._tell_about_pods(now)
         elif not self.has_existed:
             self._check_it_is_the_same_cluster()
         self.has_started = self.has_started or bool(now.answering)
-        if self.status.state != "ended":
+        if not self._has_surely_ended():
             has_run = self.attempts > self.first_attempt
             past = Past(list(self.fates.values()), self.has_started, has_run, self.has_existed)
             self.status = judge(self.label, now, past, self.details)

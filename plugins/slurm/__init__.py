@@ -80,7 +80,9 @@ class Slurm(Backend):
     def submit_request(self, request: Request) -> Iterator[Submission]:
         if self.queues(request.jobs[0]):
             for handle, job in zip(self._submitter(request).submit(), request.jobs, strict=True):
-                yield QueuedJob(handle, self._queues, self.settings(job.config).detach)
+                queued = QueuedJob(handle, self._queues, self.settings(job.config).detach)
+                queued.came_with_the_next = "_" in handle.job_id  # an array is queued as a whole
+                yield queued
         else:
             _require("srun")
             for job in request.jobs:

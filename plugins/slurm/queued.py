@@ -57,8 +57,6 @@ class QueuedJob(Submission):
             queue.expect_a_change()
 
     def poll(self, soon: bool) -> Status:
-        if self._status.state == "ended":
-            return self._status
         # Looked at before squeue is asked, or the client could submit and exit in between.
         if self._is_being_submitted and not self._known.is_being_submitted():
             self._is_being_submitted, self._submitted_by = False, time.monotonic()

@@ -32,7 +32,6 @@ _SETTINGS = (
     "BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=5", "ServerAliveCountMax=3",
     "ClearAllForwardings=yes", "RemoteCommand=none",
 )  # fmt: skip
-# Without this, bash would wait for more lines on a host that has lost the job.
 
 
 @dataclass(frozen=True)

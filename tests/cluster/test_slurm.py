@@ -76,9 +76,8 @@ def test_ddp_and_jax_across_nodes(launch):
         "node1",
         "node2",
     ]
-    assert (run.dir / "job.sbatch").read_text().count("#SBATCH --nodes=2") == 1 and not (
-        next(run.dir.rglob("job.json"))
-    ).exists()
+    assert (run.dir / "job.sbatch").read_text().count("#SBATCH --nodes=2") == 1
+    assert not list(run.dir.rglob("job.json"))
     assert "process 1 has 2 of 4 devices" in launch("+recipe=jax_cpu", *TWO, ranks=1).out
 
 
@@ -170,10 +169,11 @@ def test_a_detached_job_keeps_its_config_and_can_be_managed(launch):
     words = [*TWO, "backend.detach=true", "backend.sbatch.hold=true", "--", "t.py"]
     live, copy = launch(*words), launch("job.snapshot=true", *words)
     assert live.out == f"{live.dir.name}\n" and "pending" in launch.cli("status", live.dir).out
-    secret = json.loads((live.dir / ".job.json").read_text())["secret"]
-    assert (live.dir / ".job.json").stat().st_mode & 0o077 == 0 and secret not in (
-        live.dir / "job.sbatch"
-    ).read_text()
+    secret = json.loads(next(live.dir.rglob("job.json")).read_text())["secret"]
+    assert (
+        next(live.dir.rglob("job.json")).stat().st_mode & 0o077 == 0
+        and secret not in (live.dir / "job.sbatch").read_text()
+    )
     launch.write("t.py", "import time\nprint('new code')\ntime.sleep(600)")
     slurm("scontrol", "release", f"{job_id(live)},{job_id(copy)}")
     follower = launch.spawn([LAUNCH, "logs", "--follow", live.dir]).until("new code", 2)

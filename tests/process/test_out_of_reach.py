@@ -1,11 +1,15 @@
 """Jobs on hosts that come and go. A shell stands in for ssh, with a home folder for each host."""
 
+import contextlib
+import fcntl
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from harness import command_line, wait_until
 
@@ -126,6 +130,7 @@ def test_a_cancel_that_cannot_be_delivered_is_passed_on_by_the_next_command(laun
     wait_until(lambda: state(launch, run) == "cancelled")
 
 
+@pytest.mark.thorough
 def test_a_run_that_is_given_up_can_be_resumed_elsewhere(launch, far):
     script = f'[ "$LAUNCH_ATTEMPT" != 0 ] || {{ {far.hold}; }}'
     run = far.detached(script=script)
@@ -189,11 +194,12 @@ def test_a_handle_that_has_been_edited_is_not_executed(launch, far):
     far.let_end()
 
 
+@pytest.mark.thorough
 def test_clean_removes_the_hosts_folders_unless_they_have_more(launch, far):
     script = '[ $RANK = 0 ] || echo weights >"$LAUNCH_RUN_DIR/model.pt"'
     run = far.start(script=script).wait(0)
     far.cut("a")
-    assert "a cannot be reached" in launch.cli("clean", ".", "--keep=0", "--yes", code=1).out
+    assert "cannot reach a" in launch.cli("clean", ".", "--keep=0", "--yes", code=1).out
     far.mend()
     assert "model.pt" in launch.cli("clean", ".", "--keep=0", "--yes").out and not run.dir.exists()
     assert [(path / "model.pt").exists() for path in far.run_folders()] == [True]
@@ -214,6 +220,7 @@ def test_a_resume_runs_the_new_code_beside_what_the_job_wrote(launch, far):
     assert run.log(attempt=1) == "new.py\n0\n1\n"
 
 
+@pytest.mark.thorough
 def test_a_job_of_many_hosts_gets_the_descriptors_that_it_needs(launch, far):
     limited = ["sh", "-c", 'ulimit -Sn 24; exec "$@"', "-"]
     run = far.start("backend.hosts=h[1-8]", script="true", before=limited).wait(0)
@@ -242,6 +249,7 @@ def test_a_job_is_refused_if_its_plugin_cannot_load_on_a_node(far, plugin):
     assert "so the job goes on without it" in far.start(script="true").wait(0).err
 
 
+@pytest.mark.thorough
 def test_doctor_checks_each_node_and_leaves_nothing(launch, far):
     said = launch.cli("doctor", *far.words).out
     assert said.count(": torch 2") == 2 and "a collective of 2 ranks works" in said
@@ -250,8 +258,71 @@ def test_doctor_checks_each_node_and_leaves_nothing(launch, far):
     assert "PROBLEM  a job cannot start: b:" in launch.cli("doctor", *far.words, code=1).out
 
 
+@pytest.mark.thorough
 def test_the_ssh_backend_conforms(launch, far, monkeypatch):
     monkeypatch.setenv("PATH", str(far.folder), prepend=":")
     words = ["backend=ssh", "backend.hosts=[a,b]"]
     check = f"from launcher.testing.conformance import *; check_backend({words}, ['ssh'])"
     launch.spawn([sys.executable, "-c", check]).wait(0)
+
+
+@pytest.mark.thorough
+def test_clean_keeps_a_hosts_folder_that_has_logs_of_a_start_that_was_given_up(launch, far):
+    run = far.start(script=f'[ "$LAUNCH_ATTEMPT" = 0 ] || {{ {far.hold}; }}').wait(0)
+    launch.cli("resume", run.dir, "backend.detach=true")
+    far.cut("a", "b")
+    launch.cli("cancel", "--force", run.dir)
+    far.let_end()
+    far.mend()
+    assert "never fetched" in launch.cli("clean", ".", "--keep=0", "--yes").out
+    assert len(far.run_folders()) == 2
+
+
+def test_a_script_may_remove_its_folder_on_a_host(launch, far):
+    script = f'echo before; rm -rf "$LAUNCH_RUN_DIR"; mkdir -p "$LAUNCH_RUN_DIR"; cd /; {far.hold}'
+    run = far.start("backend.max_code_mb=0", script=script).until("up", 2)
+    assert state(launch, run) == "running"
+    Path("go").touch()
+    assert run.wait(0).log(1) == "before\nup\ndone\n"
+
+
+def test_hosts_that_have_lost_their_folders_end_the_run_without_another_setup(launch, far):
+    run = far.start(f"backend.setup='echo >>{launch.folder}/setups'").until("up", 2)
+    far.cut("a", "b")
+    others = [each for each in launch.processes() if each.pid != run.process.pid]
+    for process in others:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.suspend()
+    for process in others:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    for folder in far.run_folders():
+        shutil.rmtree(folder)
+    far.mend()
+    assert "no longer has the job's folder" in run.wait(1).err
+    assert Path("setups").read_text() == "\n\n"
+
+
+def test_a_client_that_is_stopped_while_it_writes_is_named(launch, far):
+    run = far.detached()
+    with (run.dir / ".launch-run/lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        print(os.getpid(), file=lock, flush=True)
+        assert f"process {os.getpid()} is writing there" in launch.cli("status", run.dir).out
+    far.let_end()
+
+
+@pytest.mark.thorough
+def test_a_finished_run_whose_host_is_gone_is_cleaned_once_it_is_given_up(launch, far):
+    run = far.start(script="true").wait(0)
+    far.cut("b")
+    launch.cli("cancel", "--force", run.dir)
+    assert run.report["state"] == "succeeded"
+    assert "Removed 1 of 1" in launch.cli("clean", ".", "--keep=0", "--yes").out
+
+
+def test_clean_asks_about_a_detached_run_that_nobody_has_looked_at(launch, far):
+    far.detached()
+    far.let_end()
+    assert "Removed 1 of 1" in launch.cli("clean", ".", "--keep=0", "--yes").out
+    assert not far.run_folders()

@@ -87,7 +87,6 @@ def test_clean_takes_only_our_files_from_a_folder_that_was_the_users(launch):
 def test_clean_spares_what_was_there_before_a_run_of_an_earlier_release(launch):
     shutil.copytree(ROOT / "tests/data/format-1", "runs/old")
     launch.write("runs/old/notes.txt", "mine")
-    os.utime("runs/old/notes.txt", (0, 0))
     clean(launch)
     assert os.listdir("runs/old") == ["notes.txt"]
 
@@ -119,3 +118,35 @@ def test_of_several_resumes_at_once_only_one_runs(launch, what):
     Path("go").touch()
     assert sorted(each.wait().code for each in resumes) == [0, 2, 2, 2]
     assert Path("started").read_text() == "\n"
+
+
+def test_a_run_whose_stored_command_was_changed_is_resumed_only_on_trust(launch):
+    run = launch("--", "echo", "mine")
+    for path in run.dir.rglob("config.yaml"):
+        path.write_text(path.read_text().replace("- echo", "- touch"))
+    assert "--trust" in launch.refuses("resume", run.dir) and not Path("mine").exists()
+    launch.cli("resume", "--trust", run.dir)
+    assert Path("mine").exists()
+
+
+def test_a_remote_run_of_an_earlier_release_is_unknown_until_it_is_given_up(launch):
+    shutil.copytree(ROOT / "tests/data/format-1", "runs/old")
+    assert "already ended" in launch.cli("cancel", "runs/old").out
+    os.remove("runs/old/report.json")
+    info = json.loads(Path("runs/old/run.json").read_text()) | {"handle": {"job_id": "1"}}
+    Path("runs/old/run.json").write_text(json.dumps(info))
+    assert ": unknown: an earlier release" in launch.cli("status", "runs/old").out
+    assert "given up" in launch.cli("cancel", "--force", "runs/old").out
+    assert "cancelled" in launch.cli("runs").out
+
+
+def test_a_job_is_cancelled_though_no_more_can_be_written(launch):
+    run = launch("backend.detach=true", "--", "sh", "-c", HOLD)
+    full = ["sh", "-c", 'trap "" XFSZ; (ulimit -f 0; exec "$@") | cat', "-"]
+    assert "cancelled" in launch.spawn([*full, launch.command, "cancel", run.dir]).wait(0).out
+
+
+def test_the_record_is_not_taken_for_a_run_inside_the_run(launch):
+    run = launch("--", "true")
+    assert "is a run, and not a folder" in launch.refuses("clean", run.dir, "--keep=0", "--yes")
+    assert ".launch-run" not in launch.cli("runs", run.dir).out

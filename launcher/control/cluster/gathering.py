@@ -57,6 +57,8 @@ class Gathering:
         """In place of a node that was given its rank, and that may be only a little slower."""
         if not self.rules.config.topology.spares or len(self.members) >= self.rules.all_nodes:
             return False
+        if self.members.health.left_out or self.members.unfit:  # it has come, and cannot be used
+            return False
         return {each.hello.node_rank is None for each in self.members.chosen()} == {True, False}
 
     def checked(self, chosen: list[Member], attempt: int) -> list[tuple[Member, Checked]] | None:

@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
+from launcher.model.events import Event
 from launcher.model.job import Job
 from launcher.runs import presence
-from launcher.runs.directory import RunDir
+from launcher.runs.directory import CONFIG, EVENTS, RunDir
+from launcher.runs.files import write_file
 from launcher.runs.start import Start
 
 T = TypeVar("T")
@@ -35,6 +37,10 @@ class Disk:
         self.start = Start(self.run, job.resumed)
         self.real_path = os.readlink(self.run.path)
         self.info = self.run.info()
+        self.is_fetched_from = bool(job.client_run_dir)
+        """A client copies it, and knows it by its path and by offsets in its files."""
+        self.record: dict[Path, IO[bytes]] = {}
+        """Its files, held open so that we can put them back if the script empties its folder."""
         self.thread = ThreadPoolExecutor(1, "disk")
         self.busy_since: float | None = None
         self.stalled_since: float | None = None
@@ -44,6 +50,7 @@ class Disk:
         self.error: str | None = None
         """Why the last write failed, if it did."""
         self.refreshed_at = time.monotonic()
+        self.has_left = False
 
     def inside(self, path: Path) -> Path:
         """For a path in the directory, one that survives its being moved."""
@@ -133,6 +140,8 @@ class Disk:
         if real_path == self.real_path:
             return
         what = "moved"
+        if real_path == f"{self.real_path} (deleted)" and self.is_fetched_from:
+            return self._make_again(self.real_path)
         if real_path == f"{self.real_path} (deleted)":
             # Not in the same place, which the user may have cleared for another run.
             what, real_path = "deleted", f"{self.real_path}-rest-{self.info.get('token', '')[:4]}"
@@ -148,15 +157,36 @@ class Disk:
         os.close(fd)
         self._make_the_record_again()
 
+    def append_event(self, event: Event) -> None:
+        self.run.append_events(event)
+        if self.run.own / EVENTS not in self.record:
+            self._hold_the_record()
+
     def _make_the_record_again(self) -> None:
-        self.start.path.mkdir(parents=True, exist_ok=True)
+        self.start.mail.mkdir(parents=True, exist_ok=True)
+        for path, file in self.record.items():
+            status = os.fstat(file.fileno())
+            data = os.pread(file.fileno(), status.st_size, 0)
+            write_file(path, data, private=not status.st_mode & 0o044, keep=True)
+            file.close()
+        self.record.clear()
         self.run.write_info(self.info, keep=True)
         self.start.nodes.arrive(self.node, [os.getpid()])
+        self._hold_the_record()
+
+    def _hold_the_record(self) -> None:
+        paths = [self.run.own / name for name in (CONFIG, EVENTS, "found.json")]
+        paths += [self.start.path / name for name in ("submitted.json", "relay")]
+        for path in paths:
+            if path not in self.record and path.exists():
+                self.record[path] = path.open("rb")
 
     def show_presence(self) -> None:
+        """Call this a few times a second."""
+        if self.has_left:
+            return
+        if not os.path.exists(self.start.nodes.folder / self.node):
+            self._make_the_record_again()
         if time.monotonic() - self.refreshed_at >= presence.REFRESH_EVERY:
             self.refreshed_at = time.monotonic()
-            try:
-                self.start.nodes.refresh(self.node)
-            except FileNotFoundError:
-                self._make_the_record_again()
+            self.start.nodes.refresh(self.node)

@@ -27,7 +27,7 @@ class JobFiles:
     def record(self, event: Event) -> None:
         self.has_a_coordinator = True
         if self.are_ours:
-            self.disk.submit(lambda: self.run.append_events(event))
+            self.disk.submit(lambda: self.disk.append_event(event))
 
     def prepare(self, attempt: int, whole_plan: Callable[[], Plan]) -> None:
         folder = self.run.attempt(attempt)
@@ -69,7 +69,7 @@ class JobFiles:
         return True
 
     def finish(self, node: str, ending: JobEnded | EndedAlone) -> None:
-        start = self.start
+        start, self.disk.has_left = self.start, True
         if isinstance(ending, EndedAlone):
             return start.leave(node, ending.report, ending.job_is_over)
         try:

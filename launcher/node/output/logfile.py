@@ -101,7 +101,10 @@ class LogFile:
         if not self.target.parent.is_dir():
             self.target.parent.mkdir(parents=True, exist_ok=True)
         self.file.append(b"")  # which makes it
-        if (length := self.file.stat()[0]) < self.on_disk:
+        length = self.file.stat()[0]
+        if length < self.on_disk and self.disk.is_fetched_from and not self.file.limit:
+            length = self._put_back(length)
+        if length < self.on_disk:
             self.disk.notice(
                 f"logs in the run directory {self.disk.path} were removed or cut short. They go on "
                 "from here."
@@ -115,6 +118,14 @@ class LogFile:
             self.on_disk += count
             self._advance(count)
             self.disk.is_at_work()
+
+    def _put_back(self, length: int) -> int:
+        """Write again what was removed, since a client counts on each byte keeping its offset."""
+        start = max(length, self.freed)
+        with open(self.target, "r+b") as file:
+            file.seek(start)
+            file.write(os.pread(self.spool, self.saved - start, start))
+        return self.saved
 
     def _give_up(self) -> None:
         count = self.size - self.saved
