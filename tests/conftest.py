@@ -33,10 +33,16 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    seen = set()
     for item in items:
         quick = item.get_closest_marker("quick_cases")
         if quick and item.callspec.id not in quick.args:
             item.add_marker(pytest.mark.slow)
+        # Of a test that starts processes, `./dev test` runs one case, and CI the others too.
+        if item.path.parent.name == "process" and not item.get_closest_marker("slow"):
+            if (item.path, item.originalname) in seen:
+                item.add_marker(pytest.mark.thorough)
+            seen.add((item.path, item.originalname))
 
 
 @pytest.fixture(autouse=True)

@@ -43,6 +43,7 @@ def job(launch, request):
 
 
 @on_both
+@pytest.mark.thorough
 def test_warm_start_and_a_restart_change_no_weight(job, backend):
     cold = job(backend, "job.warm_start=false", name="trains", ranks=2)
     warm = job(backend, "restart.max=1", name="dies_once", ranks=2)

@@ -41,6 +41,7 @@ def ranks_of(launch, run):
     return json.loads(launch.cli("top", "--json", run.dir).out)["ranks"]
 
 
+@pytest.mark.thorough
 def test_top_status_and_profile_of_a_job_that_waits_for_one_rank(launch, terminal):  # noqa: F811
     env = launch.fake_gpus(busy={"2": 97})
     run = launch.start("accelerator=cuda", "--", launch.write("t.py", HELD), ranks=3, env=env)

@@ -92,6 +92,7 @@ def test_a_broken_plugin_breaks_only_its_own_jobs(launch, source):
     assert "FAILED TO LOAD" in launch.cli("list", env=env).out
 
 
+@pytest.mark.thorough
 def test_doctor(launch):
     run = launch.cli("doctor", env={"GLOO_SOCKET_IFNAME": "nope0"}, code=1)
     assert (

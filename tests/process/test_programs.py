@@ -65,6 +65,7 @@ def test_torchs_own_debug_check_is_a_symptom(launch):
     assert run.blame == ("mismatch", [2]) and "all_reduce(2 x float32)" in run.cause["summary"]
 
 
+@pytest.mark.thorough
 def test_without_a_recorder_the_counts_of_collectives_name_the_rank(launch):
     run = launch(
         *QUICK, "flight_recorder.enabled=false", "--", PROGRAMS, "stuck_in_ddp", ranks=2, code=1

@@ -85,6 +85,7 @@ def run_pytest(launch, *words, code, **options):
     )
 
 
+@pytest.mark.thorough
 def test_ranks_share_a_tests_fate(launch):
     launch.write("test_it.py", SUITE)
     out = run_pytest(launch, code=1, env={"TEST_UNDECLARED_OUTPUTS_DIR": "outputs"})

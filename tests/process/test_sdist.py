@@ -6,6 +6,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 from harness import ROOT
 
 PACKAGE = ("launcher", "conf", "plugins", "recipes", "examples")
@@ -17,6 +18,7 @@ def python(*words):
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
 
 
+@pytest.mark.thorough
 def test_a_wheel_built_from_the_sdist_runs_a_job_and_a_recipe(launch, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     # From a copy, because the checkout's egg-info may list files that a clean build would miss.

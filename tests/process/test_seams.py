@@ -10,6 +10,7 @@ import psutil
 import pytest
 from harness import LIBRARY, ROOT, TORCH_RELEASE, line_of
 
+pytestmark = pytest.mark.thorough
 needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 LIMITS = "timeouts.stall=null", "timeouts.hang=4", "timeouts.shutdown=3", "timeouts.job=150"
 TRAINING = """\

@@ -152,6 +152,7 @@ def test_a_post_has_the_keys_that_slack_and_discord_show(launch, webhook):
     assert post["allowed_mentions"] == {"parse": []}
 
 
+@pytest.mark.thorough
 def test_resume_and_rerun_take_withheld_values_from_the_users_defaults(launch, webhook):
     url, posts = webhook
     job = {"env": {"HF_TOKEN": SECRET}, "args": {"api_key": "hunter", "lr": 1}}
@@ -167,6 +168,7 @@ def test_resume_and_rerun_take_withheld_values_from_the_users_defaults(launch, w
     assert "--api_key typed" in launch.cli("resume", run.dir, "job.args.api_key=typed").out
 
 
+@pytest.mark.thorough
 def test_a_resumed_sweep_takes_withheld_values_from_the_users_defaults(launch):
     write_defaults(launch, {"job": {"args": {"api_key": SECRET}}})
     launch.write("t.py", f"{ECHO}; sys.exit(not os.path.exists('fixed'))")

@@ -94,6 +94,7 @@ def test_ctrl_c_ends_it(launch):
     assert run.wait(130).report["state"] == "cancelled"
 
 
+@pytest.mark.thorough
 def test_a_node_that_cannot_be_reached_is_named(launch):
     Path("unreachable0").touch()
     run = start(launch, COUNTS, "topology.nodes=1").wait(2)

@@ -12,6 +12,7 @@ from harness import ROOT, free_port, line_of, wait_until, without_gloos_greeting
 
 from launcher.plugins.torch import collectives
 
+pytestmark = pytest.mark.thorough
 TOOLS = "profiler", "compiled", "exported", "c_profile", "covered", "traced", "debugged"
 
 

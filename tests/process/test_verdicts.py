@@ -85,6 +85,7 @@ def test_a_hang_in_fsdp_is_restarted(launch):
     assert run.log(attempt=1) == "tensor([4.])\n"
 
 
+@pytest.mark.thorough
 def test_slow_quiet_busy_and_suspended_jobs_are_not_hung(launch):
     launch.write(
         "t.py",

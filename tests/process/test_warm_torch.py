@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from harness import LIBRARY, ROOT
 
+pytestmark = pytest.mark.thorough
+
 
 def test_a_collective_that_nobody_awaited_is_finished_at_exit(launch):
     launch.write(
