@@ -1,5 +1,7 @@
 """End a job: ask its nodes, and where none can be asked, its scheduler."""
 
+import dataclasses
+
 from launcher.client.run import PAUSE, Run
 from launcher.client.state import State, cancelled
 from launcher.client.waiting import waiting_for
@@ -77,7 +79,11 @@ def cancel(run: Run, force: bool = False) -> State:
     is_any_alive = any(isinstance(node.condition, p.Alive) for node in run.nodes.facts())
     if force and not is_any_alive:
         why = f"given up with `launch cancel --force`; {run.state.detail}"
-        run.give_up(cancelled(run.facts(), ask, why))
+        facts = run.facts()
+        if run.routed:  # its first attempt may have run unseen, so that number is not used again
+            unseen = run.directory.info().get("first_attempt", 0) + 1
+            facts = dataclasses.replace(facts, attempts=max(facts.attempts, unseen))
+        run.give_up(cancelled(facts, ask, why))
     return run.state
 
 

@@ -168,6 +168,7 @@ class Draft:
             "log_limit": config.logs.max_size,
             "overrides": Redactor(config)(list(job.overrides)),
             "start": self.start.number,
+            "first_attempt": job.first_attempt,
         }
         if self.is_resumed:
             self._reopen(facts)

@@ -134,11 +134,10 @@ def test_a_cancel_that_cannot_be_delivered_is_passed_on_by_the_next_command(laun
 def test_a_run_that_is_given_up_can_be_resumed_elsewhere(launch, far):
     script = f'[ "$LAUNCH_ATTEMPT" != 0 ] || {{ {far.hold}; }}'
     run = far.detached(script=script)
-    launch.cli("status", run.dir)
     far.cut("a", "b")
     assert "given up" in launch.cli("cancel", "--force", run.dir).out
     launch.cli("resume", run.dir, "backend.hosts=[c,d]", "backend.detach=false")
-    assert run.report["state"] == "succeeded" and run.log(0) == "up\n"
+    assert run.report["state"] == "succeeded" and run.report["attempts"] == 2
     far.let_end()
 
 
