@@ -1,8 +1,11 @@
+import http.server
+import json
 import os
 import secrets
 import shutil
 import signal
 import subprocess
+import threading
 
 import pytest
 from clusters import Kubernetes, SshHosts
@@ -101,6 +104,22 @@ def node(launch):
 
     start.port = port
     return start
+
+
+@pytest.fixture
+def webhook():
+    posts = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/T0K3N", posts
+        server.shutdown()
 
 
 @pytest.fixture

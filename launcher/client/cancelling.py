@@ -35,7 +35,7 @@ class Cancelling:
             is_known = run.scheduler.said.state != "unknown" and run.is_up_to_the_scheduler
             if run.routed.nodes and run.clock() - self.began < _FOR_A_POD_TO_COME_UP:
                 return False
-            return is_known and all(node.holds_nothing for node in run.routed.nodes)
+            return is_known and run.routed.has_nothing_to_fetch()
         has_an_agent = run.near is not None and isinstance(run.near.condition, p.Alive)
         is_late = run.clock() - self.progressed_at > _FOR_AN_AGENT_TO_ANSWER
         return at_once or is_late or not has_an_agent or run.scheduler.said.state == "pending"

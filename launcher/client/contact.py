@@ -3,6 +3,7 @@
 import enum
 from dataclasses import dataclass, field
 
+from launcher.client.carriers import Carriers
 from launcher.client.memory import NodeMemory
 from launcher.client.state import Condition, NodeFacts
 from launcher.model import protocol as p
@@ -78,8 +79,12 @@ class Contact:
         if self.link:
             self.link.send(message)
 
-    def opened(self, link: Link, now: float) -> None:
-        self.link, self.phase, self.heard_at = link, Phase.OPENING, now
+    def connect(self, carriers: Carriers, now: float) -> None:
+        try:
+            self.link = carriers.connect(self.route)
+        except OSError as error:
+            return self.failed(f"{self.route.command[0]}: {error.strerror}", now)
+        self.phase, self.heard_at = Phase.OPENING, now
 
     def told(self, condition: Condition) -> None:
         self.condition, self.trouble, self.times_found_empty = condition, "", 0

@@ -2,13 +2,12 @@
 
 from launcher.client.contact import Contact, Phase
 from launcher.client.memory import NodeMemory
-from launcher.client.routed import key_of
+from launcher.client.routed import MOST_LOGINS_AT_ONCE, key_of
 from launcher.client.run import PAUSE, Run
 from launcher.client.waiting import waiting_for
 from launcher.model import protocol as p
 from launcher.transport.link import HungUp
 
-_MOST_AT_ONCE = 8
 _TO_REMOVE_ONE = 600
 
 
@@ -20,8 +19,7 @@ def discard_folders(
     `decided` has the folders that a later start has used too, which only that start may judge.
     Those of this start are added, and so are hosts that are `unreachable`.
 
-    Returns a line for each folder that stays for good, and one for
-    each that could not be asked.
+    Returns a line for each folder that stays for good, and one for each that could not be asked.
     """
     if not run.routed:
         return [], []
@@ -42,7 +40,7 @@ def discard_folders(
             kept.append(f"{route.name} keeps {route.run_dir}: its logs were never fetched")
     with waiting_for("the hosts to remove their folders", run.say):
         while waiting := [n for n in nodes if not n.memory.is_collected and not _is_lost(run, n)]:
-            for node in waiting[:_MOST_AT_ONCE]:
+            for node in waiting[:MOST_LOGINS_AT_ONCE]:
                 _step(run, node)
             run.carriers.wait([node.link for node in waiting if node.link], PAUSE)
     for node in nodes:
@@ -63,10 +61,7 @@ def _step(run: Run, node: Contact) -> None:
     assert run.routed
     now, submission = run.clock(), run.routed.submission
     if not node.link and now >= node.retry_at:
-        try:
-            node.opened(run.carriers.connect(node.route), now)
-        except OSError as error:
-            node.failed(f"{node.route.command[0]}: {error.strerror}", now)
+        node.connect(run.carriers, now)
     for message in node.link.receive() if node.link else []:
         match message:
             case p.Listening():

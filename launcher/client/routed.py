@@ -24,7 +24,7 @@ from launcher.runs.start import Start
 from launcher.transport.command import make_room_for
 from launcher.transport.link import HungUp, Link
 
-_MOST_LOGINS_AT_ONCE = 8  # from ten on, an sshd that is a jump host refuses some
+MOST_LOGINS_AT_ONCE = 8  # from ten on, an sshd that is a jump host refuses some
 _FOR_A_LOGIN = 2
 _BEFORE_ASKING_AGAIN = 1
 _TIMES_TO_BE_SURE = 4
@@ -112,11 +112,15 @@ class Routed:
     def is_any_alive(self) -> bool:
         return any(isinstance(node.facts.condition, p.Alive) for node in self.nodes)
 
+    def has_nothing_to_fetch(self) -> bool:
+        return all(node.holds_nothing for node in self.nodes)
+
     def is_in_flux(self) -> bool:
         """Whether the scheduler may be about to have other routes."""
-        return any(
-            not isinstance(node.facts.condition, p.Alive | p.Over) for node in self.nodes
-        ) or (not self.is_any_alive() and bool(self.nodes))
+        conditions = [node.facts.condition for node in self.nodes]
+        if not all(isinstance(each, p.Alive | p.Over) for each in conditions):
+            return True
+        return bool(conditions) and not self.is_any_alive()
 
     def with_the_report(self) -> int:
         return sum(
@@ -169,7 +173,7 @@ class Routed:
     def _connect(self, is_being_started: bool) -> None:
         now = self.carriers.now()
         opening = [node for node in self.nodes if node.phase is Phase.OPENING]
-        room = _MOST_LOGINS_AT_ONCE - sum(now - node.heard_at < _FOR_A_LOGIN for node in opening)
+        room = MOST_LOGINS_AT_ONCE - sum(now - node.heard_at < _FOR_A_LOGIN for node in opening)
         for node in sorted(self.nodes, key=lambda node: node.retry_at):
             if node.memory.is_collected:  # perhaps by another client
                 node.close()
@@ -181,10 +185,7 @@ class Routed:
                     continue
                 room -= 1
                 node.was_opened_during_the_start = is_being_started
-                try:
-                    node.opened(self.carriers.connect(node.route), now)
-                except OSError as error:
-                    node.failed(f"{node.route.command[0]}: {error.strerror}", now)
+                node.connect(self.carriers, now)
 
     def _listen_to(self, node: Contact) -> None:
         link = node.link

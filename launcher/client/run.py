@@ -86,11 +86,11 @@ class Run:
         self._offset = 0
 
     @classmethod
-    def at(cls, start: Start, say: Say = on_stderr) -> "Run":
+    def at(cls, start: Start) -> "Run":
         """It contacts nobody yet."""
         submitted, is_ours = trust.load(start)
         if not submitted.is_remote or (is_ours and submitted.handle is None):
-            return cls(start, say=say)
+            return cls(start)
         submission, obstacle = None, "this machine cannot ask about it; ask where it was started"
         if start.run.is_of_an_earlier_release:
             obstacle = "an earlier release of launch has started it, and only that can ask about it"
@@ -101,7 +101,7 @@ class Run:
             )
         elif submitted.handle and submitted.backend in installed().providers["backend"]:
             submission = installed().backend(submitted.backend).attach(submitted.handle)
-        return cls(start, submission, obstacle="" if submission else obstacle, say=say)
+        return cls(start, submission, obstacle="" if submission else obstacle)
 
     @classmethod
     def open(cls, directory: RunDir) -> "Run":
@@ -320,7 +320,7 @@ class Run:
         """Of a run with routes that has ended: whether no node can have anything left to fetch."""
         if not self.routed or self.memory.is_complete:
             return self.memory.is_complete
-        if not all(node.holds_nothing for node in self.routed.nodes):
+        if not self.routed.has_nothing_to_fetch():
             return False
         assert self.scheduler
         if not self.is_up_to_the_scheduler or self.scheduler.has_confirmed_the_end:

@@ -143,7 +143,7 @@ class StartedRun(Run):
 
     def _give_up_if_hopeless(self, status: Status) -> None:
         assert self.scheduler and self.routed
-        if status.is_hopeless and all(node.holds_nothing for node in self.routed.nodes):
+        if status.is_hopeless and self.routed.has_nothing_to_fetch():
             self.scheduler.ending = Status("ended", status.reason, status.kind)
             self.state = state_of(dataclasses.replace(self.facts(), nodes=()))
             self.memory.is_complete = True
@@ -166,7 +166,7 @@ class StartedRun(Run):
             self.ended_at = self.clock()
         said, is_late = self.scheduler.said.state, self.clock() - self.ended_at > _LINGER
         if self.routed:
-            has_everything = all(node.holds_nothing for node in self.routed.nodes)
+            has_everything = self.routed.has_nothing_to_fetch()
             self.memory.is_complete = has_everything and is_late and said != "unknown"
             return has_everything and not is_late
         if said == "pending" or (is_late and said != "ended"):

@@ -22,8 +22,6 @@ from launcher.runs.directory import CONFIG
 from launcher.runs.files import read_json, write_file, write_json
 from launcher.runs.start import Start
 
-_FILE = "submitted.json"
-
 
 @dataclass(frozen=True)
 class Submitted:
@@ -65,7 +63,7 @@ def store(start: Start, submitted: Submitted) -> bool:
             write_file(path, secrets.token_hex(32).encode(), private=True, keep=True)
         seal = _seal(start, content, path.read_bytes())
     write_json(
-        start.path / _FILE, {"content": content, "seal": seal}, private=bool(submitted.handle)
+        start.submitted_file, {"content": content, "seal": seal}, private=bool(submitted.handle)
     )
     return bool(seal)
 
@@ -73,7 +71,7 @@ def store(start: Start, submitted: Submitted) -> bool:
 def load(start: Start) -> tuple[Submitted, bool]:
     """Also whether it has our seal. If not, its handle must not be used."""
     with contextlib.suppress(LaunchError, KeyError, TypeError):
-        if stored := read_json(start.path / _FILE):
+        if stored := read_json(start.submitted_file):
             submitted = records.load(Submitted, stored["content"])
             with contextlib.suppress(OSError, LaunchError):
                 ours = _seal(start, stored["content"], key_file().read_bytes())
@@ -94,5 +92,5 @@ def check_may_run(start: Start, name: str, is_trusted: bool) -> None:
 
 def accept(start: Start) -> None:
     """The user vouches for a start that has no seal of ours."""
-    if (start.path / _FILE).exists() and not store(start, load(start)[0]):
+    if start.submitted_file.exists() and not store(start, load(start)[0]):
         raise LaunchError(f"cannot write {key_file()}. Set XDG_STATE_HOME to a folder of yours.")

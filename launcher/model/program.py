@@ -9,3 +9,5 @@ NO_JOB_THERE = 97
 """Its exit code if the run directory that it is given holds no job."""
 RECORD = ".launch-run"
 """The folder of a run directory in which launch keeps its own files."""
+WAY_IN = "relay"
+"""The script, in the folder of a start, with which a client reaches a node again."""

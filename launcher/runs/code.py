@@ -12,6 +12,7 @@ from launcher.errors import LaunchError
 from launcher.model.schema import Program
 from launcher.runs import catalog, removal
 from launcher.runs.directory import RunDir
+from launcher.runs.files import is_a_real_folder
 from launcher.worker import relocation
 
 
@@ -65,7 +66,7 @@ def _copy(root: Path, run_dir: Path, copy: Path) -> None:
         if runs.isdisjoint(path.parents) and os.path.lexists(path):
             target = copy / path.relative_to(root)
             target.parent.mkdir(parents=True, exist_ok=True)
-            if path.is_dir() and not path.is_symlink():  # a submodule
+            if is_a_real_folder(path):  # a submodule
                 shutil.copytree(path, target, symlinks=True, ignore=shutil.ignore_patterns(".git"))
             else:
                 shutil.copy2(path, target, follow_symlinks=False)

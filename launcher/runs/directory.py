@@ -24,7 +24,7 @@ from launcher.worker.debug import swallow
 
 STREAMS = {1: "stdout.log", 2: "stderr.log"}
 INFO, CONFIG, EVENTS, REPORT = "run.json", "config.yaml", "events.jsonl", "report.json"
-SOURCE = "source.json"
+SOURCE, FOUND = "source.json", "found.json"
 _ENOUGH_TO_RECOGNISE = 4096
 
 

@@ -57,6 +57,11 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return data
 
 
+def is_a_real_folder(path: Path) -> bool:
+    """A link to a folder is not."""
+    return not path.is_symlink() and path.is_dir()
+
+
 def names_in(folder: Path) -> list[str]:
     """Sorted, and without files that are still being written. Listing a folder also has NFS look
     at it afresh."""

@@ -8,26 +8,24 @@ from pathlib import Path
 
 from launcher.model.program import RECORD
 from launcher.runs import catalog
-from launcher.runs.directory import CONFIG, EVENTS, INFO, REPORT, SOURCE, RunDir
-from launcher.runs.files import read_json, write_json
-
-_FOUND = "found.json"
+from launcher.runs.directory import CONFIG, EVENTS, FOUND, INFO, REPORT, SOURCE, RunDir
+from launcher.runs.files import is_a_real_folder, read_json, write_json
 
 
 def note_what_is_there(run: RunDir) -> None:
     """Call this before a run is first started in a folder."""
     names = sorted(set(os.listdir(run.path)) - {RECORD})
-    write_json(run.own / _FOUND, {"names": names}, keep=True)
+    write_json(run.own / FOUND, {"names": names}, keep=True)
 
 
 def note_what_was_there(run: RunDir) -> None:
     """For a run of an earlier release, before anything is added to its folder."""
-    write_json(run.own / _FOUND, {"names": found_there(run)}, keep=True)
+    write_json(run.own / FOUND, {"names": found_there(run)}, keep=True)
 
 
 def found_there(run: RunDir) -> list[str]:
     """What the folder had before the run, by name."""
-    if stored := read_json(run.own / _FOUND):
+    if stored := read_json(run.own / FOUND):
         return list(stored["names"])
     # Earlier releases kept no list. A folder that is named by the run's id is one that they made.
     info = run.info()
@@ -79,7 +77,7 @@ def contents(run: RunDir) -> list[Path]:
 def files_below(path: Path) -> Iterator[Path]:
     """Every file and link there, and each folder after what is in it. Other runs are left out,
     with all that they hold."""
-    if path.is_dir() and not path.is_symlink():
+    if is_a_real_folder(path):
         is_of_another = catalog.holds_a_run(path) or os.path.isdir(path / RECORD)  # or a sweep
         if is_of_another and path.name != RECORD:
             return
@@ -91,8 +89,7 @@ def files_below(path: Path) -> Iterator[Path]:
 
 def remove(run: RunDir, entries: list[Path]) -> None:
     """Remove these entries of the directory, and then the directory if it is empty."""
-    for path in (each for entry in entries for each in files_below(entry)):
-        _remove(path)
+    _remove(entries)
     _remove_if_empty(run.path)
 
 
@@ -102,15 +99,16 @@ def take_back(run: RunDir, is_our_folder: bool) -> None:
         shutil.rmtree(run.path, ignore_errors=True)
         return
     with contextlib.suppress(OSError):
-        for path in (each for entry in made_by_launch(run) for each in files_below(entry)):
-            _remove(path)
+        _remove(made_by_launch(run))
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        _remove_if_empty(path)
-    else:
-        path.unlink(missing_ok=True)
+def _remove(entries: list[Path]) -> None:
+    for entry in entries:
+        for path in files_below(entry):
+            if is_a_real_folder(path):
+                _remove_if_empty(path)
+            else:
+                path.unlink(missing_ok=True)
 
 
 def _remove_if_empty(folder: Path) -> None:

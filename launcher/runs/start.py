@@ -13,6 +13,7 @@ from pathlib import Path
 from launcher.errors import LaunchError
 from launcher.model import records
 from launcher.model.job import Job
+from launcher.model.program import WAY_IN
 from launcher.model.report import Report
 from launcher.runs import account
 from launcher.runs.directory import REPORT, RunDir
@@ -34,10 +35,13 @@ class Start:
         """The processes that are submitting the job, or giving it to this node."""
         self.mail = self.path / "mail"
         self.report_file = self.path / REPORT
+        self.submitted_file = self.path / "submitted.json"
+        """Which backend has the job, and how it finds that again."""
         self.job_file = self.path / "job.json"
         """For the agents, until the run has ended. It holds the job's secret."""
         self.code_file = self.path / "code.tar.gz"
         """For as long as a node may still need it."""
+        self.way_in = self.path / WAY_IN
         self.agent_log = self.path / "agent.log"
         self.reserve = self.path / "reserve"
         """It keeps room for the report, should the disk fill up."""

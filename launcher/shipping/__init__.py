@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.model.job import Job, shell_path
-from launcher.model.program import RECORD
+from launcher.model.program import RECORD, WAY_IN
 
 __all__ = [
     "PREPARING",
@@ -34,7 +34,7 @@ _VACANT = """printf '\\n{"type":"vacant"}\\n'"""
 
 def way_in(run_dir: str, start: int) -> str:
     """The file on a node that `sh` runs to reach the job there. `start` is `job.resumed`."""
-    return f"{run_dir}/{RECORD}/start-{start}/relay"
+    return f"{run_dir}/{RECORD}/start-{start}/{WAY_IN}"
 
 
 def way_in_script(start: int) -> str:

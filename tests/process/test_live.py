@@ -1,9 +1,7 @@
 """A job while it runs: top, status, profile, the webhook, rotated logs, and where the time went."""
 
-import http.server
 import json
 import signal
-import threading
 from pathlib import Path
 
 import pytest
@@ -117,22 +115,6 @@ def test_4096_ranks_fit_a_small_screen_with_the_outliers_first():
     lines = captured.get().splitlines()
     assert len(lines) <= 24 and [line.split()[0] for line in lines[2:4]] == ["4000", "700"]
     assert "hosts" in lines[4] and "more ranks" in lines[-1]
-
-
-@pytest.fixture
-def webhook():
-    posts = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/T0K3N", posts
-        server.shutdown()
 
 
 def test_the_webhook_gets_a_stall_a_restart_and_the_ending_and_the_time_is_accounted_for(

@@ -1,9 +1,6 @@
 """Secrets stay out of the run directory, and come back when a run is resumed or run again."""
 
-import http.server
-import json
 import shlex
-import threading
 from pathlib import Path
 
 import pytest
@@ -124,22 +121,6 @@ def test_the_refusal_shows_no_secret_that_the_environment_has_supplied(launch):
     assert "needs the variable HF_TOKEN" in launch.refuses("resume", run.dir)
     message = launch.refuses("resume", run.dir, env={"HF_TOKEN": SECRET})
     assert "${oc.env:HF_TOKEN}" in message and SECRET not in message
-
-
-@pytest.fixture
-def webhook():
-    posts = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/T0K3N", posts
-        server.shutdown()
 
 
 def test_a_post_has_the_keys_that_slack_and_discord_show(launch, webhook):

@@ -30,6 +30,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from launcher.errors import LaunchError
+from launcher.runs.files import is_a_real_folder
 
 _FOLDER = "folder"
 _MOST_LINES = 5
@@ -177,7 +178,7 @@ def _of_the_job(top: Path, before: _List | None, sent: _List, inside: str = "") 
         path = os.path.join(inside, name)
         if _is_compiled(path):
             continue
-        if _is_a_folder(top / path):
+        if is_a_real_folder(top / path):
             is_shared = _lists_a_folder(before or {}, path) or _lists_a_folder(sent, path)
             if is_shared or name == "__pycache__":
                 yield from _of_the_job(top, before, sent, path)
@@ -208,7 +209,7 @@ def _has_only(top: Path, sent: _List, inside: str = "") -> bool:
     """Whether removing a folder would lose nothing, because the same has been sent again."""
     for name in os.listdir(top / inside):
         path = os.path.join(inside, name)
-        if _is_a_folder(top / path):
+        if is_a_real_folder(top / path):
             if not _has_only(top, sent, path):
                 return False
         elif not _is_compiled(path) and not (
@@ -331,20 +332,16 @@ def _down_to(path: str) -> list[str]:
     return list(itertools.accumulate(path.split("/"), os.path.join))
 
 
-def _is_a_folder(path: Path) -> bool:
-    return not path.is_symlink() and path.is_dir()
-
-
 def _move(path: str, old: Path, new: Path) -> None:
     """Rename one of the job's paths into the new copy. What was sent gives way to it."""
     for above in _down_to(path)[:-1]:
-        if not _is_a_folder(new / above):
+        if not is_a_real_folder(new / above):
             _remove(new / above)
             (new / above).mkdir(stat.S_IMODE((old / above).stat().st_mode) | stat.S_IRWXU)
     source, target = old / path, new / path
     _remove(target)
     _make_writable(source.parent)
-    if _is_a_folder(source) and not os.access(source, os.W_OK):
+    if is_a_real_folder(source) and not os.access(source, os.W_OK):
         mode = stat.S_IMODE(source.stat().st_mode)
         _make_writable(source)  # renaming a folder rewrites its `..`
         os.rename(source, target)
@@ -360,7 +357,7 @@ def _make_writable(folder: Path) -> None:
 
 def _remove(path: Path) -> None:
     """It need not exist."""
-    if not _is_a_folder(path):
+    if not is_a_real_folder(path):
         path.unlink(missing_ok=True)
         return
     _make_writable(path)

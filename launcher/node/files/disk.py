@@ -14,7 +14,7 @@ from typing import IO, TypeVar
 from launcher.model.events import Event
 from launcher.model.job import Job
 from launcher.runs import presence
-from launcher.runs.directory import CONFIG, EVENTS, RunDir
+from launcher.runs.directory import CONFIG, EVENTS, FOUND, RunDir
 from launcher.runs.files import write_file
 from launcher.runs.start import Start
 
@@ -140,9 +140,9 @@ class Disk:
         if real_path == self.real_path:
             return
         what = "moved"
-        if real_path == f"{self.real_path} (deleted)" and self.is_fetched_from:
-            return self._make_again(self.real_path)
         if real_path == f"{self.real_path} (deleted)":
+            if self.is_fetched_from:
+                return self._make_again(self.real_path)
             # Not in the same place, which the user may have cleared for another run.
             what, real_path = "deleted", f"{self.real_path}-rest-{self.info.get('token', '')[:4]}"
             self._make_again(real_path)
@@ -175,8 +175,8 @@ class Disk:
         self._hold_the_record()
 
     def _hold_the_record(self) -> None:
-        paths = [self.run.own / name for name in (CONFIG, EVENTS, "found.json")]
-        paths += [self.start.path / name for name in ("submitted.json", "relay")]
+        paths = [self.run.own / name for name in (CONFIG, EVENTS, FOUND)]
+        paths += [self.start.submitted_file, self.start.way_in]
         for path in paths:
             if path not in self.record and path.exists():
                 self.record[path] = path.open("rb")

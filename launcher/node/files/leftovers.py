@@ -7,6 +7,7 @@ from pathlib import Path
 from launcher.node.files import code
 from launcher.runs import fetched
 from launcher.runs.directory import RunDir
+from launcher.runs.files import is_a_real_folder
 from launcher.runs.start import Start
 
 
@@ -52,6 +53,6 @@ def _never_sent(run: RunDir) -> list[str]:
 
 
 def _files(path: Path) -> list[Path]:
-    if path.is_dir() and not path.is_symlink():
+    if is_a_real_folder(path):
         return [each for entry in sorted(path.iterdir()) for each in _files(entry)]
     return [path]

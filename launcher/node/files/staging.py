@@ -7,10 +7,8 @@ import secrets
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 from typing import IO
 
-from launcher import shipping
 from launcher.errors import LaunchError
 from launcher.model import records
 from launcher.model.events import Resumed
@@ -127,8 +125,7 @@ def leave_a_way_in(start: Start) -> None:
     """Write the script with which a client reaches this node again."""
     loader = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
     words = ["env", *(f"{name}={value}" for name, value in loader.items()), *AGENT_COMMAND]
-    path = Path(shipping.way_in(str(start.run.path), start.number))
-    write_file(path, os.fsencode(f"exec {shlex.join(words)} --relay\n"))
+    write_file(start.way_in, os.fsencode(f"exec {shlex.join(words)} --relay\n"))
 
 
 def start(job: Job) -> "subprocess.Popen[bytes]":
