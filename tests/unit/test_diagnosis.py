@@ -15,12 +15,14 @@ from launcher.diagnosis.verdict import diagnose, has_failed
 from launcher.diagnosis.waits import at_rest
 from launcher.errors import LaunchError
 from launcher.model import records
+from launcher.model.events import AttemptStarted, Finished, Participant
 from launcher.model.evidence import Error, Frame, Operation, RankEvidence, Thread
 from launcher.model.report import make_report
 from launcher.plugins.slurm.hostlist import first_host
 from launcher.plugins.torch import dumps
 from launcher.runs.directory import RunDir
 from launcher.runs.files import write_json
+from launcher.runs.start import Start
 from launcher.worker import calls, ranges
 
 OPERATIONS = st.builds(
@@ -271,10 +273,13 @@ def test_the_page_at_1024_ranks_keeps_text_as_text(launch):
         )
     write_json(run.attempt(0) / "evidence.json", {"ranks": records.dump(evidence)})
     write_json(run.attempt(0) / "plan.json", {"ranks": [{"command": ["python", "a b.py"]}]})
-    for name, moment in (("attempt_started", 1_800_000_000), ("finished", 1_800_000_125)):
-        run.append_event({"event": name, "time": moment})
-    run.write_report(make_report(diagnose(evidence), 1, "id", evidence))
-    assert len(render.verdict(run.report(), "run").splitlines()) < 24
+    run.write_info({"id": "id"})
+    run.append_events(
+        AttemptStarted(time=1_800_000_000, attempt=0, nodes=(Participant("a", "host", 1024),)),
+        Finished(time=1_800_000_125, state="failed", exit_code=1),
+    )
+    report = Start(run, 0).write_report(make_report(diagnose(evidence), 1, "id", evidence))
+    assert len(render.verdict(report, "run").splitlines()) < 24
     launch.cli("report", "run", "--html")
     with sync_playwright() as playwright:
         quiet = [
