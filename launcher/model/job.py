@@ -10,28 +10,12 @@ from launcher.model.program import AGENT_COMMAND, RECORD
 from launcher.model.report import Report
 from launcher.model.resource import Resource
 from launcher.model.schema import Config
+from launcher.model.shipment import Shipment
 
 
 def shell_path(path: str) -> str:
     """Quoted for a shell, which still fills in a leading `~/`."""
     return f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path)
-
-
-@dataclass(frozen=True)
-class Shipment:
-    """The code that goes to the nodes, and how the job looked on the client."""
-
-    python: str
-    command: tuple[str, ...]
-    roots: tuple[str, ...] = ()
-    scripts: tuple[str, ...] = ()
-    files: int = 0
-    size: int = 0
-
-    def __str__(self) -> str:
-        if not self.roots:
-            return "no code is sent"
-        return f"sends {self.files} files, {self.size / 1e6:.1f} MB, from {', '.join(self.roots)}"
 
 
 @dataclass(frozen=True)

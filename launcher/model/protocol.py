@@ -216,6 +216,8 @@ class Order:
     job: dict[str, Any]
     files: dict[str, bytes] = field(default_factory=dict)
     """By their path in the run directory's record."""
+    environ: dict[str, str] = field(default_factory=dict)
+    """Variables for the agent and its ranks to inherit. The node writes them to no file."""
 
 
 @dataclass(frozen=True)

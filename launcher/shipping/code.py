@@ -13,9 +13,9 @@ import pathspec
 
 from launcher import git
 from launcher.errors import LaunchError
-from launcher.model.job import Shipment
 from launcher.model.program import RECORD
 from launcher.model.schema import Program
+from launcher.model.shipment import Shipment
 from launcher.shipping.agent import anonymous
 
 _OWN_RULES = ".launchignore"
