@@ -25,14 +25,10 @@ dist.init_process_group("gloo")
 rank, world_size = dist.get_rank(), dist.get_world_size()
 checkpoint = os.path.join(os.environ["LAUNCH_RUN_DIR"], "checkpoint.pt")
 
-# Each node keeps a checkpoint, so the job outlives any node's disk. The newest one counts.
-own = (
-    torch.load(checkpoint) if os.path.exists(checkpoint) else {"step": 0, "weights": torch.zeros(8)}
-)
-found = [None] * world_size
-dist.all_gather_object(found, own)
-newest = max(found, key=lambda state: state["step"])
-first_step, weights = newest["step"], newest["weights"]
+first_step, weights = 0, torch.zeros(8)
+if os.path.exists(checkpoint):
+    saved = torch.load(checkpoint)
+    first_step, weights = saved["step"], saved["weights"]
 if rank == 0 and first_step:
     print(f"resuming from step {first_step} with {world_size} ranks")
 
@@ -44,9 +40,9 @@ for step in range(first_step, args.steps):
         gradients[shard] = x.T @ (x @ weights - x @ torch.arange(8.0)) / len(x)
     dist.all_reduce(gradients)
     weights -= 0.1 * gradients.mean(0)
-    if os.environ["LOCAL_RANK"] == "0":
-        torch.save({"step": step + 1, "weights": weights}, f"{checkpoint}.{rank}")
-        os.replace(f"{checkpoint}.{rank}", checkpoint)
+    if rank == 0:
+        torch.save({"step": step + 1, "weights": weights}, f"{checkpoint}.new")
+        os.replace(f"{checkpoint}.new", checkpoint)
     if random.random() < args.kill:
         os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(args.pause)

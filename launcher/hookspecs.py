@@ -33,7 +33,7 @@ from launcher.model.plan import Device, Fault, Inventory, Node, Slot, Usage
 from launcher.model.report import Report
 from launcher.model.resource import Resource
 from launcher.model.schema import Config, option
-from launcher.model.values import Duration, Limit, Positive, SignalName, Words, join_endpoint
+from launcher.model.values import Duration, Limit, Positive, SignalName, Size, Words, join_endpoint
 
 if TYPE_CHECKING:
     from launcher.store import Store
@@ -43,8 +43,9 @@ __all__ = [
     "Abort", "Accelerator", "Backend", "Config", "Device", "Dump", "Duration", "Fault", "Finding",
     "Frame", "Framework", "Interruption", "Inventory", "Job", "LaunchError", "Limit", "Listener",
     "Node", "Operation", "Placement", "Positive", "Preload", "Provider", "RankEvidence", "Report",
-    "Request", "Resource", "Route", "SignalName", "Slot", "Status", "StoreType", "Submission",
-    "Unconfirmed", "Usage", "Words", "hookimpl", "join_endpoint", "option", "shipping",
+    "Request", "Resource", "Route", "SignalName", "Size", "Slot", "Status", "StoreType",
+    "Submission", "Unconfirmed", "Usage", "Words", "hookimpl", "join_endpoint", "option",
+    "shipping",
 ]  # fmt: skip
 
 hookimpl = pluggy.HookimplMarker("launch")
@@ -283,6 +284,11 @@ class Backend(Provider):
         """For a backend that uses `shipping`: how many megabytes of code it may send. Paths and
         interpreters are then checked on the nodes. With 0, only `launch` itself is sent."""
         return None
+
+    def fetch_limit(self, config: Config) -> int | None:
+        """For a backend with routes: how many bytes of the job's own files are fetched when it
+        ends, without `launch pull`. None means all."""
+        return 5 * 10**9
 
     def stage_code(self, job: Job) -> Job:
         """Put the job's code where the nodes can run it. Returns the job as they should see it,

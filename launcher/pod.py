@@ -22,6 +22,7 @@ from launcher.model import records
 from launcher.model.job import Job
 from launcher.model.report import make_report
 from launcher.node.files import staging
+from launcher.node.files.keeper import HandingIn
 from launcher.node.process import SIGNALS
 from launcher.node.service import Service
 from launcher.present.console import Console
@@ -61,8 +62,11 @@ def serve(source: str, run_dir: str) -> int:
         staging.leave_a_way_in(start)
     if report := start.report():
         pod.console.say(render.verdict(report, start.run.path))
+    job_is_over = bool(report and report.final and not start.left_early.exists())
+    if pod.handing_in:
+        pod.handing_in.run(job_is_over)
     pod.hand_in_results()
-    if not (report and report.final) or start.left_early.exists():
+    if not (report and job_is_over):
         return REPLACE_ME
     return 0 if report.state == "succeeded" else RUN_FAILED
 
@@ -73,6 +77,7 @@ class _Pod:
         self.guard: subprocess.Popen[bytes] | None = None
         self.is_stopped = False
         self.linger = 0.0
+        self.handing_in: HandingIn | None = None
         for number in SIGNALS:
             signal.signal(number, self._pass_on)
 
@@ -84,7 +89,8 @@ class _Pod:
     def run_job(self, job: Job) -> None:
         if self.is_stopped:
             return
-        self.linger = installed().backend(job.config.backend.name).place(job, os.environ).linger
+        placement = installed().backend(job.config.backend.name).place(job, os.environ)
+        self.linger = placement.linger
         logs = dataclasses.replace(job.config.logs, console="all")
         follower = Follower(Feed(self.start.run), self.console, logs)
         follower.offset = self.start.run.read_events()[1]
@@ -96,6 +102,9 @@ class _Pod:
             if not follower.step():
                 time.sleep(0.2)
         follower.step(final=True)
+        self.handing_in = HandingIn(
+            job, placement, lambda text: self.console.say(f"launch: {text}")
+        )
 
     def hand_in_results(self) -> None:
         """This node's files end with it. So a client that is attached is let finish, and any other

@@ -10,6 +10,7 @@ import threading
 import pytest
 from clusters import Kubernetes, SshHosts
 from harness import LIBRARY, Launcher, Network, free_port, wait_until
+from hosts_here import HostsHere
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -70,6 +71,11 @@ def launch(tmp_path, monkeypatch):
         wait_until(lambda: not launcher.processes(), "every process to end", timeout=20)
     finally:
         launcher.clean_up()
+
+
+@pytest.fixture
+def here(launch, tmp_path_factory):
+    return HostsHere(launch, tmp_path_factory.mktemp("hosts"))
 
 
 @pytest.fixture

@@ -5,6 +5,8 @@ from launcher.client import cancelling, finding, sweeps
 from launcher.client.run import Run
 from launcher.diagnosis.render import printable, short
 from launcher.errors import LaunchError
+from launcher.present.console import Console
+from launcher.present.transfer import showing
 from launcher.runs.start import Start
 from launcher.runs.sweep import SweepDir
 
@@ -24,7 +26,8 @@ def main(arguments: list[str]) -> int:
 
 
 def _one(run: Run, force: bool, had_ended: bool = False) -> int:
-    state = cancelling.cancel(run, force)
+    with showing(run.progress, Console.standard()):
+        state = cancelling.cancel(run, force)
     run.close()
     if not state.has_ended:
         why = state.detail.rstrip(".") if state.name == "unknown" else "it does not answer"

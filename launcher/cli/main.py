@@ -16,6 +16,7 @@ SUBCOMMANDS = {
     "logs": "Print or follow a run's output.",
     "dump": "Collect stacks and flight-recorder dumps from a running job.",
     "profile": "Draw the slow ranks of a running job beside the rest, as flame graphs.",
+    "pull": "Fetch the files that a job has written on its nodes.",
     "cancel": "End a run or a sweep.",
     "report": "Print a run's verdict again, or write it as a web page.",
     "runs": "List runs, the newest first.",

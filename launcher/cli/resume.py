@@ -19,6 +19,8 @@ from launcher.config.overrides import Override, expand, is_override
 from launcher.diagnosis.render import short
 from launcher.model.job import Job
 from launcher.planning.prepare import prepare
+from launcher.present.console import Console
+from launcher.present.transfer import showing
 from launcher.registry import installed
 from launcher.runs import catalog
 from launcher.runs.directory import CONFIG, RunDir
@@ -73,8 +75,7 @@ def _check_origin(directory: RunDir, is_trusted: bool, is_named: bool) -> None:
 def _run(run: Run, overrides: list[Override], command: Sequence[str]) -> int:
     job = resume.job_for(run, overrides, command)
     starting.check(job)
-    run.collect()
-    run.close()
+    job = _collected(run, job)
     session = Session()
     directory = run.directory
     if (directory.path / CONFIG).exists() and not directory.is_of_an_earlier_release:
@@ -85,6 +86,14 @@ def _run(run: Run, overrides: list[Override], command: Sequence[str]) -> int:
             )
     session.console.say(f"launch: resuming {run.name} as attempt {job.first_attempt}")
     return session.single(job)
+
+
+def _collected(run: Run, job: Job) -> Job:
+    with showing(run.progress, Console.standard()):
+        job = resume.with_its_files(run, job)
+    run.collect()
+    run.close()
+    return job
 
 
 def _trials_to_run(
@@ -105,9 +114,7 @@ def _trials_to_run(
         elif state != "succeeded" and (directory := sweep.run_of(trial)):
             _check_origin(directory, is_trusted, is_named=True)
             run = Run.open(directory)
-            jobs[number] = resume.job_for(run, overrides, command)
-            run.collect()
-            run.close()
+            jobs[number] = _collected(run, resume.job_for(run, overrides, command))
     for job in jobs.values():
         starting.check(job)
     return jobs

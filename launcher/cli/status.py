@@ -11,6 +11,8 @@ from launcher.diagnosis import render
 from launcher.errors import LaunchError
 from launcher.model import events as ev
 from launcher.model import records
+from launcher.model.files import Lag
+from launcher.model.protocol import Answer
 from launcher.runs import account
 from launcher.runs.start import Start
 from launcher.worker.debug import swallow
@@ -38,11 +40,12 @@ def main(arguments: list[str]) -> int:
     if options.trust:
         trust.accept(Start.latest(directory))
     run = Run.open(directory)
-    progress = _progress(run) if run.state.name == "running" else {}
+    seen = _look(run)
+    progress = _progress(seen)
     if options.json:
-        print(json.dumps(_as_json(run, progress)))
+        print(json.dumps(_as_json(run, progress) | {"copies": records.dump(seen.lag)}))
     else:
-        print(render.printable("\n".join(_lines(run, progress))))
+        print(render.printable("\n".join([*_lines(run, progress), *_about_files(run, seen.lag)])))
     return 0
 
 
@@ -92,10 +95,31 @@ def _lines(run: Run, progress: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _progress(run: Run) -> dict[str, Any]:
-    """Of the first rank that has printed anything."""
+def _about_files(run: Run, lag: Lag | None) -> list[str]:
+    if lag:
+        kept = f"{lag.files:,} file{'s' * (lag.files != 1)} ({render.size(lag.size)})"
+        behind = f"{render.duration(lag.seconds)} behind" if lag.seconds else "up to date"
+        return [
+            ": ".join(
+                filter(None, [f"the copies of the job's files, {kept}, are {behind}", lag.why])
+            )
+        ]
+    if run.routed and run.state.has_ended and not run.files.finds_that_there_are_none():
+        left = run.files.left()
+        what = f"it lacks {left}" if left else "the job's files have not been fetched"
+        return [f"{what}; `launch pull {run.name}` fetches them"]
+    return []
+
+
+def _look(run: Run) -> Answer:
     with swallow(LaunchError):  # someone else's run takes no requests
-        views = looking.views(run, _FOR_THE_RANKS) or []
-        for view in sorted(views, key=lambda view: not view.last_line)[:1]:
-            return {"rank": view.rank, "steps": view.steps, "last_line": view.last_line}
+        if run.state.name == "running" and (answer := looking.look(run, _FOR_THE_RANKS)):
+            return answer
+    return Answer("")
+
+
+def _progress(seen: Answer) -> dict[str, Any]:
+    """Of the first rank that has printed anything."""
+    for view in sorted(seen.views, key=lambda view: not view.last_line)[:1]:
+        return {"rank": view.rank, "steps": view.steps, "last_line": view.last_line}
     return {}

@@ -75,6 +75,8 @@ def cancel(run: Run, force: bool = False) -> State:
             if cancelling.is_stuck:
                 break
     if run.state.has_ended:
+        if run.routed:
+            run.fetch_files()
         run.collect()
     is_any_alive = any(isinstance(node.condition, p.Alive) for node in run.nodes.facts())
     if force and not is_any_alive:

@@ -109,6 +109,8 @@ class Cleaner:
             self.say(f"{name} ran on other machines, and any folders that it has there stay")
         if latest.scheduler and not self._collect(latest):
             return False
+        if not self._has_the_files(latest):
+            return False
         earlier = [each for each in Start.all(directory) if each.number < latest.start.number]
         decided: set[str] = set()
         is_any_unreached = False
@@ -125,11 +127,26 @@ class Cleaner:
             return False
         return True
 
+    def _has_the_files(self, run: Run) -> bool:
+        """Nodes that have been given up count only if they answer."""
+        if not run.files.unfetched_starts():
+            return True
+        left = run.files.left()
+        if run.memory.is_given_up and not left:
+            return True
+        self.say(
+            f"{run.name} is kept, since it lacks {left or 'files that its nodes may have'}. "
+            f"`launch pull {run.name}` fetches them, and with --give-up does without them."
+        )
+        return False
+
     def _collect(self, run: Run) -> bool:
         """Returns whether it has ended, and its nodes have nothing left to fetch."""
         if not run.observe().has_ended:
             self.say(f"{run.name} is kept: it is {run.state.name}")
             return False
+        if run.routed:
+            run.fetch_files(only_look=True)
         run.collect()
         run.close()
         if run.routed and not (run.memory.is_complete or run.memory.is_given_up):

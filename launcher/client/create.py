@@ -165,6 +165,7 @@ class Draft:
             "backend": config.backend.name,
             "code": state,
             "queues": backend.queues(job),
+            "max_fetch": backend.fetch_limit(config),
             "log_limit": config.logs.max_size,
             "overrides": Redactor(config)(list(job.overrides)),
             "start": self.start.number,

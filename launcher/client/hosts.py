@@ -1,8 +1,9 @@
 """Remove the folders that a run has on nodes with a disk of their own."""
 
 from launcher.client.contact import Contact, Phase
-from launcher.client.memory import NodeMemory
-from launcher.client.routed import MOST_LOGINS_AT_ONCE, key_of
+from launcher.client.files import home
+from launcher.client.memory import NodeMemory, key_of
+from launcher.client.routed import MOST_LOGINS_AT_ONCE
 from launcher.client.run import PAUSE, Run
 from launcher.client.waiting import waiting_for
 from launcher.model import protocol as p
@@ -23,7 +24,7 @@ def discard_folders(
     """
     if not run.routed:
         return [], []
-    kept, unreached, nodes = [], [], []
+    kept, unreached, nodes, files = [], [], [], home.load(run.directory)
     for route in run.routed.submission.routes():
         known = run.memory.nodes.get(key_of(route), NodeMemory())
         if route.starts_itself:
@@ -41,7 +42,7 @@ def discard_folders(
     with waiting_for("the hosts to remove their folders", run.say):
         while waiting := [n for n in nodes if not n.memory.is_collected and not _is_lost(run, n)]:
             for node in waiting[:MOST_LOGINS_AT_ONCE]:
-                _step(run, node)
+                _step(run, node, files.has_all_of(node.route, run.start.number))
             run.carriers.wait([node.link for node in waiting if node.link], PAUSE)
     for node in nodes:
         node.close()
@@ -57,7 +58,7 @@ def _is_lost(run: Run, node: Contact) -> bool:
     return node.link is None and node.is_out_of_reach(run.clock())
 
 
-def _step(run: Run, node: Contact) -> None:
+def _step(run: Run, node: Contact, with_files: bool) -> None:
     assert run.routed
     now, submission = run.clock(), run.routed.submission
     if not node.link and now >= node.retry_at:
@@ -67,7 +68,7 @@ def _step(run: Run, node: Contact) -> None:
             case p.Listening():
                 node.phase = Phase.STAGING
                 node.send(p.Attach(node.route.run_dir, run.start.number))
-                node.send(p.Discard())
+                node.send(p.Discard(with_files))
             case p.Vacant() if node.phase is Phase.OPENING:  # there is no such folder
                 return node.dismiss("")
             case p.Discarded():

@@ -1,5 +1,6 @@
 """Ask the ranks of a running job what they are doing."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 from launcher.client.run import PAUSE, Run
@@ -23,6 +24,12 @@ def require_running(run: Run) -> None:
 
 def views(run: Run, patience: float = _FOR_A_LOOK) -> list[RankView] | None:
     """The ranks as they are now, or None if no answer comes."""
+    answer = look(run, patience)
+    return list(answer.views) if answer else None
+
+
+def look(run: Run, patience: float) -> p.Answer | None:
+    """It has a view of every rank."""
     with waiting_for(
         "the ranks to answer", run.say if patience >= _FOR_A_LOOK else lambda text: None
     ):
@@ -31,7 +38,8 @@ def views(run: Run, patience: float = _FOR_A_LOOK) -> list[RankView] | None:
         return None
     found = {view.rank: view for view in answer.views}
     hosts = (node.host for node in attempt.nodes for _ in range(node.processes))
-    return [found.get(n) or RankView(n, host, "unreachable") for n, host in enumerate(hosts)]
+    every = (found.get(n) or RankView(n, host, "unreachable") for n, host in enumerate(hosts))
+    return dataclasses.replace(answer, views=tuple(every))
 
 
 def profiles(run: Run, ranks: Sequence[int], seconds: float) -> Sequence[Profile]:

@@ -9,7 +9,7 @@ from launcher.client.state import State, better
 from launcher.errors import LaunchError
 from launcher.model import protocol as p
 from launcher.model import records
-from launcher.model.job import Status
+from launcher.model.job import Route, Status
 from launcher.runs.files import read_json, write_json
 from launcher.runs.start import Start
 from launcher.worker.debug import swallow
@@ -28,6 +28,8 @@ class NodeMemory:
     is_collected: bool = False
     has_seen_the_end: bool = False
     """It had the job's report, and not only its own account."""
+    has_files: bool = False
+    """It had some of the job's own as it ended."""
     problem: str = ""
 
 
@@ -44,6 +46,10 @@ class Memory:
     is_complete: bool = False
     """The run has its report, and no node has anything left to fetch."""
     is_given_up: bool = False
+
+
+def key_of(route: Route) -> str:
+    return f"{route.name}\n{route.run_dir}"
 
 
 def load(start: Start) -> Memory:

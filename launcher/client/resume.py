@@ -8,6 +8,7 @@ from launcher.command import is_left_to_path
 from launcher.config.interpolate import escape
 from launcher.config.overrides import Override
 from launcher.errors import LaunchError
+from launcher.model.files import CODE
 from launcher.model.job import Job
 from launcher.model.values import placeholder
 from launcher.planning.prepare import prepare
@@ -57,3 +58,28 @@ def job_for(run: Run, overrides: Sequence[Override], command: Sequence[str]) -> 
 def merged(earlier: Sequence[str], overrides: Sequence[Override]) -> tuple[str, ...]:
     words = [*earlier, *map(str, overrides)]
     return tuple({word.partition("=")[0].lstrip("~"): word for word in words}.values())
+
+
+def with_its_files(run: Run, job: Job) -> Job:
+    """Fetch what the earlier nodes still have, and tell the job what to wait for."""
+    if not (job.shipment or run.files.submissions):
+        return job
+    from launcher.client.files import home
+    from launcher.client.files.push import Push
+
+    run.fetch_files()
+    known = home.load(run.directory)
+    if not job.shipment:
+        if known.left:
+            raise LaunchError(
+                f"{run.name} lacks {known.left}. Fetch them with `launch pull {run.name}`, or do "
+                f"without them with `launch pull --give-up {run.name}`."
+            )
+    if not job.shipment and any(each.name.startswith(f"{CODE}/") for each in known.round.versions):
+        run.say(
+            f"what the job wrote in its working directory is in {run.name}/code, and it now runs "
+            f"in {job.config.job.cwd}. Copy what it needs there."
+        )
+    unfetched = tuple(run.files.unfetched_starts())
+    is_needed = bool(unfetched) or Push(run.directory, job.resumed).is_needed
+    return dataclasses.replace(job, is_sent_its_files=is_needed, starts_with_files=unfetched)

@@ -11,7 +11,7 @@ from launcher.client.carriers import Carriers
 from launcher.client.contact import Contact, Phase
 from launcher.client.copies import Copies
 from launcher.client.handout import Handout
-from launcher.client.memory import Memory, NodeMemory
+from launcher.client.memory import Memory, NodeMemory, key_of
 from launcher.client.requests import Requests
 from launcher.client.state import NodeFacts, better, is_the_jobs, troubles
 from launcher.client.waiting import Say
@@ -28,10 +28,6 @@ MOST_LOGINS_AT_ONCE = 8  # from ten on, an sshd that is a jump host refuses some
 _FOR_A_LOGIN = 2
 _BEFORE_ASKING_AGAIN = 1
 _TIMES_TO_BE_SURE = 4
-
-
-def key_of(route: Route) -> str:
-    return f"{route.name}\n{route.run_dir}"
 
 
 class Routed:
@@ -129,6 +125,11 @@ class Routed:
 
     def unreached(self) -> str:
         return troubles(node for node in self.facts() if node.condition is None)
+
+    def out_of_reach(self) -> set[str]:
+        """The names of those that we have been trying in vain."""
+        now = self.carriers.now()
+        return {node.route.name for node in self.nodes if node.is_out_of_reach(now)}
 
     def lost(self) -> str:
         """Those that had the job, and that the scheduler no longer lists."""
@@ -296,6 +297,7 @@ class Routed:
         summary = dataclasses.replace(ending, files={})
         self.memory.best_ending = better(self.memory.best_ending, summary)
         node.memory.has_seen_the_end = is_the_jobs(ending)
+        node.memory.has_files = ending.has_the_jobs_files
         for name, original in ending.files.items():
             if fetched.may_be_sent(name):
                 if not fetched.covers(name, self.copies.held(name, node.memory.number), original):

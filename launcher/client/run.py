@@ -6,11 +6,13 @@ anything, or write an ending that no node has reported.
 
 import contextlib
 import dataclasses
+import functools
 import time
 from typing import TYPE_CHECKING
 
 from launcher.client import memory, trust
 from launcher.client.carriers import Carriers
+from launcher.client.files.progress import Progress
 from launcher.client.near import Near
 from launcher.client.requests import Requests
 from launcher.client.scheduler import Scheduler
@@ -32,6 +34,7 @@ from launcher.transport.mailbox import Mailbox, MailboxLink
 from launcher.worker.debug import swallow
 
 if TYPE_CHECKING:
+    from launcher.client.files.transfers import Transfers
     from launcher.client.routed import Routed
 
 PAUSE = 0.05
@@ -60,7 +63,7 @@ class Run:
         self.label = submission.label if submission else ""
         self.uses_the_disk = link is None
         self.memory = memory.load(start)
-        self.requests = Requests()
+        self.requests, self.progress = Requests(), Progress()
         self.scheduler: Scheduler | None = None
         self.routed: Routed | None = None
         self.near: Near | None = None
@@ -376,6 +379,25 @@ class Run:
 
     # Collecting.
 
+    @functools.cached_property
+    def files(self) -> "Transfers":
+        """Those of the job's own files, for this start and the earlier ones."""
+        from launcher.client.files.transfers import Transfers
+
+        return Transfers(
+            self.start, lambda text: self.say(text), self.progress, self._own_submission()
+        )
+
+    def _own_submission(self) -> Submission | None:
+        return None
+
+    def fetch_files(self, only_look: bool = False) -> None:
+        """For a run that has ended, before `collect`. It takes as long as the files need."""
+        assert self.state.report
+        if self.routed:
+            self.files.out_of_reach = self.routed.out_of_reach()
+        self.files.fetch_the_rest(self.state.report, only_look)
+
     def collect(self) -> Report:
         """For a run that has ended: write its report if no node did, and have the scheduler remove
         the job if nothing is left to fetch."""
@@ -393,8 +415,14 @@ class Run:
         """Have the scheduler remove a job that has ended and been fetched, or that was given up."""
         if self.scheduler and self.memory.is_given_up:
             self.scheduler.cancel()
-        if self.scheduler and (self.memory.is_given_up or self.has_everything() or not self.routed):
+        is_fetched = not self.routed or (self.has_everything() and self._has_the_files())
+        if self.scheduler and (self.memory.is_given_up or is_fetched):
             self.scheduler.clean_up()
+        if self.routed:
+            self.files.remove_what_is_fetched()
+
+    def _has_the_files(self) -> bool:
+        return self.start.number not in self.files.unfetched_starts()
 
     def give_up(self, report: Report) -> None:
         """On the user's word that the nodes which cannot be reached are gone for good."""

@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
 from launcher.client import local
 from launcher.client.cancelling import Cancelling
@@ -26,6 +27,9 @@ from launcher.runs.feed import Feed
 from launcher.runs.routing import streams_for
 from launcher.runs.start import Start
 from launcher.worker.debug import swallow
+
+if TYPE_CHECKING:
+    from launcher.client.files.transfers import InTheBackground
 
 _LINGER = 15
 """How long a job may stay with its scheduler after its report."""
@@ -71,6 +75,8 @@ class StartedRun(Run):
         self.say_who_is_slow_at = self.clock() + _SLOW_START
         self.ended_at: float | None = None
         self.told_pending: Status | None = None
+        self.sending: InTheBackground | None = None
+        self.fetching: InTheBackground | None = None
 
     @property
     def longest_pause(self) -> float:
@@ -86,6 +92,9 @@ class StartedRun(Run):
         """Wait up to `timeout` for news. Returns the report once nothing is left to do."""
         if self.report:
             return self.report
+        if self.fetching:
+            self.fetching.thread.join(timeout)
+            return self._finish_if_done()
         was_handed_over = self.is_handed_over
         state = self.step(timeout)
         if self.is_handed_over and not was_handed_over:
@@ -98,20 +107,54 @@ class StartedRun(Run):
             self.start = Start(self.node.socket.run, self.start.number)  # it may have been moved
         elif self.scheduler:
             self._look_after_the_job()
+        if self.is_handed_over and self._has_files_to_send():
+            self._send_files()
         if (state.has_ended or self.state.has_ended) and not self._lingers():
+            return self._finish_if_done()
+        return None
+
+    def _finish_if_done(self) -> Report | None:
+        if self.sending and self.sending.thread.is_alive():
+            self.sending.interrupt()
+            return None
+        if self.routed and not self.fetching and not self.files.finds_that_there_are_none():
+            from launcher.client.files.transfers import InTheBackground
+
+            self.files.go_on()
+            self.fetching = InTheBackground(self.files, self.fetch_files)
+        if self.fetching is None or self.fetching.is_done():
             self.report = self._final_report()
             self.close()
         return self.report
+
+    def _has_files_to_send(self) -> bool:
+        if not (self.routed and self.job.is_sent_its_files) or self.state.has_ended:
+            return False
+        return self.sending is None or self.sending.thread.is_alive() or bool(self.sending.error)
+
+    def _send_files(self) -> None:
+        from launcher.client.files.transfers import InTheBackground
+
+        try:
+            if self.sending is None:
+                self.sending = InTheBackground(self.files, lambda: self.files.send(self.job.secret))
+            self.sending.is_done()
+        except LaunchError as error:
+            self.say(f"{error}. The job cannot go on without them.")
+            self.cancelling = self.cancelling or Cancelling(self, p.Cancel())
+
+    def _own_submission(self) -> Submission | None:
+        """As any later command would find it, which needs no setup lines."""
+        backend = installed().providers["backend"].get(self.job.config.backend.name)
+        if not (self.routed and isinstance(backend, Backend)):
+            return None
+        return backend.attach(self.routed.submission.handle) or self.routed.submission
 
     def _after_the_handout(self) -> None:
         assert self.routed
         self.draft.hand_over()
         self.start.code_file.unlink(missing_ok=True)
-        # From now on we reach the nodes as any later command would, without their setup lines.
-        backend = installed().providers["backend"].get(self.job.config.backend.name)
-        if isinstance(backend, Backend) and (
-            found := backend.attach(self.routed.submission.handle)
-        ):
+        if (found := self._own_submission()) and found is not self.routed.submission:
             self.routed.later_routes = found.routes()
 
     def _needs_the_scheduler(self, report: Report | None) -> bool:
@@ -204,13 +247,15 @@ class StartedRun(Run):
 
     def _is_still_ours(self) -> bool:
         has_failed = self.routed and self.routed.handout and self.routed.handout.failure
-        return not self.is_handed_over or bool(has_failed)
+        return not self.is_handed_over or bool(has_failed) or self._has_files_to_send()
 
     # What the user asks for.
 
     def stop(self, number: int) -> None:
         """Ask the job to end, because this process has got that signal."""
-        if self.node:
+        if self.fetching:
+            self.fetching.interrupt()
+        elif self.node:
             self.node.send(p.Signalled(signal=number))
         elif not self.cancelling:
             self.cancelling = Cancelling(self, p.Cancel(signal=number))
@@ -218,6 +263,8 @@ class StartedRun(Run):
     def kill(self) -> None:
         """End it now."""
         self.is_killed = True
+        if self.fetching:
+            return self.fetching.interrupt()
         if self.node:
             return self.node.send(p.Kill())
         self.stop(signal.SIGINT)

@@ -38,6 +38,7 @@ from launcher.control.phases import (
 )
 from launcher.control.rules import Rules
 from launcher.diagnosis import render
+from launcher.diagnosis.quiet import circumstance
 from launcher.model import events, records
 from launcher.model import messages as m
 from launcher.model.evidence import Cause, RankEvidence
@@ -202,6 +203,8 @@ class JobState:
                 self.dumps_wanted.append(message.id)
             case m.Checked() if isinstance(self.phase, Gathering):
                 self.phase.checks[member.id] = message
+            case m.Restored() if isinstance(self.phase, Gathering):
+                self.phase.restored = message
             case m.Look() if self.attempt:
                 self.attempt.pass_on(message)
             case m.Seen() if asker := self.members.by_id.get(message.look.asker):
@@ -376,6 +379,16 @@ class JobState:
         if cause := self.bad_nodes.weigh_checks(answers):
             self.phase = Concluding(cause)
         elif chosen == self.members.chosen():
+            self._restore_and_start(phase, chosen, number)
+
+    def _restore_and_start(self, phase: Gathering, chosen: list[Member], number: int) -> None:
+        restored = phase.files_restored(chosen, number, self.majority.epoch)
+        if restored and restored.problem and self.last_cause:
+            self.notes.append(f"not restarted: {restored.problem}")
+            self.phase = Concluding(self.last_cause)
+        elif restored and restored.problem:
+            self.phase = Concluding(circumstance("start_failed", restored.problem, "", 1))
+        elif restored:
             self._propose(chosen, attempts=number + 1, running=True)
             self.phase = Starting(phase)
 

@@ -485,6 +485,8 @@ class NodeState:
                 self._has_a_coordinator()
             case m.Check() | m.Collect() | m.Kill() | m.PassOn() | m.Look() | m.Seen():
                 self.effects.append(Order(message))
+            case m.Restore():
+                self.effects.append(Order(message))
             case m.Dismissed():
                 self._end_alone(message.cause, job_is_over=False)
             case m.Referral():

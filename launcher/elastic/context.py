@@ -26,6 +26,7 @@ _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # Of what a plan sets, these make the observer work. The rest are for the caller to set or not.
 _KEPT = (
     "LAUNCH_RANK_DIR",
+    "LAUNCH_LOG_DIR",
     "LAUNCH_AGENT",
     "LAUNCH_OBSERVERS",
     "LAUNCH_BOOT",

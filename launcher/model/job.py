@@ -40,8 +40,16 @@ class Job:
     """On a node that it was shipped to: what stands before the paths that the client knows."""
     client_run_dir: str = ""
     """On such a node: the run directory that the user knows."""
+    files_dir: str = ""
+    """On such a node: $LAUNCH_RUN_DIR, which may be apart from the node's run directory."""
     placement: "Placement | None" = None
     """On a node whose route has one."""
+    is_sent_its_files: bool = False
+    """It is resumed, and its ranks must wait until the client has said which files it has."""
+    starts_with_files: tuple[int, ...] = ()
+    """The earlier starts whose nodes still have files that the client lacks."""
+    earlier_folders: str = ""
+    """A pattern for the names that an earlier release gave the run's folders on nodes."""
 
     token: str = ""
     """Tells this run from any other, and stays the same when it is resumed."""
@@ -142,6 +150,8 @@ class Route:
     is_a_recording: bool = False
     """The command prints what such a node has left as it ended. If it keeps ending well without
     printing all of that, the node has left no more."""
+    keeps_files: bool = False
+    """It leads to a keeper, which outlives the job's nodes."""
 
     @property
     def input(self) -> str:
@@ -187,6 +197,15 @@ class Submission:
     def has_routes(self) -> bool:
         """Override this if `routes` is empty until the nodes exist."""
         return bool(self.routes())
+
+    def file_routes(self) -> Sequence[Route]:
+        """The ways to all that may hold the job's own files. The first is the best place to put
+        some. Raises LaunchError if that cannot be found out now. It is called in another thread."""
+        return self.routes()
+
+    def remove_files(self) -> None:
+        """Remove whatever keeps the job's files beyond its nodes. They have been fetched, or given
+        up. It may be called again later."""
 
     def explain(self, route: Route, complaint: str) -> str | None:
         """Why a route's command failed, given the end of its stderr. None is not worth telling."""
@@ -251,6 +270,11 @@ class Placement:
     whole new allocation, or nothing. By default, someone may start another node by hand."""
     linger: float = 0
     """How long a node that starts itself waits for a client, if its results are large."""
+    disk_outlives_it: bool = False
+    """Of a node that starts itself: the job's files are on a volume, and do not end with it."""
+    keepers: tuple[str, ...] = ()
+    """`HOST:PORT` of a `keeper_script`, which keeps copies of the job's files beyond its nodes.
+    Any after the first are of earlier starts, and are only read."""
 
 
 @dataclass(frozen=True)

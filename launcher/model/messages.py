@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from launcher.model.events import Event
 from launcher.model.evidence import Cause
+from launcher.model.files import FilePeer, Lag
 from launcher.model.finding import Finding
 from launcher.model.ledger import Address, Ledger, Version
 from launcher.model.light import dataclass
@@ -79,6 +80,8 @@ class Hello:
     """Its host name, which a node that is started to replace it has too."""
     has_checks: bool = False
     """It can check its health before an attempt."""
+    files_port: int = 0
+    """Where it serves the job's files, if it shares no disk with the client."""
     is_anonymous: bool = False
     """It has neither a secret nor a run.id, so only its `program` shows which job it is of."""
 
@@ -145,6 +148,15 @@ class Check:
     """Answered by Checked."""
 
     attempt: int
+
+
+@dataclass(frozen=True)
+class Restore:
+    """For the coordinator's own node: give these nodes the job's files. Answered by Restored."""
+
+    turn: tuple[int, ...]
+    attempt: int
+    peers: tuple[FilePeer, ...]
 
 
 @dataclass(frozen=True)
@@ -226,6 +238,12 @@ class Checked:
     problem: str = ""
     """Follows "because"."""
     verdict: Literal["fit", "doubtful", "unfit", "cannot check"] = "fit"
+
+
+@dataclass(frozen=True)
+class Restored:
+    turn: tuple[int, ...]
+    problem: str = ""
 
 
 @dataclass(frozen=True)
@@ -347,6 +365,7 @@ class Seen:
     look: Look
     views: tuple[RankView, ...] = ()
     profiles: tuple[Profile, ...] = ()
+    lag: Lag | None = None
 
 
 @dataclass(frozen=True)
@@ -362,10 +381,13 @@ AboutRanks = (
 )  # fmt: skip
 FromRanks = (
     AboutRanks | Checked | RanksStarted | Debugger | Notice | DumpRequest | StopRequest | Kill
-    | PassOn | Look | Seen
+    | PassOn | Look | Seen | Restored
 )  # fmt: skip
 """What the half of an agent that looks after ranks tells the half that talks to other nodes."""
-ForRanks = Check | Start | Collect | Stop | Tick | Record | KeepFiles | Kill | PassOn | Look | Seen
+ForRanks = (
+    Check | Restore | Start | Collect | Stop | Tick | Record | KeepFiles | Kill | PassOn | Look
+    | Seen
+)  # fmt: skip
 Message = (
     FromRanks | ForRanks | Standing | Inquiry | Referral | Hello | Welcome | Refused | Propose
     | Accepted | Commit | Pulse | Dismissed | Finished | Crashed

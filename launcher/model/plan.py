@@ -96,6 +96,8 @@ class Slot:
     local_rank: int
     node_rank: int
     devices: tuple[Device, ...]
+    record_dir: str = ""
+    """Where the node keeps the attempts' logs and dumps, if that is not in `run_dir`."""
 
     @property
     def node(self) -> Node:
@@ -103,10 +105,14 @@ class Slot:
 
     @property
     def attempt_dir(self) -> str:
-        return f"{self.run_dir}/attempt_{self.attempt}"
+        return f"{self.record_dir or self.run_dir}/attempt_{self.attempt}"
 
     @property
     def rank_dir(self) -> str:
+        return f"{self.run_dir}/attempt_{self.attempt}/{self.rank}"
+
+    @property
+    def log_dir(self) -> str:
         return f"{self.attempt_dir}/{self.rank}"
 
     @property

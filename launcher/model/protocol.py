@@ -27,13 +27,14 @@ from typing import Any
 
 from launcher.model.events import Event
 from launcher.model.evidence import Cause
+from launcher.model.files import Lag
 from launcher.model.job import Placement
 from launcher.model.light import dataclass
 from launcher.model.live import Profile, RankView
 from launcher.model.records import Codec
 from launcher.model.report import Report
 
-PROTOCOL = 4
+PROTOCOL = 5
 LINE_LIMIT = 512 << 20  # an order holds the arguments of a function
 
 
@@ -103,6 +104,8 @@ class Answer:
     cause: Cause | None = None
     views: tuple[RankView, ...] = ()
     profiles: tuple[Profile, ...] = ()
+    lag: Lag | None = None
+    """Given with `views`, if the job's files are being copied between its nodes."""
 
 
 def is_standing(ask: Ask) -> bool:
@@ -156,6 +159,8 @@ class Over:
     problem: str = ""
     files: dict[str, Held] = field(default_factory=dict)
     """For the client to check its copies by."""
+    has_the_jobs_files: bool = False
+    """If not, there is no need to ask it for any."""
 
 
 @dataclass(frozen=True)
@@ -268,7 +273,17 @@ class Collected:
 
 @dataclass(frozen=True)
 class Discard:
-    """Remove the node's run directory, unless it holds something that the client lacks."""
+    """Remove all that the node has of the run."""
+
+    with_files: bool = False
+    """The job's own have been fetched, or given up. If not, a node that has any keeps all."""
+
+
+@dataclass(frozen=True)
+class OpenFiles:
+    """In place of `Attach`. From here on, the link speaks model/file_protocol.py."""
+
+    run_dir: str
 
 
 @dataclass(frozen=True)
@@ -278,7 +293,7 @@ class Discarded:
 
 
 Request = Cancel | Kill | PassOn | Signalled | Dump | Look
-ToNode = Request | Attach | Code | Order | Go | Follow | Collected | Discard
+ToNode = Request | Attach | Code | Order | Go | Follow | Collected | Discard | OpenFiles
 FromNode = (
     Answer | Vacant | Preparing | Alive | Silent | Over | Said | Moved | Events | NeedsAgent
     | Listening | Ready | Unfit | Holding | Chunk | Discarded

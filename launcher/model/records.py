@@ -39,6 +39,13 @@ def dump(value: Any) -> Any:
     return {field.name: dump(getattr(value, field.name)) for field in dataclasses.fields(value)}
 
 
+def as_plain(record: Any) -> dict[str, Any]:
+    """For `json.dumps` with `default=as_plain`. It leaves out fields that have their default, and
+    is much quicker than `dump` for long lists."""
+    defaults = _defaults(record.__class__)
+    return {name: value for name, value in vars(record).items() if value != defaults[name]}
+
+
 def load(kind: type[T], data: Any) -> T:
     """Rebuild a dataclass. Unknown keys are skipped and absent ones take their default, which is
     what lets stored files outlive the release that wrote them. Raises TypeError on a bad shape."""
@@ -77,7 +84,7 @@ class Codec(Generic[T]):
         self.kinds = {kind.__name__.lower(): kind for kind in typing.get_args(union)}
 
     def encode(self, message: T) -> bytes:
-        fields = {"type": type(message).__name__.lower(), **_without_defaults(message)}
+        fields = {"type": type(message).__name__.lower(), **as_plain(message)}
         return json.dumps(fields, default=_as_json, separators=(",", ":")).encode() + b"\n"
 
     def decode(self, line: bytes) -> T:
@@ -95,12 +102,7 @@ def _not_a_number(name: str) -> NoReturn:
 def _as_json(value: Any) -> Any:
     if isinstance(value, bytes | Tagged):
         return dump(value)
-    return _without_defaults(value)
-
-
-def _without_defaults(record: Any) -> dict[str, Any]:
-    defaults = _defaults(record.__class__)
-    return {name: value for name, value in vars(record).items() if value != defaults[name]}
+    return as_plain(value)
 
 
 @functools.cache

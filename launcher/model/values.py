@@ -98,6 +98,11 @@ def size(value: Any) -> int | None:
     return total
 
 
+def byte_count(value: Any) -> int | None:
+    """As `size`, but 0 means none."""
+    return 0 if value is not None and text(value) == "0" else size(value)
+
+
 def node_range(value: Any) -> str:
     parts = text(value).split(":")
     counts = [integer(part, 1, MAX_WORLD_SIZE) for part in parts]
@@ -206,6 +211,7 @@ def meeting_point(value: Any) -> str | None:
 
 Duration = Annotated[float, duration]
 Limit = Annotated[float | None, limit]
+Size = Annotated[int | None, byte_count]
 Words = Annotated[list[str], words]
 SignalName = Annotated[str, signal_name]
 Positive = Annotated[int, lambda value: integer(value, 1, MAX_WORLD_SIZE)]

@@ -23,6 +23,7 @@ from launcher.model import protocol as p
 from launcher.model import records
 from launcher.model.job import Job
 from launcher.model.packed import PackedEvidence
+from launcher.model.plan import Plan
 from launcher.model.report import make_report
 from launcher.node import checks, describe, lease
 from launcher.node.files.disk import Disk
@@ -121,9 +122,15 @@ class Agent:
             job.client_run_dir or job.run_dir,
         )
         arrival = describe.arrival(job, node, placement, self.rules, self.disk.info)
+        hello, self.duty = arrival.hello, None
+        if job.client_run_dir:
+            from launcher.node.files.duty import Duty  # which other jobs need not load
+
+            self.duty = Duty(job, node, placement, self.rules, self.tell)
+            hello = dataclasses.replace(hello, files_port=self.duty.port)
         renew = functools.partial(lease.renew, lifeline.lease)
         half = driver.RanksHalf(self._deliver, self._kill_ranks, renew, self._driver_finished)
-        self.driver = driver.Driver(self.rules, arrival.hello, arrival.endpoint, half)
+        self.driver = driver.Driver(self.rules, hello, arrival.endpoint, half)
         for notice in arrival.notices:
             self.tell(notice)
         for line in arrival.local_lines:
@@ -192,7 +199,11 @@ class Agent:
                 case e.Detached():
                     self.files.are_ours = self.files.has_a_coordinator = False
                     self.requests.answers.give_up("this node has lost touch with the job")
+                    if self.duty:
+                        self.duty.stop_leading()
                 case e.JobEnded() | e.EndedAlone():
+                    if self.duty:
+                        self.duty.stop_leading()
                     return effect
 
     def _carry_out(self, order: m.ForRanks, tasks: TaskGroup) -> None:
@@ -212,6 +223,8 @@ class Agent:
                 tasks.create_task(self._look(order, self.viewer))
             case m.Seen():
                 self.requests.answers.hear_part(order)
+            case m.Restore() if self.duty:
+                self.duty.lead(order)
             case m.Start():
                 self._start(order, tasks)
             case m.Collect():
@@ -241,7 +254,8 @@ class Agent:
         self.tell(await checks.check(self.job, node, order.attempt, children))
 
     async def _look(self, order: m.Look, viewer: Viewer) -> None:
-        self.tell(await viewer.look(order))
+        seen = await viewer.look(order)
+        self.tell(dataclasses.replace(seen, lag=self.duty.lag) if self.duty else seen)
 
     def _start(self, order: m.Start, tasks: TaskGroup) -> None:
         layout, job = order.layout.unpack(), self.job
@@ -261,8 +275,16 @@ class Agent:
         annotate = Annotator(providers, node.host, plan.cwd, dumps)
         self.attempt = LocalAttempt(job, plan, annotate, self.surroundings)
         self.viewer = Viewer(self.attempt, node)
-        self.attempt.starting = tasks.create_task(self.attempt.start(later))
+        starting = self._start_ranks(self.attempt, later, index, len(layout.nodes))
+        self.attempt.starting = tasks.create_task(starting)
         gc.collect()  # the last attempt
+
+    async def _start_ranks(
+        self, attempt: LocalAttempt, later: Plan, index: int, nodes: int
+    ) -> None:
+        if self.duty:
+            await self.duty.begin(attempt, index, nodes)
+        await attempt.start(later)
 
     async def _collect(self, order: m.Collect) -> None:
         found = []
@@ -280,8 +302,12 @@ class Agent:
                 attempt.stopper.allow_only(order.grace)
             if order.request:
                 await attempt.note_where_ranks_are()
+            if self.duty:
+                await self.duty.before_the_signal()
             await attempt.stop(signal.Signals[f"SIG{name}"])
             found = await attempt.endings(self.driver.clock_offset)
+            if self.duty:
+                await self.duty.end(found)
             notes = await attempt.close()
             self.attempt = self.viewer = None
             if url := attempt.plan.ranks[0].env.get("LAUNCH_STORE"):

@@ -76,7 +76,8 @@ class Answers:
         if id in self.open and (parts := self.open[id].parts):
             views = tuple(view for part in parts for view in part.views)
             profiles = tuple(profile for part in parts for profile in part.profiles)
-            self._close(p.Answer(id, "", parts[0].look.attempt, None, views, profiles))
+            lag = next((part.lag for part in parts if part.lag), None)
+            self._close(p.Answer(id, "", parts[0].look.attempt, None, views, profiles, lag))
 
     def _close(self, answer: p.Answer) -> None:
         if waiting := self.open.pop(answer.id, None):

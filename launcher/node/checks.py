@@ -54,7 +54,7 @@ async def _users_own(job: Job, attempt: int, children: Children) -> Checked:
     program, policy = job.config.job, job.config.restart
     env = command.environment(program, os.environ)
     env.pop("LAUNCH_SECRET", None)
-    env |= {"LAUNCH_RUN_DIR": job.run_dir, "LAUNCH_ATTEMPT": str(attempt)}
+    env |= {"LAUNCH_RUN_DIR": job.files_dir or job.run_dir, "LAUNCH_ATTEMPT": str(attempt)}
     try:
         done = await in_a_process(children, policy.check, env, program.cwd, policy.check_timeout)
     except OSError as error:

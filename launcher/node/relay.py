@@ -5,6 +5,7 @@ The job does not depend on it. There is one for each client that is attached, or
 
 import contextlib
 import dataclasses
+import io
 import os
 import secrets
 import select
@@ -92,7 +93,7 @@ class Relay:
                 with swallow(OSError):
                     start.collected.touch()
             case p.Discard():
-                return [p.Discarded(leftovers.discard(start.run))]
+                return [p.Discarded(leftovers.discard(start.run, message.with_files))]
         return []
 
     def news(self) -> Iterator[p.FromNode]:
@@ -144,7 +145,7 @@ class Relay:
                 )
         code.seek(0)
         try:
-            start.path.mkdir(parents=True, exist_ok=True)
+            leftovers.make_privately(start)
             with locked(start.run.own):
                 if not isinstance(condition(start), p.Vacant | p.Preparing):
                     return self._serve(start)
@@ -177,6 +178,20 @@ class Relay:
         return p.Vacant()
 
 
+def _serve_files(run_dir: str) -> None:
+    from launcher.files.stream import BUFFER, Stream
+    from launcher.model.file_protocol import Done, Failed
+    from launcher.node.files.holder import Holder
+    from launcher.node.files.workspace import Workspace
+
+    workspace = Workspace(RunDir(os.path.abspath(os.path.expanduser(run_dir))))
+    stream = Stream(io.BufferedReader(io.FileIO(0)), io.BufferedWriter(io.FileIO(1, "w"), BUFFER))
+    if not workspace.stash.exists():
+        return stream.send(Failed("it has no folder of this run"))
+    stream.send(Done())
+    Holder(workspace, os.uname().nodename).serve(stream, is_trusted=True)
+
+
 def serve() -> int:
     """Talk to a client on stdin and stdout, until it hangs up."""
     relay, lines = Relay(Machine()), Lines()
@@ -189,8 +204,11 @@ def serve() -> int:
         if select.select([0], [], [], timeout)[0]:
             if not (data := os.read(0, 1 << 20)):
                 raise EOFError
-            for line in lines.feed(data):
-                for reply in relay.hear(p.TO_NODE.decode(line)):
+            for message in map(p.TO_NODE.decode, lines.feed(data)):
+                if isinstance(message, p.OpenFiles):
+                    _serve_files(message.run_dir)
+                    raise EOFError
+                for reply in relay.hear(message):
                     send(reply)
 
     with contextlib.suppress(BrokenPipeError, EOFError, Garbled), contextlib.closing(relay):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from launcher.model import protocol as p
+from launcher.node.files.leftovers import has_files
 from launcher.runs import fetched
 from launcher.runs.log import Log
 from launcher.runs.start import Start
@@ -32,10 +33,10 @@ class Service:
         self.found_at = clock()
         self.told_at: float | None = None
 
-    def holding(self, has_ended: bool = True) -> p.Holding:
+    def holding(self) -> p.Holding:
         files = {}
         for attempt in self.run.attempt_folders():
-            for name in fetched.names(self.run, attempt, has_ended):
+            for name in fetched.names(self.run, attempt):
                 if held := fetched.held(self.run, name):
                     files[name] = held
         return p.Holding(str(self.run.info().get("token", "")), files)
@@ -61,7 +62,7 @@ class Service:
         if not (has_ended or events or self.told_at is None):
             attempts = [n for n in attempts if (self.run.attempt(n) / "dumps").is_dir()][-1:]
         for attempt in attempts:
-            for name in fetched.names(self.run, attempt, has_ended):
+            for name in fetched.names(self.run, attempt):
                 with swallow(FileNotFoundError, PermissionError):
                     yield from self._growth_of(name)
         if events:
@@ -79,7 +80,7 @@ class Service:
         elif len(now.report.ranks) > _MANY_RANKS:
             if not fetched.speaks_of_all_ranks(self.run, now.report.attempts - 1):
                 now = dataclasses.replace(now, report=dataclasses.replace(now.report, ranks=()))
-        return dataclasses.replace(now, files=self.sent)
+        return dataclasses.replace(now, files=self.sent, has_the_jobs_files=has_files(self.run))
 
     def _own_words(self) -> Iterator[p.Said]:
         with contextlib.suppress(FileNotFoundError), self.start.agent_log.open("rb") as log:

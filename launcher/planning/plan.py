@@ -42,14 +42,15 @@ def build_plan(
                 "node_rank": node_rank,
                 "world_size": world_size,
                 "attempt": layout.attempt,
-                "run_dir": job.run_dir,
+                "run_dir": job.files_dir or job.run_dir,
                 "run_id": layout.run_id,
             }
             given = {name: fill(value, names) for name, value in users.items()}
             slot = Slot(
                 config=config,
                 run_id=layout.run_id,
-                run_dir=job.run_dir,
+                run_dir=job.files_dir or job.run_dir,
+                record_dir=job.run_dir,
                 attempt=layout.attempt,
                 nodes=layout.nodes,
                 store_host=layout.store_host,
@@ -120,12 +121,13 @@ def _rank_env(
         "TORCHELASTIC_MAX_RESTARTS": slot.config.restart.max,
         "TORCHELASTIC_RUN_ID": slot.run_id,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        "TORCHELASTIC_ERROR_FILE": f"{slot.rank_dir}/error.json",
+        "TORCHELASTIC_ERROR_FILE": f"{slot.log_dir}/error.json",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": slot.inherited.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
         "LAUNCH_RUN_DIR": slot.run_dir,
         "LAUNCH_RUN_ID": slot.run_id,
         "LAUNCH_ATTEMPT": slot.attempt,
         "LAUNCH_RANK_DIR": slot.rank_dir,
+        "LAUNCH_LOG_DIR": slot.log_dir,
         "LAUNCH_ACCELERATOR": slot.node.accelerator,
     }
     is_observed = slot.config.job.observe

@@ -7,6 +7,7 @@ from launcher.client.started import StartedRun
 from launcher.errors import NO_MORE_PROCESSES, LaunchError
 from launcher.present.console import Console
 from launcher.present.follow import Follower
+from launcher.present.transfer import Bar
 
 
 class Attached:
@@ -24,6 +25,7 @@ class Attached:
         )
         self.follower.offset, self.follower.label = run.offset, label
         run.say = self.follower.messages.append
+        self.run, self.bar = run, Bar(console, label)
         self.over = threading.Event()
         self.thread = threading.Thread(target=self._print, daemon=True)
         try:
@@ -36,8 +38,10 @@ class Attached:
         follower, pause = self.follower, 0.01
         while not self.over.is_set():
             pause = 0.01 if follower.step() else min(pause * 1.2, 0.2)
+            self.bar.show(self.run.progress)
             if not follower.behind:
                 self.over.wait(pause + len(follower.tails) / 5000)
+        self.bar.show(None)
         follower.step(final=True)
 
     def finish(self) -> None:

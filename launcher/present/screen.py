@@ -36,6 +36,7 @@ class Screen:
         """The live rows that are on the terminal. The cursor is at the end of the last."""
         self.open_line: object = None
         """Whose settled text the cursor is in the middle of."""
+        self.status = ""
 
     def write(self, key: object, rank: int, prefix: bytes, data: bytes) -> None:
         source = self.sources.setdefault(key, _Source(rank, os.fsdecode(prefix)))
@@ -44,6 +45,11 @@ class Screen:
 
     def say(self, text: str) -> None:
         self._scroll(self, _Source(-1, ""), f"{text}\n")
+
+    def set_status(self, text: str) -> None:
+        """A live row of our own, below the ranks'. An empty text removes it."""
+        self.status = text
+        self.refresh()
 
     def pass_through(self, key: object, data: bytes) -> None:
         """Let one stream use the terminal directly, as a debugger's prompt needs to."""
@@ -66,7 +72,7 @@ class Screen:
         for key, source in self.sources.items():
             if source.transcript.is_holding:
                 self._scroll(key, source, source.transcript.settle())
-        rows = self._live_rows()
+        rows = [*self._live_rows(), *filter(None, [self.status])]
         if rows == self.drawn or self.open_line in self.sources:
             return
         if len(rows) == len(self.drawn):

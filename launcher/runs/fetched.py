@@ -1,4 +1,7 @@
-"""Which of a run's files come home from a node that shares no disk, and how two copies compare."""
+"""Which of our files come home from a node that shares no disk, and how two copies compare.
+
+The job's own files go another way; see client/files.
+"""
 
 import contextlib
 import os
@@ -14,16 +17,13 @@ from launcher.runs.log import OLDER
 _OF_AN_ATTEMPT = r"(plan|evidence|versions)\.json|filtered_\w+\.log|dumps/\w[\w.-]*"
 _OF_A_RANK = r"\d+/(std(out|err)\.log|c10d\.jsonl|error\.json|result\.pkl)"
 _OURS = re.compile(rf"attempt_\d+/({_OF_AN_ATTEMPT}|{_OF_A_RANK})", re.ASCII)
-_THE_SCRIPTS = re.compile(r"attempt_\d+/\d+/\w[\w.-]*", re.ASCII)
-_LARGEST_OF_THE_SCRIPTS = 1 << 20
-"""Small results in $LAUNCH_RANK_DIR come home at the end. Checkpoints would hold up the logs."""
 _ON_EVERY_NODE = ("plan.json", "versions.json")
 _FIRST_RANKS = 128
 
 
 def may_be_sent(name: str) -> bool:
     """A client writes no other file, whatever a node sends."""
-    return bool(_OURS.fullmatch(name) or _THE_SCRIPTS.fullmatch(name))
+    return bool(_OURS.fullmatch(name))
 
 
 def is_appended_to(name: str) -> bool:
@@ -43,7 +43,7 @@ def speaks_of_all_ranks(run: RunDir, attempt: int) -> bool:
     return any(name.isdecimal() and int(name) < _FIRST_RANKS for name in inside)
 
 
-def names(run: RunDir, attempt: int, has_ended: bool) -> Iterator[str]:
+def names(run: RunDir, attempt: int) -> Iterator[str]:
     """Those of one attempt that a node sends."""
     folder = run.attempt(attempt)
     for entry in names_in(folder):
@@ -51,17 +51,8 @@ def names(run: RunDir, attempt: int, has_ended: bool) -> Iterator[str]:
             continue
         below = [f"{entry}/{name}" for name in names_in(folder / entry)]
         for name in (f"{folder.name}/{each}" for each in below or [entry]):
-            if _OURS.fullmatch(name) or (has_ended and _is_a_small_result(run, name)):
-                if os.path.isfile(run.path / name):
-                    yield name
-
-
-def _is_a_small_result(run: RunDir, name: str) -> bool:
-    if not _THE_SCRIPTS.fullmatch(name) or is_written_by_us(name):
-        return False
-    with contextlib.suppress(OSError):
-        return (run.path / name).stat().st_size <= _LARGEST_OF_THE_SCRIPTS
-    return False
+            if _OURS.fullmatch(name) and os.path.isfile(run.path / name):
+                yield name
 
 
 def held(run: RunDir, name: str, stored_as: str | None = None) -> Held | None:

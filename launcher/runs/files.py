@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import LaunchError
+from launcher.model import records
 
 FORMAT = 1
 
@@ -40,6 +41,12 @@ def as_json(data: dict[str, Any]) -> bytes:
 
 def write_json(path: Path, data: dict[str, Any], **how: bool) -> bool:
     return write_file(path, as_json(data), **how)
+
+
+def write_record(path: Path, record: Any) -> None:
+    """For one that may list many thousands of files. `read_json` reads it too."""
+    data = {"format": FORMAT, **records.as_plain(record)}
+    write_file(path, json.dumps(data, default=records.as_plain).encode(), private=True)
 
 
 def read_json(path: Path) -> dict[str, Any] | None:

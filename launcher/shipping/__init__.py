@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.model.job import Job, shell_path
-from launcher.model.program import RECORD, WAY_IN
+from launcher.model.program import NODES_RECORDS, RECORD, WAY_IN
 
 __all__ = [
+    "KEEPER_PORT",
     "PREPARING",
     "REPLACE_ME",
     "RUN_FAILED",
+    "keeper_parcel",
+    "keeper_script",
+    "node_dir",
     "parcels",
     "resident_script",
     "route_script",
@@ -30,6 +35,24 @@ RUN_FAILED = 76
 PREPARING = """printf '\\n{"type":"preparing"}\\n'"""
 """Shell with which a route says that it has reached its node, which has yet to be set up."""
 _VACANT = """printf '\\n{"type":"vacant"}\\n'"""
+KEEPER_PORT = 29401
+_RELAY, _POD, _KEEPER = "launcher.node.relay", "launcher.pod", "launcher.node.files.keeper"
+
+
+def node_dir(job: Job, folder: str, node: str, is_apart: bool = False) -> str:
+    """A `Route.run_dir` under `folder`, for which the job's own folders have one path on all nodes.
+
+    It follows from the run's id, so it stays the same when the run is renamed or resumed. Nodes
+    that see the same `folder` share the job's files, unless one `is_apart`.
+    """
+    run = _as_a_name(job.run_id)[:100] + (f"-{job.token[:8]}" if job.token else "")
+    if is_apart:
+        run += f"-{_as_a_name(node)}"
+    return f"{folder.rstrip('/')}/runs/{run}/{NODES_RECORDS}/{_as_a_name(node)}"
+
+
+def _as_a_name(text: str) -> str:
+    return re.sub(r"[^\w.@-]|^\.", "_", text, flags=re.ASCII)
 
 
 def way_in(run_dir: str, start: int) -> str:
@@ -50,7 +73,7 @@ def route_script(job: Job, setup: Sequence[str], folder: str) -> str:
     relay = way_in("$run_dir", job.resumed)
     has_started = f'[ -d "{os.path.dirname(relay)}/nodes" ]'
     lines = [f'! {has_started} || exec sh "{relay}"', PREPARING]
-    return "{\n" + "\n".join([*lines, *_start(job, setup, True, folder, [])]) + "\n}\n"
+    return "{\n" + "\n".join([*lines, *_start(job, setup, True, folder, [_RELAY])]) + "\n}\n"
 
 
 def resident_script(job: Job, setup: Sequence[str], folder: str, source: str) -> str:
@@ -64,8 +87,26 @@ def resident_script(job: Job, setup: Sequence[str], folder: str, source: str) ->
     """
     # On a volume, the node that this one replaces has left its own way in.
     lines = [f'rm -f "{way_in("$run_dir", job.resumed)}"']
-    lines += _start(job, setup, False, folder, [shell_path(source), '"$run_dir"'])
+    lines += _start(job, setup, False, folder, [_POD, shell_path(source), '"$run_dir"'])
     return "\n".join(lines) + "\n"
+
+
+def keeper_script(job: Job, setup: Sequence[str], folder: str, source: str) -> str:
+    """Shell for a keeper, which listens on `KEEPER_PORT` and is reached by `way_in`.
+
+    The variable `run_dir` must be set. The folder `source` has the `keeper_parcel`, as `agent`, and
+    the job's `secret`. The setup lines are run only if there is no suitable Python without them.
+    """
+    arguments = [_KEEPER, shell_path(source), '"$run_dir"', str(job.resumed)]
+    is_new_enough = "python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null"
+    lines = [f"if {is_new_enough}; then {_run_in('python3', folder, arguments)}; fi"]
+    return "\n".join([*lines, *_start(job, setup, False, folder, arguments)]) + "\n"
+
+
+def keeper_parcel() -> bytes:
+    from . import agent
+
+    return agent.archive(with_py_spy=False)
 
 
 def parcels(job: Job) -> dict[str, bytes]:
@@ -98,8 +139,6 @@ def unpacked_agent(folder: str) -> str:
 def _start(
     job: Job, setup: Sequence[str], has_our_paths: bool, folder: str, arguments: list[str]
 ) -> list[str]:
-    from . import agent
-
     assert job.shipment
     asked, ours = job.config.job.python, shlex.quote(job.shipment.python)
     lines = ["before=$(command -v python3)"] if has_our_paths and not asked else []
@@ -117,6 +156,12 @@ def _start(
     lines.append(
         f'command -v "$python" >/dev/null || {{ echo {shlex.quote(missing)} >&2; exit 127; }}'
     )
+    return [*lines, _run_in('"$python"', folder, arguments)]
+
+
+def _run_in(python: str, folder: str, arguments: list[str]) -> str:
+    from . import agent
+
     source = Path(__file__).with_name("bootstrap.py").read_text()
     words = [shlex.quote(source), agent.digest(), shell_path(folder), *arguments]
-    return [*lines, f'exec "$python" -c {" ".join(words)}']
+    return f"exec {python} -c {' '.join(words)}"

@@ -18,8 +18,8 @@ from launcher.worker.debug import swallow
 
 PACKAGE = Path(__file__).parent.parent
 _MODULES = (
-    "cloudpickle", "exceptiongroup", "pluggy", "portpicker", "psutil", "pynvml", "taskgroup",
-    "typing_extensions",
+    "cloudpickle", "exceptiongroup", "inotify_simple", "pluggy", "portpicker", "psutil", "pynvml",
+    "taskgroup", "typing_extensions",
 )  # fmt: skip
 """All are pure Python, except psutil, which suits every Python on one kind of CPU."""
 
@@ -41,12 +41,13 @@ def digest() -> str:
 
 
 @functools.cache
-def archive() -> bytes:
+def archive(with_py_spy: bool = True) -> bytes:
     folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    cache = Path(folder, "launch", f"agent-{digest()}-{os.uname().machine}.tar.gz")
+    kind = "agent" if with_py_spy else "keeper"
+    cache = Path(folder, "launch", f"{kind}-{digest()}-{os.uname().machine}.tar.gz")
     with swallow(OSError):
         return cache.read_bytes()
-    packed = _pack()
+    packed = _pack(with_py_spy)
     with swallow(OSError):
         cache.parent.mkdir(parents=True, exist_ok=True)
         partial = cache.with_suffix(f".{os.urandom(4).hex()}")
@@ -60,7 +61,7 @@ def anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
     return member
 
 
-def _pack() -> bytes:
+def _pack(with_py_spy: bool) -> bytes:
     def wanted(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
         is_waste = os.path.basename(member.name) in ("__pycache__", "tests", "build")
         return None if is_waste else anonymous(member)
@@ -82,6 +83,6 @@ def _pack() -> bytes:
             path = Path(spec.origin or "")
             path = path.parent if spec.submodule_search_locations else path
             tar.add(path, f"deps/{path.name}", filter=wanted)
-        if program := py_spy():
+        if with_py_spy and (program := py_spy()):
             tar.add(program, "bin/py-spy", filter=anonymous)
     return buffer.getvalue()

@@ -43,7 +43,7 @@ def fetch(source: "list[str]") -> bytes:
     return sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
 
 
-def main(wanted: str, folder: str, *resident: str) -> None:
+def main(wanted: str, folder: str, module: str, *resident: str) -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit(sys.executable + " is older than Python 3.10. Name a newer one in job.python.")
     sys.path[:] = filter(None, sys.path)
@@ -52,14 +52,14 @@ def main(wanted: str, folder: str, *resident: str) -> None:
         copy = os.path.join(os.path.abspath(folder), "agents", wanted + "-" + os.uname().machine)
         try:
             if not os.path.exists(copy):
+                os.makedirs(folder, 0o700, exist_ok=True)
                 unpack(fetch(list(resident)), copy)
         except OSError as error:
             sys.exit("cannot write to " + folder + " (" + str(error) + "). Set backend.folder.")
         sys.path[:0] = [copy + "/lib", copy + "/deps"]
     if not importlib.util.find_spec("psutil"):
         sys.exit("this node has another kind of CPU, so its Python needs `pip install psutil`.")
-    module = importlib.import_module("launcher.pod" if resident else "launcher.node.relay")
-    os._exit(module.serve(*resident))
+    os._exit(importlib.import_module(module).serve(*resident))
 
 
 if __name__ == "__main__":

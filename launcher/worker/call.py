@@ -31,7 +31,7 @@ def main(script: str, cloudpickle_file: str, needs: tuple[int, int] | None = Non
             f"{sys.version.split()[0]}. Name the same version in job.python, or put the function "
             "in a module that the ranks can import."
         )
-    folder = os.environ["LAUNCH_RANK_DIR"]
+    folder = os.environ["LAUNCH_LOG_DIR"]
     rank = int(os.path.basename(folder))
     cloudpickle = _cloudpickle(cloudpickle_file)
     with open(os.path.join(os.path.dirname(script), "call.pkl"), "rb") as file:

@@ -35,9 +35,9 @@ def install(pdb: Any, send: Callable[..., None]) -> None:
     turn: list[int] = []
 
     def acquire() -> None:
-        if not turn and "LAUNCH_RANK_DIR" in os.environ:
+        if not turn and "LAUNCH_LOG_DIR" in os.environ:
             send("debugger", state="waiting")
-            turn.append(os.open(os.path.dirname(os.environ["LAUNCH_RANK_DIR"]), os.O_RDONLY))
+            turn.append(os.open(os.path.dirname(os.environ["LAUNCH_LOG_DIR"]), os.O_RDONLY))
             with swallow(OSError):
                 fcntl.flock(turn[0], fcntl.LOCK_EX)
             send("debugger", state="active")

@@ -44,7 +44,7 @@ class Link:
 
     def connect(self) -> None:
         self._address = f"\0{os.environ['LAUNCH_AGENT']}"
-        self._folder = os.environ["LAUNCH_RANK_DIR"]
+        self._folder = os.environ["LAUNCH_LOG_DIR"]
         self._open()
 
     def _open(self) -> Descriptor:

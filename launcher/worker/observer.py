@@ -270,7 +270,7 @@ class Observer:
 
     def start(self) -> None:
         """The first Python in a rank's process tree speaks for it, until another calls `join`."""
-        folder = os.environ.get("LAUNCH_RANK_DIR")
+        folder = os.environ.get("LAUNCH_LOG_DIR")
         speaker, _, spoken_for = os.environ.get("LAUNCH_OBSERVED", "").partition(" ")
         replaced_itself = speaker == str(os.getpid())  # by `exec`
         if folder and (spoken_for != folder or replaced_itself):
@@ -387,7 +387,7 @@ class Observer:
         self.failed, self._error = True, frames.error(exception)
         extra = {"py_callstack": self._error["traceback"], "timestamp": str(int(time.time()))}
         summary = f"{self._error['type']}: {self._error['message']}"
-        path = os.path.join(os.environ["LAUNCH_RANK_DIR"], "error.json")
+        path = os.path.join(os.environ["LAUNCH_LOG_DIR"], "error.json")
         if not os.path.exists(path):  # torch's @record got there first
             with swallow(OSError):
                 with open(f"{path}.tmp", "w") as file:

@@ -154,9 +154,10 @@ class Sampler:
         self.status = None
 
     def glance(self) -> dict[str, Any]:
-        """For `launch top`."""
+        """For `launch top`, and for the agent to tell when the job's files can be copied."""
         frame, pacer = threads.current_frames().get(self.main_thread() or 0), self.pacer
         seen: dict[str, Any] = {"line": self._line(frame)}
+        seen["is_saving"] = threads.any_is_saving(self.main_thread())
         if pacer is None or frame is None:
             return seen
         seen |= {"is_waiting": pacer.is_waiting(frame, self._is_asleep)}

@@ -74,6 +74,23 @@ def current_frames() -> dict[int, FrameType]:
         gc.enable()
 
 
+def is_for_saving(function: str) -> bool:
+    """As `save`, `_save_checkpoint` and `save_pretrained` are, in any library or script."""
+    return function.lstrip("_").partition("_")[0] == "save"
+
+
+def any_is_saving(main: int | None) -> bool:
+    """Another thread counts only in `save` itself, since a `save_worker` may be idle."""
+    frame: FrameType | None
+    for thread, frame in current_frames().items():
+        while frame is not None:
+            name = frame.f_code.co_name
+            if is_for_saving(name) if thread == main else name == "save":
+                return True
+            frame = frame.f_back
+    return False
+
+
 def any_runs(files: Sequence[str]) -> bool:
     """Whether some thread has a frame in a file whose path ends in one of these."""
     endings = tuple(os.sep + file for file in files)

@@ -1,7 +1,8 @@
 """backend=kubernetes"""
 
-import itertools
+import dataclasses
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -17,9 +18,10 @@ from launcher.hookspecs import (
     Request,
     Submission,
     hookimpl,
+    shipping,
 )
 
-from . import creating, manifest
+from . import creating, keeper, manifest
 from .cluster import KubernetesJob
 from .kubectl import Kubectl
 from .options import Options
@@ -45,16 +47,23 @@ class Kubernetes(Backend):
             )
         if not options.folder.startswith("/"):
             raise LaunchError("in a pod, backend.folder must be a whole path, like /data/launch.")
-
-    def cautions(self, config: Config) -> Iterator[str]:
-        if config.run.reopen and self.settings(config).folder == Options().folder:
-            yield (
-                "LAUNCH_RUN_DIR is empty, because the earlier pods' files ended with them. To keep "
-                "checkpoints there, put backend.folder on one of backend.volumes"
-            )
+        if not re.fullmatch(r"[1-9]\d*[MGT]i?", options.keeper_size):
+            raise LaunchError(f"backend.keeper_size is {options.keeper_size}. Write it like 500Gi.")
 
     def code_limit(self, config: Config) -> float:
         return float(self.settings(config).max_code_mb)
+
+    def fetch_limit(self, config: Config) -> int | None:
+        limit: int | None = self.settings(config).max_fetch
+        return limit
+
+    def stage_code(self, job: Job) -> Job:
+        first_name = manifest.name_of(dataclasses.replace(job, resumed=0))
+        return dataclasses.replace(job, earlier_folders=f"{first_name}.[0-9]*")
+
+    def _keeper(self, job: Job, main: Object, has_own_claim: bool) -> list[Object]:
+        options = self.settings(job.config)
+        return keeper.objects(job, options, main, has_own_claim) if options.has_a_keeper else []
 
     def _objects(self, jobs: Sequence[Job]) -> list[list[Object]]:
         return manifest.objects(jobs, [self.settings(job.config) for job in jobs])
@@ -83,10 +92,11 @@ class Kubernetes(Backend):
 
         shown = []
         for group in self._groups(jobs):
-            for each in itertools.chain.from_iterable(self._objects(group)):
-                if "data" in each:
-                    each = each | {"data": dict.fromkeys(each["data"], "not shown")}
-                shown.append(each)
+            for job, objects in zip(group, self._objects(group), strict=True):
+                for each in (*objects, *self._keeper(job, objects[-1], has_own_claim=False)):
+                    if "data" in each:
+                        each = each | {"data": dict.fromkeys(each["data"], "not shown")}
+                    shown.append(each)
         text = yaml.dump_all(shown, Dumper=Dumper, sort_keys=False)
         command = " ".join(self._kubectl(jobs[0]).command).replace("\n", " ")
         return Request(tuple(jobs), f"# {command} create -f -\n{text}")
@@ -106,10 +116,18 @@ class Kubernetes(Backend):
     def _submit(self, jobs: Sequence[Job], company: int) -> Iterator[Submission]:
         kubectl = self.foreseen.pop(manifest.name_of(jobs[0]), None) or self._pinned(jobs[0])
         for job, objects in zip(jobs, self._objects(jobs), strict=True):
-            uid = creating.create(kubectl, objects)
-            adoption = creating.adopt(kubectl, objects[-1], uid)
+            options, main = self.settings(job.config), objects[-1]
+            has_claim = options.keeper == "auto" and creating.is_granted(
+                kubectl, keeper.claim(job, options)
+            )
+            kept = self._keeper(job, main, has_claim)
+            uids = creating.create(kubectl, [*objects, *kept])
+            adoption = creating.adopt(kubectl, main, uids[main["metadata"]["name"]])
+            if kept and adoption.is_ok:
+                uid = uids[kept[-1]["metadata"]["name"]]
+                adoption = creating.adopt(kubectl, kept[-1], uid, has_claim)
             handle = self._handle(job, kubectl, manifest.sweep_of(jobs))
-            submission = KubernetesJob(handle, self.settings(job.config).detach, company)
+            submission = KubernetesJob(handle, options.detach, company)
             if not adoption.is_ok:
                 submission.tell(
                     "Kubernetes will not remove this job's Secrets and Service by itself, though "
@@ -124,12 +142,14 @@ class Kubernetes(Backend):
         return kubectl.pinned()
 
     def _handle(self, job: Job, kubectl: Kubectl, sweep: str) -> dict[str, Any]:
-        topology = job.config.topology
+        topology, options = job.config.topology, self.settings(job.config)
         return {
             "name": manifest.name_of(job),
             "kubectl": list(kubectl.command),
             "server": kubectl.server,
-            "folder": self.settings(job.config).folder,
+            "run_dirs": manifest.run_dirs(job, options),
+            "keeper": keeper.name_of(job, job.resumed) if options.has_a_keeper else "",
+            "keeper_dir": keeper.run_dir(job),
             "nodes": topology.all_nodes,
             "min_nodes": topology.min_nodes,
             "spares": topology.spares,
@@ -162,6 +182,12 @@ class Kubernetes(Backend):
             first_attempt=max(failures * most, noted),
             replaces=replaces if failures < options.max_replacements else "nothing",
             linger=options.linger,
+            disk_outlives_it=options.is_folder_on_a_claim,
+            keepers=tuple(
+                f"{keeper.name_of(job, start)}:{shipping.KEEPER_PORT}"
+                for start in (job.resumed, *job.starts_with_files)
+                if options.has_a_keeper
+            ),
         )
 
     def interruption(self, job: Job, warning: bool) -> Interruption | None:

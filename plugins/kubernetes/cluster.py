@@ -5,19 +5,20 @@ import json
 import math
 import re
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
-from launcher.hookspecs import Report, Route, Status, Submission, shipping
+from launcher.hookspecs import LaunchError, Report, Route, Status, Submission, shipping
 
-from . import manifest
+from . import keeper, manifest
 from .details import CachedDetails
-from .kubectl import Kubectl, NoAnswer
+from .kubectl import Kubectl, NoAnswer, tries
 from .lost import LostPods
 from .patching import MAIN, RESULTS
 from .pods import Pod
 from .status import Past, Snapshot, judge
 
+T = TypeVar("T")
 _SHORTEST_PAUSE, _LONGEST_PAUSE_IF_SOON, _LONGEST_PAUSE = 0.5, 2, 10
 _BEFORE_NOTING_AGAIN = 5
 _ENTER = f'[ -e "$0" ] || {shipping.PREPARING}; until [ -e "$0" ]; do sleep 0.1; done; exec sh "$0"'
@@ -156,18 +157,70 @@ class KubernetesJob(Submission):
         return [self._route(pod) for pod in self.snapshot.pods if pod.may_hold_logs]
 
     def _route(self, pod: Pod) -> Route:
-        run_dir = manifest.run_dir(self.name, self.handle["folder"], pod.index)
+        run_dir = f"{self.handle['run_dirs']}{pod.index}"
         # Between the ends of its two containers, it cannot be asked.
         command: list[str] = []
         if pod.is_running:
-            way_in = shipping.way_in(run_dir, self.handle["start"])
-            command = [*self.kubectl.command, "exec", "-i", pod.name, "-c", MAIN, "--"]
-            command += ["sh", "-c", _ENTER, way_in]
+            command = self._entering(pod.name, run_dir)
         elif pod.has_results:
             command = [*self.kubectl.command, "logs", pod.name, "-c", RESULTS]
         return Route(
             f"pod {pod.name}", command, run_dir, starts_itself=True, is_a_recording=pod.has_results
         )
+
+    def _entering(self, pod: str, run_dir: str) -> list[str]:
+        way_in = shipping.way_in(run_dir, self.handle["start"])
+        return [
+            *self.kubectl.command,
+            "exec",
+            "-i",
+            pod,
+            "-c",
+            MAIN,
+            "--",
+            "sh",
+            "-c",
+            _ENTER,
+            way_in,
+        ]
+
+    def file_routes(self) -> Sequence[Route]:
+        """A pod ends only when it has handed its files in, so the pods are listed first."""
+        pods = Snapshot.of(self._insist(lambda: self.kubectl.get("jobs,pods", self.selector))).pods
+        routes = [
+            dataclasses.replace(route, command=[]) if pod.is_out_of_reach else route
+            for pod in pods
+            if pod.is_running and not pod.is_given_up and (route := self._route(pod))
+        ]
+        if not (name := self.handle["keeper"]):
+            return routes
+        items = self._insist(
+            lambda: self.kubectl.get("jobs,pods", f"--selector={keeper.LABEL}={name}")
+        )
+        if not items:
+            self._insist(self._check_it_is_the_same_cluster)
+        if keeper.may_have_run(items):
+            pod, run_dir = keeper.running_pod(items), self.handle["keeper_dir"]
+            command = self._entering(pod, run_dir) if pod else []
+            routes.insert(0, Route(name, command, run_dir, starts_itself=True, keeps_files=True))
+        return routes
+
+    def _insist(self, ask: Callable[[], T]) -> T:
+        for _ in tries():
+            try:
+                return ask()
+            except NoAnswer as error:
+                problem = error
+        raise LaunchError(f"cannot ask the cluster: {problem}.")
+
+    def remove_files(self) -> None:
+        if name := self.handle["keeper"]:
+            selector = f"--selector={keeper.LABEL}={name}"
+            # Its claim, if it has one, goes with its Job.
+            words = ("delete", "jobs,services,secrets", selector)
+            if not (reply := self.kubectl.insist(*words, "--wait=false")).is_ok:
+                command = self.kubectl.spelt(*words)
+                self.tell(f"{name} could not be deleted: {reply.complaint}. Run `{command}`.")
 
     def explain(self, route: Route, complaint: str) -> str:
         last_line = complaint.strip().rpartition("\n")[2]

@@ -21,17 +21,17 @@ _SLOWEST_UPLOAD = 40_000
 """Bytes in a second."""
 
 
-def create(kubectl: Kubectl, objects: list[Object]) -> str:
-    """Create the objects, of which the last is the Job, and return the Job's uid.
+def create(kubectl: Kubectl, objects: list[Object]) -> dict[str, str]:
+    """Create the objects, the Jobs last and in their order. Returns each Job's uid, by its name.
 
     If it raises LaunchError, none of them is left, unless that is an Unconfirmed.
     """
     creation = _Creation(kubectl)
-    *needed, job = objects
+    jobs = [each for each in objects if each["kind"] == "Job"]
     try:
-        # kubectl goes on after an object has failed, and the Job must not exist without the rest.
-        creation.create(needed)
-        creation.create([job])
+        # kubectl goes on after an object has failed, and a Job must not exist without the rest.
+        creation.create([each for each in objects if each not in jobs])
+        creation.create(jobs)
     except LaunchError as error:
         if left := creation.take_back():
             raise Unconfirmed(f"{error}{left}") from None
@@ -39,10 +39,17 @@ def create(kubectl: Kubectl, objects: list[Object]) -> str:
     except KeyboardInterrupt:
         creation.take_back()
         raise
-    return creation.uids[_key(job)]
+    return {job["metadata"]["name"]: creation.uids[_key(job)] for job in jobs}
 
 
-def adopt(kubectl: Kubectl, job: Object, uid: str) -> Reply:
+def is_granted(kubectl: Kubectl, claim: Object) -> bool:
+    """Whether this user may make that claim, and the cluster has a default class of storage."""
+    output = "-o=jsonpath={.spec.storageClassName}"
+    reply = kubectl.insist("create", "--dry-run=server", "-f", "-", output, text=json.dumps(claim))
+    return reply.is_ok and bool(reply.out.strip())
+
+
+def adopt(kubectl: Kubectl, job: Object, uid: str, has_a_claim: bool = False) -> Reply:
     """Have the cluster remove a job's Service and Secrets when no Job that uses them is left."""
     name = job["metadata"]["name"]
     owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
@@ -50,6 +57,8 @@ def adopt(kubectl: Kubectl, job: Object, uid: str) -> Reply:
     # shares keeps its other owners.
     patch = json.dumps({"metadata": {"ownerReferences": [owner]}})
     owned = [f"service/{name}", *(f"secret/{each}" for each in manifest.secrets_of(job))]
+    if has_a_claim:
+        owned.append(f"persistentvolumeclaim/{name}")
     return kubectl.insist("patch", *owned, "--type=strategic", "--patch", patch)
 
 

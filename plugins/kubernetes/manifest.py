@@ -31,9 +31,9 @@ def name_of(job: Job) -> str:
     return f"{name}-r{job.resumed}" if job.resumed else name
 
 
-def run_dir(name: str, folder: str, index: object) -> str:
-    """It stays the same when the run is resumed."""
-    return f"{folder.rstrip('/')}/runs/{re.sub(r'-r[0-9]+$', '', name)}.{index}"
+def run_dirs(job: Job, options: Options) -> str:
+    """A pod's run directory is this and its index."""
+    return shipping.node_dir(job, options.folder, "pod-")
 
 
 def sweep_of(jobs: Sequence[Job]) -> str:
@@ -57,16 +57,17 @@ def objects(jobs: Sequence[Job], options: Sequence[Options]) -> list[list[Object
                 labels = {LABEL: name}
                 if sweep and part != "order":
                     labels = {SWEEP: sweep}
-                secrets = _secrets(f"{name}-{part}", part, data, labels)
-                stored[data] = [each["metadata"]["name"] for each in secrets]
-                batch += secrets
+                pieces = secrets(f"{name}-{part}", part, data, labels)
+                stored[data] = [each["metadata"]["name"] for each in pieces]
+                batch += pieces
             sources += stored[data]
-        script = _object("v1", "Secret", f"{name}-start", {LABEL: name})
+        script = bare("v1", "Secret", f"{name}-start", {LABEL: name})
         script |= {"immutable": True, "stringData": {"start.sh": _script(job, settings, name)}}
         note_name, note = attempts_note(name, job.first_attempt)
-        attempts = _object("v1", "Secret", note_name, {LABEL: name}) | note
+        attempts = bare("v1", "Secret", note_name, {LABEL: name}) | note
         mounted = [f"{name}-start", note_name, *sources]
-        batch += [script, attempts, _service(name), _job(job, settings, name, mounted, sweep)]
+        batch += [script, attempts, service(name, {LABEL: name})]
+        batch += [_job(job, settings, name, mounted, sweep)]
         found.append(batch)
     return found
 
@@ -82,22 +83,26 @@ def secrets_of(job: Object) -> list[str]:
     return [each["secret"]["name"] for each in sources]
 
 
-def _object(version: str, kind: str, name: str, labels: dict[str, str]) -> Object:
+def bare(version: str, kind: str, name: str, labels: dict[str, str]) -> Object:
     labels = {"app.kubernetes.io/managed-by": "launch", **labels}
     return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}}
 
 
-def _secrets(name: str, part: str, data: bytes, labels: dict[str, str]) -> list[Object]:
+def encoded(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def secrets(name: str, part: str, data: bytes, labels: dict[str, str]) -> list[Object]:
     found = []
     for number, at in enumerate(range(0, len(data), _PIECE)):
-        piece = {f"{part}.{number:03}": base64.b64encode(data[at : at + _PIECE]).decode()}
-        secret = _object("v1", "Secret", f"{name}-{number}", labels)
+        piece = {f"{part}.{number:03}": encoded(data[at : at + _PIECE])}
+        secret = bare("v1", "Secret", f"{name}-{number}", labels)
         found.append(secret | {"immutable": True, "data": piece})
     return found
 
 
 def _script(job: Job, options: Options, name: str) -> str:
-    folder = shlex.quote(run_dir(name, options.folder, ""))
+    folder = shlex.quote(run_dirs(job, options))
     lines = [
         f"# It {job.shipment}.".replace("\n", " "),
         f"mkfifo {_PIPE} 2>/dev/null; exec 9>{_PIPE}",
@@ -110,12 +115,12 @@ def _script(job: Job, options: Options, name: str) -> str:
     return "\n".join(lines)
 
 
-def _service(name: str) -> Object:
-    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {LABEL: name}}
-    return _object("v1", "Service", name, {LABEL: name}) | {"spec": spec}
+def service(name: str, labels: dict[str, str]) -> Object:
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": labels}
+    return bare("v1", "Service", name, labels) | {"spec": spec}
 
 
-def _job(job: Job, options: Options, name: str, secrets: list[str], sweep: str) -> Object:
+def _job(job: Job, options: Options, name: str, mounted: list[str], sweep: str) -> Object:
     nodes = job.config.topology.all_nodes
     labels = {LABEL: name}
     if options.queue:
@@ -134,16 +139,16 @@ def _job(job: Job, options: Options, name: str, secrets: list[str], sweep: str) 
         "podReplacementPolicy": "Failed",
         "ttlSecondsAfterFinished": _KEPT_UNCOLLECTED,
         **({"suspend": True} if options.queue else {}),
-        "template": patched(_pod(job, options, name, secrets), options.patch),
+        "template": patched(_pod(job, options, name, mounted), options.patch),
     }
-    return _object("batch/v1", "Job", name, labels) | {"spec": spec}
+    return bare("batch/v1", "Job", name, labels) | {"spec": spec}
 
 
-def _pod(job: Job, options: Options, name: str, secrets: list[str]) -> Object:
+def _pod(job: Job, options: Options, name: str, mounted: list[str]) -> Object:
     volumes: dict[str, tuple[Object, Object]] = {
         "launch": ({"emptyDir": {}}, {"mountPath": _SCRATCH}),
         "launch-job": (
-            {"projected": {"sources": [{"secret": {"name": each}} for each in secrets]}},
+            {"projected": {"sources": [{"secret": {"name": each}} for each in mounted]}},
             {"mountPath": _SOURCE, "readOnly": True},
         ),
         "shm": (
@@ -222,7 +227,7 @@ def marker(name: str, pod: Object) -> Object:
         "labelSelector": {"matchLabels": {LABEL: name}},
         "topologyKey": "kubernetes.io/hostname",
     }
-    found = _object("v1", "Pod", f"{name}-avoid-{mark}", {MARKER: name})
+    found = bare("v1", "Pod", f"{name}-avoid-{mark}", {MARKER: name})
     owners = pod["metadata"]["ownerReferences"]
     found["metadata"]["ownerReferences"] = [
         {key: owner[key] for key in ("apiVersion", "kind", "name", "uid")} for owner in owners

@@ -2,9 +2,9 @@
 
 import dataclasses
 import os
-import re
 import shlex
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,7 @@ from launcher.hookspecs import (
     Placement,
     Provider,
     Route,
+    Size,
     Status,
     Submission,
     Words,
@@ -44,8 +45,11 @@ class Options:
     internal_ip: bool = option(False, "ssh: reach that TPU by its internal addresses.")
     ssh: Words = option(["ssh"], "ssh: the command, with any options, like `ssh -p 2222`.")
     setup: list[str] = option([], "Shell lines to run first, such as `module load cuda`.")
-    folder: str = option("~/.launch", "Where a node keeps the code and its logs.")
+    folder: str = option("~/.launch", "Where a node keeps the code, logs and the job's files.")
     max_code_mb: float = option(200, "The most code to send; 0 runs in job.cwd.")
+    max_fetch: Size = option(
+        5 * 10**9, "The most of the job's files to fetch unasked, like `20GB`."
+    )
     detach: bool = option(False, "Return as soon as the job has been handed over.")
 
     def cloud_tpu(self) -> gcloud.Tpu | None:
@@ -141,18 +145,26 @@ class Ssh(Backend):
     def code_limit(self, config: Config) -> float:
         return float(self.settings(config).max_code_mb)
 
+    def fetch_limit(self, config: Config) -> int | None:
+        limit: int | None = self.settings(config).max_fetch
+        return limit
+
+    def stage_code(self, job: Job) -> Job:
+        return dataclasses.replace(job, earlier_folders=f"*-{job.token[:8]}.[0-9]*")
+
     def queues(self, job: Job) -> bool:
         return False  # the jobs of a sweep would all want the same devices
 
     def _handle(self, job: Job, logins: Mapping[str, gcloud.Login]) -> dict[str, Any]:
         options = self.settings(job.config)
         ssh = [*options.ssh, "-T", *(f"-o{setting}" for setting in _SETTINGS)]
-        mark = job.token[:8] or "MARK"  # hosts may share a disk, so each has a folder of its own
-        stem = re.sub(r"[^\w.-]", "_", os.path.basename(job.run_dir), flags=re.ASCII)[:100]
-        nodes = []
-        for number, entry in enumerate(options.hosts):
+        nodes, times_listed = [], Counter[str]()
+        for entry in options.hosts:
             (host,) = hosts.in_line(entry)
-            run_dir = f"{options.folder.rstrip('/')}/runs/{stem}-{mark}.{number}"
+            run_dir = shipping.node_dir(job, options.folder, host.name)
+            times_listed[run_dir] += 1
+            if times_listed[run_dir] > 1:
+                run_dir += f"+{times_listed[run_dir]}"
             login = _login_options(host.name, logins)
             nodes.append(
                 {"host": host.name, "options": login, "slots": host.slots, "run_dir": run_dir}

@@ -33,5 +33,5 @@ def log(groups: Groups, name: str, process_group: Any, error: BaseException) -> 
             line["nccl_version"] = ".".join(map(str, sys.modules["torch"].cuda.nccl.version()))
     site = observer.call_site()
     line["call_site"] = site and {key: site[key] for key in ("file", "line", "function")}
-    with open(os.path.join(os.environ["LAUNCH_RANK_DIR"], "c10d.jsonl"), "ab", buffering=0) as file:
+    with open(os.path.join(os.environ["LAUNCH_LOG_DIR"], "c10d.jsonl"), "ab", buffering=0) as file:
         file.write(json.dumps(line).encode() + b"\n")

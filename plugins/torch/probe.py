@@ -258,6 +258,6 @@ def _calls_by_entry(
 
 
 def _file_name(backend: str) -> str:
-    rank = os.path.basename(os.environ["LAUNCH_RANK_DIR"])
+    rank = os.path.basename(os.environ["LAUNCH_LOG_DIR"])
     prefix = "" if backend == "gloo" else "".join(filter(str.isalnum, backend)) + "_"
     return f"{prefix}rank_{rank}.json"

@@ -135,7 +135,11 @@ class Kubernetes(Cluster):
         items = json.loads(self.kubectl("get", "pods", "-o", "json"))["items"]
         items.sort(key=lambda pod: pod["metadata"]["creationTimestamp"])
         key = "batch.kubernetes.io/job-completion-index"
-        return {int(pod["metadata"]["annotations"][key]): pod["metadata"]["name"] for pod in items}
+        return {
+            int(pod["metadata"]["annotations"][key]): pod["metadata"]["name"]
+            for pod in items
+            if key in pod["metadata"].get("annotations", {})
+        }
 
     def leftovers(self):
         found = self.kubectl("get", "jobs,pods,services,secrets", "-o", "name").split()

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 
 from launcher.control.cluster.members import Member, Members
+from launcher.control.effects import OWN
 from launcher.control.journal import Journal
 from launcher.control.rules import WAIT_TO_BE_FOUND, Rules
 from launcher.diagnosis.quiet import circumstance
 from launcher.model import events
 from launcher.model.evidence import Cause
-from launcher.model.messages import Check, Checked
+from launcher.model.files import FilePeer
+from launcher.model.messages import Check, Checked, Restore, Restored
 
 _BETWEEN_ROLL_CALLS, _BETWEEN_EQUAL_ONES = 0.9, 60
 _BEFORE_A_SPARE_STEPS_IN = 15
@@ -29,6 +31,9 @@ class Gathering:
     roll_called_at: float = 0
     checks: dict[str, Checked | None] = field(default_factory=dict)
     """By node. None until it has answered."""
+    restore: Restore | None = None
+    restore_is_for: list[str] = field(default_factory=list)
+    restored: Restored | None = None
 
     def may_start(self, count: int, now: float) -> bool:
         """`count` nodes are ready. If that is too few, this says who is missing."""
@@ -69,6 +74,24 @@ class Gathering:
             self.journal.effects.send_all((member.connection for member in new), Check(attempt))
         answers = [(member, answer) for member in able if (answer := self.checks[member.id])]
         return answers if len(answers) == len(able) else None
+
+    def files_restored(self, chosen: list[Member], attempt: int, epoch: int) -> Restored | None:
+        """Have nodes that share no disk given the job's files. None until that has been done."""
+        if not self.members.own.hello.files_port:
+            return Restored(())
+        nodes = [node.id for node in self.members.nodes(chosen)]
+        if self.restore is None or nodes != self.restore_is_for:
+            members, ranks = list(self.members), {id: rank for rank, id in enumerate(nodes)}
+            peers = tuple(
+                FilePeer(each.host, address, each.hello.files_port, ranks.get(each.id))
+                for each, address in zip(members, self.members.addresses(members), strict=True)
+            )
+            self.members.restores += 1
+            self.restore = Restore((epoch, self.members.restores), attempt, peers)
+            self.restore_is_for = nodes
+            self.journal.effects.send(OWN, self.restore)
+        is_answered = self.restored and self.restored.turn == self.restore.turn
+        return self.restored if is_answered else None
 
     def _call_the_roll(self, now: float) -> None:
         text = self.members.roll_call()

@@ -56,6 +56,8 @@ class Members:
         self.by_connection: dict[Connection, Member] = {}
         self.unfit = 0
         """How many have come that cannot run their ranks."""
+        self.restores = 0
+        """How often they have been given the job's files."""
         self.at_endpoint: Member | None = None
         self.health: Health = rules.health
 

@@ -30,7 +30,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from launcher.errors import LaunchError
-from launcher.runs.files import is_a_real_folder
+from launcher.runs.files import is_a_real_folder, write_file
 
 _FOLDER = "folder"
 _MOST_LINES = 5
@@ -89,13 +89,36 @@ def unpack(archive: IO[bytes], folder: Path, earlier: Path | None = None) -> lis
     return lines
 
 
-def written_by_the_job(folder: Path) -> list[Path]:
-    """What removing `folder`, and what `unpack` keeps beside it, would lose."""
-    places = _Places(folder)
-    found = [*folder.parent.glob(f"{folder.name}-replaced-*"), *folder.parent.glob(places.new.name)]
-    if folder.is_dir():
-        found += [folder / path for path in _of_the_job(folder, _read_list(places.sent_list), {})]
-    return found
+class SentFiles:
+    """Tells what was sent to `folder` from what the job has made or changed there."""
+
+    def __init__(self, folder: Path) -> None:
+        self.places = _Places(folder)
+        self.listed = _read_list(self.places.sent_list) or {}
+        self.compared: dict[tuple[str, int], bool] = {}
+
+    def is_as_sent(self, path: str, status: os.stat_result) -> bool:
+        """`path` is relative to the folder."""
+        sent = self.listed.get(path)
+        if sent is None or stat.S_ISDIR(status.st_mode):
+            return _lists_a_folder(self.listed, path)
+        if (status.st_size, status.st_mtime_ns) == (sent.size, sent.modified):
+            return True
+        key = path, status.st_mtime_ns
+        if key not in self.compared:
+            with contextlib.suppress(FileNotFoundError):
+                self.compared[key] = _has_contents(self.places.folder / path, sent)
+        return self.compared.get(key, False)
+
+    def put_back(self, archive: Path, paths: set[str]) -> None:
+        """Unpack any of these that the archive has, now that the job's version of each is gone."""
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                path = _path_within(member.name)
+                target = self.places.folder / path
+                if path in paths and target.parent.is_dir() and not os.path.lexists(target):
+                    self.listed[path] = _extract_one(tar, member, target)
+        write_file(self.places.sent_list, _as_json(self.listed).encode())
 
 
 # The steps.
@@ -118,8 +141,7 @@ def _prepare(archive: IO[bytes], places: _Places) -> list[str]:
                 )
         # They stay off the list even if they are equal, or a later archive would drop them.
         sent = {path: each for path, each in sent.items() if overruled.isdisjoint(_down_to(path))}
-    rows = {path: [each.contents, each.size, each.modified] for path, each in sent.items()}
-    places.next_list.write_text(json.dumps(rows))
+    places.next_list.write_text(_as_json(sent))
     os.rename(places.part, places.new)
     return lines
 
@@ -127,7 +149,7 @@ def _prepare(archive: IO[bytes], places: _Places) -> list[str]:
 def _undo_preparing(places: _Places) -> None:
     if os.path.lexists(places.part):
         places.next_list.unlink(missing_ok=True)  # first: alone, it would mean that step 4 is due
-        _remove(places.part)
+        remove(places.part)
 
 
 def _finish(places: _Places) -> list[str]:
@@ -140,7 +162,7 @@ def _finish(places: _Places) -> list[str]:
         os.rename(places.new, places.folder)
     if places.next_list.exists():
         os.replace(places.next_list, places.sent_list)
-    _remove(places.old)
+    remove(places.old)
     return lines
 
 
@@ -150,7 +172,7 @@ def _retire_the_old_copy(places: _Places) -> list[str]:
         _move(path, places.folder, places.new)
     places.new.chmod(stat.S_IMODE(places.folder.stat().st_mode) | stat.S_IRWXU)
     if before is not None or _has_only(places.folder, sent):
-        _remove(places.old)
+        remove(places.old)
         os.rename(places.folder, places.old)
         return []
     # With no list, a file that differs may be older code or a newer checkpoint.
@@ -158,6 +180,10 @@ def _retire_the_old_copy(places: _Places) -> list[str]:
     kept = next(each for each in map(places.folder.with_name, names) if not os.path.lexists(each))
     os.rename(places.folder, kept)
     return [f"the files that the new code replaces are kept in {kept}, in case the job wrote them"]
+
+
+def _as_json(sent: _List) -> str:
+    return json.dumps({path: [one.contents, one.size, one.modified] for path, one in sent.items()})
 
 
 def _read_list(file: Path) -> _List | None:
@@ -336,10 +362,10 @@ def _move(path: str, old: Path, new: Path) -> None:
     """Rename one of the job's paths into the new copy. What was sent gives way to it."""
     for above in _down_to(path)[:-1]:
         if not is_a_real_folder(new / above):
-            _remove(new / above)
+            remove(new / above)
             (new / above).mkdir(stat.S_IMODE((old / above).stat().st_mode) | stat.S_IRWXU)
     source, target = old / path, new / path
-    _remove(target)
+    remove(target)
     _make_writable(source.parent)
     if is_a_real_folder(source) and not os.access(source, os.W_OK):
         mode = stat.S_IMODE(source.stat().st_mode)
@@ -355,12 +381,12 @@ def _make_writable(folder: Path) -> None:
         folder.chmod(stat.S_IMODE(folder.stat().st_mode) | stat.S_IRWXU)
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     """It need not exist."""
     if not is_a_real_folder(path):
         path.unlink(missing_ok=True)
         return
     _make_writable(path)
     for name in os.listdir(path):
-        _remove(path / name)
+        remove(path / name)
     path.rmdir()

@@ -1,58 +1,59 @@
-"""Remove the run directory of a node that shares no disk, when it holds nothing of value."""
+"""Make and remove what a node that shares no disk with the client has of a run."""
 
-import os
+import contextlib
 import shutil
-from pathlib import Path
 
-from launcher.node.files import code
-from launcher.runs import fetched
+from launcher.node.files.code import remove
+from launcher.node.files.workspace import Workspace
 from launcher.runs.directory import RunDir
-from launcher.runs.files import is_a_real_folder
+from launcher.runs.files import names_in
 from launcher.runs.start import Start
 
 
-def code_folder(run: RunDir) -> Path:
-    return run.own / "code"
+def make_privately(start: Start) -> None:
+    """No other user can look into it at any moment."""
+    workspace = Workspace(start.run)
+    outermost = workspace.top if workspace.is_apart else start.run.path
+    outermost.parent.mkdir(parents=True, exist_ok=True)
+    outermost.mkdir(0o700, exist_ok=True)
+    start.path.mkdir(parents=True, exist_ok=True)
+
+
+def has_files(run: RunDir) -> bool:
+    """Whether the job has any there."""
+    workspace = Workspace(run)
+    if not workspace.stash.exists():
+        return False
+    try:
+        has_any = workspace.listing() or any(workspace.set_aside())
+        return bool(has_any or names_in(workspace.stash / "by-id"))
+    except OSError:
+        return True
 
 
 def take_back(start: Start) -> None:
     """For a start whose agent was never run here."""
     shutil.rmtree(start.path, ignore_errors=True)
     if not Start.all(start.run) and not start.run.attempt_folders():
-        discard(start.run)
+        discard(start.run, with_files=False)
 
 
-def discard(run: RunDir) -> str:
-    """Returns why it has been kept, or nothing. The client must have fetched all that is sent."""
+def discard(run: RunDir, with_files: bool) -> str:
+    """Returns why it has been kept, or nothing. The client must have fetched the logs."""
     if not run.path.exists():
         return ""
     if any(start.is_live() for start in Start.all(run)):
         return "a job is still at work in it"
+    if not with_files and has_files(run):
+        return "it has files of the job's that were never fetched"
+    workspace = Workspace(run)
     try:
-        if only_here := _never_sent(run):
-            more = f" and {len(only_here) - 1} more" if only_here[1:] else ""
-            return (
-                f"it has files that the job wrote, and that are nowhere else: {only_here[0]}{more}"
-            )
-        shutil.rmtree(run.path)
+        remove(run.path)
+        if workspace.is_apart:
+            with contextlib.suppress(OSError):  # another node shares the disk, and is not done
+                run.path.parent.rmdir()
+            if not run.path.parent.exists():
+                remove(workspace.top)
     except OSError as error:
         return f"it cannot be removed: {error.strerror}"
     return ""
-
-
-def _never_sent(run: RunDir) -> list[str]:
-    sent = {name for n in run.attempt_folders() for name in fetched.names(run, n, has_ended=True)}
-    found = []
-    for entry in sorted(set(run.path.iterdir()) - {run.own}):
-        if not run.is_our_copy(entry.name):
-            found += _files(entry)
-    for path in code.written_by_the_job(code_folder(run)):
-        found += _files(path)
-    names = (os.path.relpath(path, run.path) for path in found)
-    return [name for name in names if name not in sent and not fetched.is_written_by_us(name)]
-
-
-def _files(path: Path) -> list[Path]:
-    if is_a_real_folder(path):
-        return [each for entry in sorted(path.iterdir()) for each in _files(entry)]
-    return [path]

@@ -17,7 +17,7 @@ T = TypeVar("T")
 _MOST_OUTPUT = 1 << 26
 
 
-async def in_a_thread(work: Callable[[], T], patience: float) -> T:
+async def in_a_thread(work: Callable[[], T], patience: float | None) -> T:
     """Raises asyncio.TimeoutError. An executor's thread would be waited for at exit."""
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()

@@ -35,7 +35,7 @@ class Rank:
     def __init__(self, plan: RankPlan, world_size: int, pumps: list[Pump]) -> None:
         """`pumps` are for its stdout and its stderr."""
         self.plan = plan
-        self.folder = Path(plan.env["LAUNCH_RANK_DIR"])
+        self.folder = Path(plan.env["LAUNCH_LOG_DIR"])
         self.pumps = pumps
         self.pid: int | None = None
         self.process: psutil.Process | None = None

@@ -103,7 +103,7 @@ class Stopper:
         if len(ranks) == len(self.ranks):
             return True
         with swallow(psutil.Error, OSError):
-            session, folder = os.getsid(process.pid), process.environ().get("LAUNCH_RANK_DIR")
+            session, folder = os.getsid(process.pid), process.environ().get("LAUNCH_LOG_DIR")
             return any(session == rank.pid or folder == str(rank.folder) for rank in ranks)
         return False
 

@@ -1,0 +1,110 @@
+"""What the run directory has of a job's files, and what it knows of those that it lacks."""
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from launcher.client.memory import key_of
+from launcher.errors import LaunchError
+from launcher.files import merge, names
+from launcher.model import records
+from launcher.model.files import Round, Version
+from launcher.model.job import Route
+from launcher.runs.directory import RunDir
+from launcher.runs.files import read_json, write_record
+
+_FILE = "files.json"
+
+
+@dataclass
+class Placed:
+    id: str
+    stamp: str
+    """It tells whether the user has changed the file since."""
+    path: str = ""
+    """Where it is, if its own place was taken."""
+    is_the_users: bool = False
+    """It was here first, and went to the nodes from here."""
+
+
+@dataclass
+class Home:
+    round: Round = field(default_factory=Round)
+    """The job's files as last heard of, whether or not they are here."""
+    placed: dict[str, Placed] = field(default_factory=dict)
+    """By the path in the run directory at which each belongs."""
+    final_for: int = -1
+    """The latest start of which nothing more is to be fetched."""
+    emptied: dict[str, int] = field(default_factory=dict)
+    """For each node, the latest start after which it had nothing that we lack."""
+    given_up_to: int = -1
+    """The latest start of which the user wants nothing that we lack."""
+    kept_by: tuple[int, ...] = ()
+    """The starts whose keepers could not be asked, and may have files that were set aside."""
+    left: str = ""
+    """What is still on the nodes, in words."""
+
+    def has_all_of(self, route: Route, start: int) -> bool:
+        return max(self.given_up_to, self.emptied.get(key_of(route), -1)) >= start
+
+    def note_emptied(self, route: Route, start: int) -> None:
+        self.emptied[key_of(route)] = max(start, self.emptied.get(key_of(route), -1))
+
+    def has(self, target: str, version: Version) -> bool:
+        """Whether it has been put there. The user may have changed or removed it since."""
+        return target in self.placed and self.placed[target].id == version.id
+
+    def forget_what_is_not_here(self) -> None:
+        here = [v for target, v in layout(self.round.versions).items() if self.has(target, v)]
+        self.round = dataclasses.replace(self.round, versions=merge.without_repeats(here))
+        targets = layout(self.round.versions)
+        for target in [t for t in self.placed if not t.startswith(f"{names.SET_ASIDE}/")]:
+            if target not in targets:
+                del self.placed[target]
+
+
+def load(run: RunDir) -> Home:
+    try:
+        return records.load(Home, read_json(run.own / _FILE) or {})
+    except TypeError as error:
+        raise LaunchError(f"{run.own / _FILE} is damaged: {error}. Remove it.") from None
+
+
+def save(run: RunDir, home: Home) -> None:
+    write_record(run.own / _FILE, home)
+
+
+def stamp(status: os.stat_result) -> str:
+    """It has no inode, so that it survives a copy of the run directory that keeps times."""
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def layout(versions: Iterable[Version]) -> dict[str, Version]:
+    """By path in the run directory. Node 0's version gets a name that several nodes have written,
+    and the others get their host's name added."""
+    versions = tuple(versions)
+    first, targets = merge.view(versions, 0), dict[str, Version]()
+    rest = [each for each in versions if first.get(each.name) is not each]
+    # `code` may also be the name of a folder that the job has made in $LAUNCH_RUN_DIR.
+    for version in (*sorted(first.values(), key=lambda each: each.name[0] != "r"), *rest):
+        target = names.shown(version.name)
+        if version.kind == "folder":
+            targets.setdefault(target, version)
+            continue
+        if version.name not in first:  # another node has a file where its folder would be
+            target = names.set_aside(version.name, version.host)
+        while target in targets:
+            target = names.from_host(target, version.host)
+        targets[target] = version
+    return targets
+
+
+def rivals(versions: Iterable[Version]) -> list[list[Version]]:
+    """The groups of files that have one name."""
+    by_name = defaultdict(list)
+    for version in versions:
+        if version.kind == "file":
+            by_name[version.name].append(version)
+    return [group for group in by_name.values() if len(group) > 1]
