@@ -16,10 +16,12 @@ from launcher.model.program import RECORD
 from launcher.model.report import Report
 from launcher.model.values import placeholder
 from launcher.planning.prepare import prepare
+from launcher.planning.remarks import remarks
 from launcher.present.attached import Attached
 from launcher.present.console import Console, Sink
 from launcher.registry import installed
 from launcher.runs.directory import RunDir
+from launcher.shipping import code
 from launcher.worker.frames import is_library
 
 GENERATED_MAIN = f"{placeholder('run_dir')}/{RECORD}/call/main.py"
@@ -42,6 +44,7 @@ def configure(
             "a function is called by our own code in each rank, which job.observe=false turns "
             "off. Put the call in a script, and run that."
         )
+    code.look_afresh()
     return prepare(config, installed(), modules)
 
 
@@ -79,6 +82,8 @@ class Running:
         self.shown: Attached | None = None
         if show:
             console = Console(_python_sink("stdout"), _python_sink("stderr"), shared=False)
+            for line in remarks([job], os.environ):
+                console.say(f"launch: {line}")
             self.shown = Attached(self.handle, console, prefixes)
 
     @property

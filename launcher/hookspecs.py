@@ -96,6 +96,8 @@ class Preload:
     warm start looks past them, instead of stopping."""
     observer: Path | None = None
     """A file with `install(observer)` for the template, to fill in `observer.after_fork`."""
+    in_every_rank: Path | None = None
+    """A file with `install(observer)` for all ranks, warm or cold, whatever their framework."""
     always_imports: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By package, the late imports that importing it always makes. They are preloaded even if
     ranks have to be forked before the package comes to them."""

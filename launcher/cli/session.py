@@ -3,19 +3,28 @@
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 
 from launcher.client import carriers, local, starting
 from launcher.client.started import StartedRun
 from launcher.diagnosis import render
 from launcher.model.job import Job
+from launcher.planning.remarks import remarks
 from launcher.present.attached import Attached
 from launcher.present.console import Console
+from launcher.runs.redact import Redactor
 
 # A shell has a background job ignore these, though people still send them to end it.
 _NEVER_IGNORED = (signal.SIGINT, signal.SIGQUIT)
+
+
+def say_what_nodes_will_lack(jobs: Sequence[Job]) -> None:
+    for line in remarks(jobs, os.environ):
+        print(render.printable(f"launch: {Redactor(jobs[0].config).text(line)}"), file=sys.stderr)
 
 
 class Session:
@@ -42,6 +51,7 @@ class Session:
                 run.pass_on(number)
 
     def single(self, job: Job) -> int:
+        say_what_nodes_will_lack([job])
         run = self.start(job)
         if run.is_detached and not self.hand_over(run):
             print(run.name)

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.cli.session import Session
+from launcher.cli.session import Session, say_what_nodes_will_lack
 from launcher.cli.sweep_table import print_sweep
 from launcher.client import create, local, starting
 from launcher.client.leases import Leases
@@ -51,10 +51,20 @@ def new(jobs: Sequence[Job]) -> SweepDir:
 
 def run(sweep: SweepDir, claim: Claim, jobs: dict[int, Job]) -> int:
     """`jobs` are by their number in the sweep."""
-    jobs = {
-        number: dataclasses.replace(job, sweep=str(sweep.path.absolute()))
-        for number, job in jobs.items()
-    }
+    say_what_nodes_will_lack(list(jobs.values()))
+    return _run(
+        sweep, claim, {number: _as_trial(job, number, sweep) for number, job in jobs.items()}
+    )
+
+
+def _as_trial(job: Job, number: int, sweep: SweepDir) -> Job:
+    """The variable is in the config, so that a trial that is resumed alone still has it."""
+    env = job.config.job.env | {"LAUNCH_TRIAL": str(number + 1)}
+    config = dataclasses.replace(job.config, job=dataclasses.replace(job.config.job, env=env))
+    return dataclasses.replace(job, config=config, sweep=str(sweep.path.absolute()))
+
+
+def _run(sweep: SweepDir, claim: Claim, jobs: dict[int, Job]) -> int:
     is_queued = all(installed().backend(j.config.backend.name).queues(j) for j in jobs.values())
     if not is_queued and all(job.config.backend.extra.get("detach") for job in jobs.values()):
         return _in_the_background(sweep, claim, jobs)
@@ -76,7 +86,7 @@ def _in_the_background(sweep: SweepDir, claim: Claim, jobs: dict[int, Job]) -> i
     with open(os.devnull, "rb") as nothing, (sweep.path / "console.log").open("ab") as log:
         for fd, file in enumerate((nothing, log, log)):
             os.dup2(file.fileno(), fd)
-    return run(sweep, claim, {number: _attached(job) for number, job in jobs.items()})
+    return _run(sweep, claim, {number: _attached(job) for number, job in jobs.items()})
 
 
 def _attached(job: Job) -> Job:

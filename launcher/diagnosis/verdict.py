@@ -178,7 +178,7 @@ class _Case:
         if first.start_error:
             summary = f"{who} could not be started: {first.start_error}"
             is_crowded = first.start_error == NO_MORE_PROCESSES
-            advice = "Or run fewer ranks on a node." if is_crowded else None
+            advice: str | None = "Or run fewer ranks on a node." if is_crowded else first.lacks
             cause = self.cause("start_failed", culprits, summary, advice)
             return dataclasses.replace(cause, error=first.start_error)
         if first.abort and not (first.error and first.error.traceback):
@@ -188,14 +188,14 @@ class _Case:
         if first.error and not first.out_of_memory:
             error = describe.headline(first.error)
             summary = f"{who} raised {error}"
-            advice = _BAD_DEVICE if first.error.is_hardware else None
+            advice = _BAD_DEVICE if first.error.is_hardware else first.lacks
             cause = self.cause("exception", culprits, summary, advice, exit_code)
             return dataclasses.replace(cause, error=error)
         if first.out_of_memory:
             summary = f"{who} ran out of memory, and the kernel killed it"
             return self.cause("out_of_memory", culprits, summary, exit_code=exit_code)
         if code > 0:
-            return self.cause("exit", culprits, f"{who} exited with code {code}", exit_code=code)
+            return self.cause("exit", culprits, f"{who} exited with code {code}", first.lacks, code)
         summary = f"{who} died of {signal_name(-code)}"
         advice = None if -code in _CRASHES else _FROM_OUTSIDE
         return self.cause("signal", culprits, summary, advice=advice, exit_code=exit_code)

@@ -66,6 +66,8 @@ class Error:
     origin: str = ""
     """Type and message of the error that this one passes on. `frames` end with that one's."""
     is_hardware: bool = False
+    python: str = ""
+    """The interpreter that raised it."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +165,8 @@ class RankEvidence:
     """The call with which a process that it started has joined the job in its name."""
     unseen: str = ""
     """Why its native frames and its child processes could not be read."""
+    lacks: str = ""
+    """Advice, if it has failed for want of a package, or of a file that was not sent."""
 
     @property
     def own_trouble(self) -> Error | None:

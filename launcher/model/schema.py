@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from typing import Annotated, Any, Literal
 
 from launcher.model import values
@@ -36,6 +37,13 @@ def _module_name(value: Any) -> str:
     if not all(part.isidentifier() for part in name.split(".")):
         raise ValueError("Give the name that the package is imported by, such as sklearn.")
     return name
+
+
+def _variable_pattern(value: Any) -> str:
+    pattern = values.text(value)
+    if not re.fullmatch(r"[\w*?]+", pattern):
+        raise ValueError("Give names or patterns, as in [HF_TOKEN,WANDB_*]. Values go in job.env.")
+    return pattern
 
 
 def _shell_or_words(value: Any) -> list[str]:
@@ -88,6 +96,10 @@ class Program:
         "space", "How `job.args` are written: `--lr 0.1`, `--lr=0.1` or `lr=0.1`."
     )
     env: dict[str, str | None] = option({}, "Variables for every rank; `null` unsets one.")
+    forward_env: list[Annotated[str, _variable_pattern]] = option(
+        [], "Variables of yours, like `HF_*`, to pass to remote ranks without storing them."
+    )
+    send: list[str] = option([], "More files and folders for a backend that sends the code.")
     cwd: str = option(".", "The ranks' working directory.")
     python: str | None = option(
         None, "The ranks' interpreter; by default `$PYTHON_EXEC`, or the one that runs `launch`."

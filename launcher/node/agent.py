@@ -258,7 +258,7 @@ class Agent:
         )
         node, dumps = layout.nodes[index], RunDir(job.run_dir).attempt(layout.attempt) / "dumps"
         providers = self.registry.in_ranks(self.config, node.accelerator, job.frameworks)
-        annotate = Annotator(providers, node.host, plan.cwd, dumps)
+        annotate = Annotator(providers, node.host, job, plan, dumps)
         self.attempt = LocalAttempt(job, plan, annotate, self.surroundings)
         self.viewer = Viewer(self.attempt, node)
         self.attempt.starting = tasks.create_task(self.attempt.start(later))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from launcher import command
 from launcher.model.job import Job
+from launcher.planning.prepare import imports
 from launcher.registry import Registry
 
 
@@ -39,6 +40,11 @@ def _left_undone(job: Job) -> Iterator[str]:
     """What the config asks for, and only the observer can do."""
     if job.config.timeouts.barrier:
         yield "with job.observe=false, timeouts.barrier has no effect"
+    if "hydra" in imports(job.config.job):
+        yield (
+            "with job.observe=false, a Hydra app keeps its own output folder, which other trials "
+            "may share. Give it 'hydra.run.dir=${oc.env:LAUNCH_RUN_DIR}/outputs'"
+        )
     if job.config.job.snapshot or job.shipment:
         yield (
             "with job.observe=false, a package that is installed as editable is imported from "

@@ -12,6 +12,7 @@ from launcher.planning.cautions import cautions
 from launcher.planning.prepare import imports, preview
 from launcher.planning.recipe import Cold, Recipe, Shared, direct_recipe
 from launcher.planning.rehearsal import rehearse
+from launcher.planning.remarks import remarks
 from launcher.registry import Registry
 
 _NO_UV_ENVIRONMENT = (
@@ -36,7 +37,7 @@ class Explainer:
                 plan = dataclasses.replace(plan, cold_because=str(reason))
         if plan.cold_because and job.config.job.observe and job.config.job.warm_start != "false":
             lines += [warm.imported_by_each_rank(name, plan.cold_because) for name in used]
-        return dataclasses.replace(plan, notes=(*lines, *plan.notes))
+        return dataclasses.replace(plan, notes=(*remarks([job], os.environ), *lines, *plan.notes))
 
     def _with_warm_start(self, job: Job, plan: Plan, used: list[str]) -> Plan:
         """`used` are frameworks that the program is already known to import."""

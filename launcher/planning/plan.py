@@ -61,7 +61,7 @@ def build_plan(
                 node_rank=node_rank,
                 devices=own,
             )
-            env = _rank_env(slot, providers, given, unbuffered="-u" in words[1:2])
+            env = _rank_env(slot, providers, given, registry, unbuffered="-u" in words[1:2])
             env["LAUNCH_STORE"] = registry.store(config.store.name).url(slot)
             near = {cpu for device in own for cpu in device.cpus}
             ranks.append(
@@ -102,7 +102,11 @@ def _devices(job: Job, node: Node, local_rank: int, registry: Registry) -> tuple
 
 
 def _rank_env(
-    slot: Slot, providers: list[Provider], given: dict[str, str], unbuffered: bool
+    slot: Slot,
+    providers: list[Provider],
+    given: dict[str, str],
+    registry: Registry,
+    unbuffered: bool,
 ) -> dict[str, str]:
     numbers = {
         "RANK": slot.rank,
@@ -144,6 +148,7 @@ def _rank_env(
         env |= provider.env(slot)
     if is_observed:
         env["LAUNCH_AGENT"] = f"launch-{slot.node.id}"
-        env["LAUNCH_OBSERVERS"] = json.dumps([str(p.observer) for p in providers if p.observer])
+        files = [p.observer for p in providers] + [p.in_every_rank for p in registry.preloads()]
+        env["LAUNCH_OBSERVERS"] = json.dumps([str(file) for file in files if file])
         env |= boot.variables(slot.inherited.get("PYTHONPATH", ""))
     return env

@@ -51,7 +51,8 @@ def prepare(config: Config, registry: Registry, modules: frozenset[str] = frozen
         from launcher.shipping import code
 
         _check(job, registry)
-        job = dataclasses.replace(job, shipment=code.choose(program, code_limit))
+        shipment = code.choose(program, code_limit, modules | imports(program))
+        job = dataclasses.replace(job, shipment=shipment)
     if config.accelerator.name == "auto":
         return job
     resource = registry.accelerator(config.accelerator.name).resource(config)

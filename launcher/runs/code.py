@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import json
 import os
 import shutil
 from pathlib import Path
@@ -53,7 +52,8 @@ def checkout(program: Program) -> Path:
 
 
 def _copy(root: Path, run_dir: Path, copy: Path) -> None:
-    """Copy what git tracks or would track, and link what it ignores, such as data."""
+    """Copy what git tracks or would track, and link what it ignores, such as data. What has not
+    been committed may hold a secret, so only its owner can read the copy."""
 
     def listed(*flags: str) -> list[Path]:
         paths = (
@@ -61,6 +61,8 @@ def _copy(root: Path, run_dir: Path, copy: Path) -> None:
         )
         return [path for path in paths if not run_dir.is_relative_to(path)]
 
+    changed = git.names(root, "diff", "HEAD", "--name-only", "--no-renames", "-z")
+    committed = {*git.names(root, "ls-tree", "-r", "--name-only", "-z", "HEAD")}.difference(changed)
     runs = {run_dir, *(path for path in run_dir.parent.iterdir() if catalog.is_a_run(path))}
     for path in listed("--cached", "--others"):
         if runs.isdisjoint(path.parents) and os.path.lexists(path):
@@ -70,6 +72,8 @@ def _copy(root: Path, run_dir: Path, copy: Path) -> None:
                 shutil.copytree(path, target, symlinks=True, ignore=shutil.ignore_patterns(".git"))
             else:
                 shutil.copy2(path, target, follow_symlinks=False)
+                if str(path.relative_to(root)) not in committed and not target.is_symlink():
+                    target.chmod(target.stat().st_mode & 0o700)
     for path in listed("--others", "--ignored", "--directory"):
         target = copy / path.relative_to(root)
         if path.name != "__pycache__" and runs.isdisjoint(path.parents) and not target.exists():
@@ -91,7 +95,7 @@ def snapshot(program: Program, run_dir: Path) -> Program:
         return str(copy / Path(word).relative_to(root)) if inside else word
 
     os.makedirs(moved(program.cwd), exist_ok=True)
-    env = program.env | {relocation.VARIABLE: json.dumps({str(root): str(copy)})}
+    env = program.env | {relocation.VARIABLE: relocation.setting({str(root): str(copy)})}
     if search_path := env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):
         env["PYTHONPATH"] = os.pathsep.join(map(moved, search_path.split(os.pathsep)))
     command = [moved(word) if word.endswith((".py", ".sh")) else word for word in program.command]

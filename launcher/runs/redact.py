@@ -1,7 +1,8 @@
 """Keep secrets out of files that people attach to bug reports.
 
 A secret is a value that stands under a secret-looking name somewhere in the config, or in the
-environment. The first half of this file finds them, and `Redactor` takes them out.
+environment; or one that has a token's well-known shape. The first half of this file finds them,
+and `Redactor` takes them out.
 """
 
 import dataclasses
@@ -36,6 +37,39 @@ _A_PATH = re.compile(r"(~|\.{0,2})/.*|[\w./-]+\.(json|ya?ml|toml|txt|pem|key|env
 _BASE64 = re.compile(r"(?=.*[A-Z])(?=.*\d)[A-Za-z\d+/=]{20,}")
 _URL_PASSWORD = re.compile(r"(?<=://)([^/:@\s]{0,200}):(?![\0`]|\\?\$[A-Z_({])[^/@\s]{1,200}@")
 
+# Secrets that are known by their own shape, or by what stands before them, whatever their name.
+_A_TOKEN = re.compile(
+    r"""
+    (?:(?<![A-Za-z\d])|(?<=\\[nt]))
+    (?: hf_(?=[a-z]*[A-Z\d])[A-Za-z\d]{20,}                     # Hugging Face
+      | sk-(?=[\w-]{0,200}?(?=[a-z]{0,15}[A-Z\d])[A-Za-z\d]{16})[\w-]{20,}  # OpenAI, Anthropic
+      | gh[pousr]_[A-Za-z\d]{20,} | github_pat_\w{20,} | glpat-[\w-]{20,}
+      | wandb_v1_\w{20,} | nvapi-[\w-]{20,} | pypi-AgE[\w-]{20,} | dapi[a-f\d]{32}
+      | (?:AKIA|ASIA)[A-Z\d]{16}(?![A-Za-z\d])                   # AWS
+      | AIza[\w-]{35} | ya29\.[\w-]{20,}                         # Google
+      | xox[abeprs]-[\w-]{20,}                                   # Slack
+      | eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10,}                 # a JSON web token
+    )
+    | -----BEGIN[ A-Z]{1,20}PRIVATE[ ]KEY-----[^-]{20,}-----END[ A-Z]{1,20}PRIVATE[ ]KEY-----
+    """,
+    re.VERBOSE,
+)
+_SHORTEST_WITH_A_TOKEN = 18
+_AFTER_A_CUE = re.compile(
+    r"""
+    ( (?i:authorization["']?:[ ]*["']?(?:bearer|basic|token)[ ]+)
+    | (?i:x-api-key|private-token):[ ]*
+    | wandb["',\s]+login["',\s]+(?:--(?:relogin|verify|cloud|host=\S+)["',\s]+)*(?=[\w-]*\d)
+    | wandb\.login\(key=["']
+    | (?:docker|podman)[ ]login[ ][^\n;&|]{0,200}?(?<=[ ])-p[ ]+["']?
+    | curl[ ][^\n;&|]{0,200}?(?<=[ ])(?:-u|--user)[ ]+["']?[\w.@-]+:
+    | hooks\.slack\.com/services/ | discord(?:app)?\.com/api/webhooks/
+    )
+    \w[\w.+/=~-]{7,}
+    """,
+    re.VERBOSE,
+)
+
 # How a command, a shell line and a source file put a value under a name.
 _FLAG = re.compile(r"--?([A-Za-z][\w.-]*)")
 _ASSIGNMENT = re.compile(r"(?:--?|\+{0,2})([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
@@ -48,6 +82,7 @@ _VALUE_IN_A_LINE = re.compile(
 )
 _EXPANSION = re.compile(r"(?<!\\)(`|\$([\w({@*]|$))")
 _REFERENCE = re.compile(r"\$[A-Z_][A-Z\d_]*|\$[a-z_]+|\$[({].*[)}]|\0.*")
+_HINTS_AT_A_SECRET = re.compile("key|token|secret|pass|auth|credential|dsn|webhook", re.I)
 _IN_SOURCE = re.compile(
     r"""(?<![\w.-])(?P<name>[\w.-]{1,200})["']?[ \t]*[:=][ \t]*["']?(?=(?P<value>[\w+/=.-]+))"""
 )
@@ -61,6 +96,8 @@ def _is_a_path(value: str) -> bool:
 
 
 def _is_secret(name: str, value: str) -> bool:
+    if _A_TOKEN.fullmatch(value):
+        return True
     if _A_SWITCH.fullmatch(value) or _OF_A_TOKENIZER.search(name):
         return False
     if _SURELY.search(name):
@@ -144,6 +181,13 @@ def _in_the_config(config: Config) -> Iterator[_Named]:
         yield from _in_a_value(part)
 
 
+def _after_cues(config: Config) -> Iterator[str]:
+    """In a command, the cue and the secret can be separate words."""
+    for words in (config.job.command, config.job.wrapper, config.restart.check):
+        for found in _AFTER_A_CUE.finditer(" ".join(words)):
+            yield found[0].removeprefix(found[1])
+
+
 def _under_its_name(name: str, value: str) -> re.Pattern[str]:
     """Matches that value after that name in a text, however often the text has been quoted. The
     first group is all that precedes the value."""
@@ -154,6 +198,16 @@ def _under_its_name(name: str, value: str) -> re.Pattern[str]:
         rf"(?<!\w){name}{quotes},?\s*{quotes}value{quotes}: ?",
     )
     return re.compile(rf"((?:{'|'.join(forms)}){quotes}){re.escape(value)}(?!\w)")
+
+
+def _without_keys_in_source(text: str) -> str:
+    """Source files, and tracebacks that quote them, may have secrets that the config does not. Only
+    values that look random count, because `token = tokens[0]` is code."""
+    if _HINTS_AT_A_SECRET.search(text):  # which is far quicker
+        for found in list(_IN_SOURCE.finditer(text)):
+            if _RANDOM.search(found["value"]) and _is_secret(found["name"], found["value"]):
+                text = text.replace(found["value"], REDACTED)
+    return text
 
 
 class Redactor:
@@ -168,10 +222,11 @@ class Redactor:
         """`code_prefix` is taken out too, which turns a node's paths into the client's. `stand_in`
         is given a secret's name, and returns what to write in its place."""
         self.code_prefix, self.stand_in = code_prefix, stand_in
-        self.named = {each for each in _in_the_config(config or Config()) if _is_secret(*each)}
+        config = config or Config()
+        self.named = {each for each in _in_the_config(config) if _is_secret(*each)}
         """These are taken out where they stand under their own name."""
         inherited = [each for each in os.environ.items() if _is_secret(*each)]
-        self.names: dict[str, str] = {}
+        self.names: dict[str, str] = dict.fromkeys(_after_cues(config), "")
         """These are taken out of any text. The rest could be a part of something innocent."""
         # Where a value has several names, the last one counts, and a variable's is the most use.
         for name, value in (*sorted(self.named, reverse=True), *inherited):
@@ -195,15 +250,10 @@ class Redactor:
                 text = pattern.sub(rf"\g<1>{self.stand_in(name)}", text)
         if "@" in text:
             text = _URL_PASSWORD.sub(rf"\1:{REDACTED}@", text)
+        if len(text) >= _SHORTEST_WITH_A_TOKEN:
+            text = _AFTER_A_CUE.sub(rf"\1{REDACTED}", _A_TOKEN.sub(REDACTED, text))
+            text = _without_keys_in_source(text)
         return text
-
-    def source(self, text: str) -> str:
-        """Like `text`, for a source file, which may have secrets that the config does not. Only
-        values that look random count, because `token = tokens[0]` is code."""
-        for found in list(_IN_SOURCE.finditer(text)):
-            if _RANDOM.search(found["value"]) and _is_secret(found["name"], found["value"]):
-                text = text.replace(found["value"], REDACTED)
-        return self.text(text)
 
     def _under(self, name: str, value: Any) -> Any:
         if isinstance(value, str) and (name, value) in self.named:

@@ -45,7 +45,7 @@ class Recorder:
             if key not in self.known:
                 self.known[key] = _read(program.cwd, scripts)
             redact, found = Redactor(job.config), self.known[key]
-            files = {name: text and redact.source(text) for name, text in found["files"].items()}
+            files = {name: text and redact.text(text) for name, text in found["files"].items()}
             run.write(SOURCE, as_json(found | {"files": files}), private=True)
 
 

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from launcher.model.job import Job, shell_path
 from launcher.model.program import RECORD, WAY_IN
+from launcher.shipping.variables import forwarded
 
 __all__ = [
     "PREPARING",
     "REPLACE_ME",
     "RUN_FAILED",
+    "forwarded",
     "parcels",
     "resident_script",
     "route_script",

@@ -5,154 +5,166 @@ import io
 import os
 import sys
 import tarfile
-from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
-
-import pathspec
 
 from launcher import git
 from launcher.errors import LaunchError
-from launcher.model.program import RECORD
 from launcher.model.schema import Program
-from launcher.model.shipment import Shipment
+from launcher.model.shipment import LeftOut, NamedPath, Shipment
+from launcher.shipping import packages, paths
 from launcher.shipping.agent import anonymous
+from launcher.shipping.gathering import cannot_send, gather
+from launcher.shipping.rules import holds_home
+from launcher.shipping.selection import Selection
 
-_OWN_RULES = ".launchignore"
-_NEVER = (".git", "__pycache__", "node_modules", ".ipynb_checkpoints", RECORD)
-_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", RECORD)
-"""A folder that has one of these is an environment, a cache or a run directory."""
-_WHAT_GIT_WOULD_TRACK = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-_MOST_FILES = 100_000
-
-_Rules = tuple[tuple[Path, pathspec.GitIgnoreSpec], ...]
+_Sources = tuple[tuple[str, ...], tuple[str, ...]]
+"""A shipment's `roots` and `listed`."""
+_selections: dict[_Sources, Selection] = {}
+"""The trials of a sweep all get the files as they were for the first."""
 
 
-def choose(program: Program, megabytes: float) -> Shipment:
-    """The checkout around job.cwd, and the script's folder if that is elsewhere. With neither, it
-    is job.cwd. Raises LaunchError if they hold more than `megabytes`."""
+def choose(program: Program, megabytes: float, modules: frozenset[str] = frozenset()) -> Shipment:
+    """The checkout around job.cwd, the script's folder if that is elsewhere, and job.send. With
+    no checkout and no script, it is job.cwd. `modules` are those that the program imports.
+
+    Raises LaunchError if they hold more than `megabytes`.
+    """
     if not megabytes:
         return Shipment(sys.executable, tuple(program.command))
-    words = [
-        os.path.abspath(os.path.join(program.cwd, w)) for w in program.command if "\0" not in w
-    ]
-    scripts = [word for word in words if word.endswith((".py", ".sh")) and os.path.isfile(word)]
-    if "/" in program.command[0] and not os.path.isabs(program.command[0]):
-        scripts = [word for word in words[:1] if os.path.isfile(word)] + scripts
-    roots = [*filter(None, [_checkout(program.cwd)])]
-    beside = [os.path.dirname(script) for script in scripts[:1]]
-    if not scripts:  # `launcher.run` puts its caller's own folder first
-        beside = [program.cwd, *(program.env.get("PYTHONPATH") or "").split(os.pathsep)[:1]]
-    for folder in filter(os.path.isdir, beside):
-        if os.path.isabs(folder) and not any(Path(folder).is_relative_to(root) for root in roots):
-            roots.append(folder)
-    files, size = _measure(tuple(roots), tuple(scripts[:1]), megabytes)
+    script, asked_for = _script(program), _asked_for(program)
+    roots, listed = _roots(program, script, asked_for), (*filter(None, [script]), *asked_for)
+    selection = _selections.get((roots, listed))
+    if selection is None or selection.size > megabytes * 1e6:
+        selection = _selections[roots, listed] = gather(roots, listed, megabytes)
+    named, outside = _named_paths(program, selection)
     return Shipment(
-        sys.executable, tuple(program.command), tuple(roots), (*scripts[:1],), len(files), size
+        python=sys.executable,
+        command=tuple(program.command),
+        roots=roots,
+        listed=listed,
+        files=selection.count,
+        size=selection.size,
+        left_out=(*selection.left_out, *outside),
+        named=named,
+        imports=packages.imports_of(selection, roots, modules),
     )
 
 
-@functools.cache
-def _measure(
-    roots: tuple[str, ...], scripts: tuple[str, ...], megabytes: float
-) -> tuple[list[Path], int]:
-    files, sizes, total = [], Counter[Path](), 0
-    for root, path in _listed(roots, scripts):
-        size = path.stat().st_size if path.is_file() else 0
-        sizes[root.joinpath(*path.relative_to(root).parts[:1])] += size
-        files.append(path)
-        total += size
-        if total > megabytes * 1e6 or len(files) > _MOST_FILES:
-            limit = f"backend.max_code_mb ({megabytes:g} MB)"
-            limit = limit if total > megabytes * 1e6 else f"{_MOST_FILES:,} files"
-            largest = ", ".join(f"{p} ({n / 1e6:.1f} MB)" for p, n in sizes.most_common(3))
-            raise LaunchError(
-                f"the code to send to the nodes is more than {limit}. The largest parts so far are "
-                f"{largest}. List what is not needed in {root / _OWN_RULES}, or raise the limit."
-            )
-    return files, total
-
-
-@functools.cache
 def archive(shipment: Shipment) -> bytes:
+    """A gzipped tar file, whose members have their whole paths."""
+    sources = shipment.roots, shipment.listed
+    return _packed(_selections.get(sources) or gather(*sources, float("inf")))
+
+
+def look_afresh() -> None:
+    """For a process that starts one job after another, while its user edits the code."""
+    _selections.clear()
+    _packed.cache_clear()
+    packages.installs.cache_clear()
+
+
+@functools.cache
+def _packed(selection: Selection) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=1) as tar:
-        for _, path in _listed(shipment.roots, shipment.scripts):
-            target = (
-                Path(os.path.normpath(path.parent / os.readlink(path)))
-                if path.is_symlink()
-                else path
-            )
-            is_inside = any(map(target.is_relative_to, shipment.roots))
+        for member in selection.members():
             try:
-                tar.add(
-                    path if is_inside or not path.is_file() else path.resolve(),
-                    str(path),
-                    False,
-                    filter=anonymous,
-                )
+                if member.link:
+                    header = anonymous(tar.gettarinfo(member.source, str(member.name)))
+                    header.linkname = member.link
+                    tar.addfile(header)
+                else:
+                    tar.add(member.source, str(member.name), recursive=False, filter=anonymous)
             except OSError as error:
-                fix = f"List it in {_OWN_RULES}."
-                raise LaunchError(
-                    f"cannot send {path} to the nodes: {error.strerror}. {fix}"
-                ) from None
+                raise cannot_send(member.name, error) from None
     return buffer.getvalue()
 
 
-def _listed(roots: tuple[str, ...], scripts: tuple[str, ...]) -> Iterator[tuple[Path, Path]]:
-    """Each file with its root. The script goes whatever the rules say."""
-    unlisted = set(map(Path, scripts))
-    for root in map(Path, roots):
-        for path in _files(root, ()):
-            unlisted.discard(path)
-            yield root, path
-    yield from ((path.parent, path) for path in unlisted)
+def _whole_path(word: str, cwd: str) -> str:
+    return os.path.abspath(os.path.join(cwd, word))
+
+
+def _script(program: Program) -> str | None:
+    first = program.command[0]
+    words = [word for word in program.command if word.endswith((".py", ".sh"))]
+    if "/" in first and not os.path.isabs(first):
+        words.insert(0, first)
+    files = (_whole_path(word, program.cwd) for word in words if "\0" not in word)
+    return next(filter(os.path.isfile, files), None)
+
+
+def _asked_for(program: Program) -> list[str]:
+    found = []
+    for word in program.send:
+        path = _whole_path(os.path.expanduser(word), program.cwd)
+        if not (os.path.isfile(path) or os.path.isdir(path)):
+            raise LaunchError(
+                f"job.send has {word}, and there is no such file or folder. Paths start from "
+                f"{program.cwd} (job.cwd)."
+            )
+        if holds_home(path):
+            raise LaunchError(
+                f"job.send has {word}, which holds your home folder, with its keys. List the files "
+                "and folders in it that the job needs."
+            )
+        found.append(path)
+    return found
+
+
+def _roots(program: Program, script: str | None, asked_for: list[str]) -> tuple[str, ...]:
+    """None is inside an earlier one, unless that is the home folder, which is not gone through."""
+    folders = [_checkout(program.cwd)]
+    if script:  # Python imports from beside the file itself, if the script is a link
+        folders += [os.path.dirname(script), os.path.dirname(os.path.realpath(script))]
+    else:  # `launcher.run` puts its caller's own folder first
+        folders += [program.cwd, (program.env.get("PYTHONPATH") or "").split(os.pathsep)[0]]
+    roots: list[str] = []
+    for folder in (*folders, *asked_for):
+        if folder and os.path.isabs(folder) and os.path.isdir(folder) and folder not in roots:
+            real = Path(os.path.realpath(folder))
+            projects = (os.path.realpath(root) for root in roots if not holds_home(root))
+            if not any(map(real.is_relative_to, projects)):
+                roots.append(folder)
+    return tuple(roots)
 
 
 def _checkout(folder: str) -> str | None:
-    return git.top(folder) if git.ask(folder, "check-ignore", "-q", ".") is None else None
+    """Not one that ignores the folder, nor a home folder that is kept in git."""
+    top = git.top(folder)
+    if top is None or holds_home(top) or git.ask(folder, "check-ignore", "-q", ".") is not None:
+        return None
+    return top
 
 
-def _with_rules(rules: _Rules, folder: Path, *names: str) -> _Rules:
-    for file in (folder / name for name in names):
-        if file.is_file():
-            lines = file.read_text("utf-8-sig", "surrogateescape").splitlines()
-            try:
-                rules = (*rules, (folder, pathspec.GitIgnoreSpec.from_lines(lines)))
-            except ValueError as error:
-                raise LaunchError(f"cannot read {file}: {error}. Correct that line.") from None
-    return rules
+def _named_paths(
+    program: Program, selection: Selection
+) -> tuple[tuple[NamedPath, ...], tuple[LeftOut, ...]]:
+    """The paths of the job's that lead into the project, and those that lead elsewhere on this
+    machine. A relative one needs no change, since the ranks run in the copy."""
+    named: dict[str, NamedPath] = {}
+    outside: dict[str, LeftOut] = {}
 
+    def note(written: str, is_for_code: bool) -> str | None:
+        # What follows a placeholder differs from rank to rank, so it names nothing that was sent.
+        known, placeholder, _ = written.partition("\0")
+        path = os.path.join(program.cwd, known)
+        exists = bool(known) and not placeholder and os.path.lexists(path)
+        if not exists and (paths.is_a_list(written) or not os.path.isabs(written)):
+            return None
+        copy = selection.copy_of(path) if exists else None
+        # Old code on a node is worse than a folder of code that lacks a file.
+        is_whole = copy is not None and (is_for_code or not selection.lacks_some_of(path))
+        if not os.path.isabs(written):
+            if not is_whole and selection.is_inside(path) and selection.lacks_some_of(path):
+                named[written] = NamedPath(written)
+        elif copy and is_whole:
+            named[written] = NamedPath(written, copy + "/" * written.endswith("/"))
+        elif selection.is_inside(path):
+            named.setdefault(written, NamedPath(written))
+        elif exists:
+            outside[written] = LeftOut(os.path.normpath(path), "outside")
+        return written
 
-def _is_ignored(path: Path, rules: _Rules, is_folder: bool) -> bool:
-    ending = "/" if is_folder else ""
-    return any(spec.match_file(f"{path.relative_to(top)}{ending}") for top, spec in rules)
-
-
-@functools.cache
-def _is_no_code(folder: Path) -> bool:
-    """An environment, a cache, or one of our own run directories."""
-    is_a_run = os.path.exists(folder / "run.json") and os.path.exists(folder / "config.yaml")
-    return folder.name in _NEVER or is_a_run or any(os.path.exists(folder / m) for m in _MARKS)
-
-
-def _files(folder: Path, rules: _Rules) -> Iterator[Path]:
-    names = None
-    if os.path.exists(folder / ".git"):
-        names = git.ask(folder, *_WHAT_GIT_WOULD_TRACK, patience=None)
-    if names is None:
-        rules = _with_rules(rules, folder, ".gitignore", _OWN_RULES)
-        paths = sorted(folder.iterdir()) if os.access(folder, os.R_OK) else []
-    else:
-        rules = _with_rules(rules, folder, _OWN_RULES)
-        listed = {folder / os.fsdecode(name) for name in names.split(b"\0") if name}
-        depth = len(folder.parts)
-        paths = [p for p in sorted(listed) if not any(map(_is_no_code, p.parents[:-depth]))]
-    for path in paths:
-        is_folder = path.is_dir() and not path.is_symlink()
-        if _is_ignored(path, rules, is_folder):
-            continue
-        if is_folder and not _is_no_code(path):
-            yield from _files(path, rules)
-        elif path.is_symlink() or path.is_file():
-            yield path
+    paths.changed(program, note)
+    named.pop(sys.executable, None)  # a node puts its own in its place
+    return tuple(named.values()), tuple(outside.values())

@@ -6,6 +6,7 @@ from pathlib import Path
 from launcher.model import records
 from launcher.model.job import Job
 from launcher.model.protocol import Order
+from launcher.shipping.variables import forwarded
 
 
 def order_for(job: Job) -> Order:
@@ -13,4 +14,4 @@ def order_for(job: Job) -> Order:
     paths = [record / "run.json", record / "config.yaml", *record.glob("call/*")]
     paths += sorted(Path(job.own_dir, "plugins").rglob("*"))
     files = {os.path.relpath(path, record): path.read_bytes() for path in paths if path.is_file()}
-    return Order(records.dump(job), files)
+    return Order(records.dump(job), files, forwarded(job.config.job, os.environ))

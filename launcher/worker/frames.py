@@ -90,6 +90,7 @@ def error(exception: BaseException) -> dict[str, Any]:
         "frames": found,
         "traceback": "".join(lines)[-20_000:],
         "time": time.monotonic(),
+        "python": sys.executable or "",
     }
 
 

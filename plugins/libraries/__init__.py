@@ -1,4 +1,4 @@
-"""The packages that warm start may import once for all ranks.
+"""The packages that warm start may import once for all ranks, and what they need in a rank.
 
 tests/process/test_vouched.py proves each of them, by comparing warm ranks with cold ones.
 """
@@ -44,6 +44,7 @@ def launch_preload() -> Preload:
         packages=(*_LEADING.split(), *_FOLLOWING.split()),
         bystanders=("wandb",),  # it makes temporary folders, and removes them at exit
         observer=Path(__file__).with_name("observer.py"),
+        in_every_rank=Path(__file__).with_name("hydra_folder.py"),
         always_imports=dict.fromkeys(_IMPORT_DYNAMO, ("torch._dynamo",)),
         warning_signs=_WARNING_SIGNS,
         changers=_CHANGERS,

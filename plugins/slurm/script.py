@@ -98,7 +98,18 @@ def sbatch_flags(job: Job, options: Options) -> list[str]:
         "no-kill": least < most + spares,
         "output": "/dev/null",  # the script opens the log, so % and \ in its path stay text
     }
-    return _flags(wanted | given)
+    return _flags(wanted | given | _export(job, given))
+
+
+def _export(job: Job, given: dict[str, Any]) -> dict[str, str]:
+    """By default sbatch passes on every variable. Where it is told not to, it is given the names
+    of those that the job forwards, and takes their values from its own environment."""
+    asked = str(given.get("export") or os.environ.get("SBATCH_EXPORT") or "ALL")
+    names = sorted(shipping.forwarded(job.config.job, os.environ))
+    if not names or "ALL" in asked.upper().split(","):
+        return {}
+    kept = [] if asked.upper() in ("NONE", "NIL") else [asked]
+    return {"export": ",".join([*kept, *names])}
 
 
 def array_flags(jobs: Sequence[Job], options: Options) -> list[str]:

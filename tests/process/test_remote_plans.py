@@ -66,7 +66,7 @@ def test_which_files_are_sent(launch, is_checkout):
         subprocess.run(["git", "init", "-q"], check=True)
     archive = code.archive(code.choose(Program(command=["t.py"], cwd=os.getcwd()), 1))
     with tarfile.open(fileobj=io.BytesIO(archive)) as sent:
-        names = {os.path.relpath(f"/{name}") for name in sent.getnames()}
+        names = {os.path.relpath(f"/{name}") for name in sent.getnames()} - {".", "pkg"}
     assert names == {"t.py", "pkg/a.py", ".gitignore", ".launchignore"}
 
 

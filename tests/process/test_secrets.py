@@ -1,6 +1,7 @@
 """Secrets stay out of the run directory, and come back when a run is resumed or run again."""
 
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -178,6 +179,56 @@ def test_a_variable_that_a_job_file_asks_for_outranks_the_users_defaults(launch)
 
 def test_keys_that_are_written_in_a_source_file_are_taken_out_of_its_text():
     text = f'api_key: 0123abcd4567efgh8901ijkl\nlogin(token="{SECRET}")\ntoken = tokens[0]\n'
-    assert Redactor().source(text) == (
+    assert Redactor().text(text) == (
         'api_key: <redacted>\nlogin(token="<redacted>")\ntoken = tokens[0]\n'
     )
+
+
+SHAPES = [
+    SECRET,
+    "sk-proj-MadeUp987654321zyxwvu_ab",
+    "ghp_MadeUp123456789abcdefghijklmnopqrst",
+    "AKIAMADEUP0123456789",
+]
+KEY = "0123456789abcdef0123456789abcdef01234567"
+"""It could be a commit, so only what stands before it tells."""
+
+
+def readable_by_others(text, folder):
+    """Logs and error.json have what the program itself printed."""
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    files = [path for path in files if not path.is_symlink()]
+    files = [path for path in files if path.suffix != ".log" and path.name != "error.json"]
+    return [p for p in files if p.stat().st_mode & 0o044 and text.encode() in p.read_bytes()]
+
+
+@pytest.mark.parametrize("backend", [SSH, KUBERNETES, ["backend=slurm"]], ids=lambda b: b[0])
+def test_a_token_is_known_by_its_shape_or_by_what_precedes_it(launch, backend):
+    setup = f"['git clone https://{SHAPES[2]}@example.org/a', 'wandb login {KEY}']"
+    words = [*backend, f"backend.setup={setup}", f"job.env.PLAIN={SHAPES[3]}"]
+    if backend is KUBERNETES:
+        words.append(f"backend.patch.metadata.annotations.note={SHAPES[1]}")
+    words += ["--", "true", SHAPES[0], "-H", "Authorization: Bearer made-up-bearer"]
+    shown = stored(launch, *words) + launch.cli("plan", *words).out
+    shown += launch.cli("plan", "--json", *words).out
+    assert [each for each in (*SHAPES, KEY, "made-up-bearer") if each in shown] == []
+
+
+def test_a_token_with_no_name_is_in_no_file_of_a_sweep(launch):
+    command = ["true", *SHAPES, "wandb", "login", KEY]
+    launch.cli("--multirun", f"job.args.n=1,{SHAPES[0]}", "--", *command)
+    assert [files_with(each, "runs") for each in (*SHAPES, KEY)] == [[]] * 5
+
+
+def test_a_key_in_an_uncommitted_file_is_in_nothing_that_others_can_read(launch):
+    subprocess.run(["git", "init", "-q"], check=True)
+    launch.write(".gitignore", ".console*\nrun*/\n")
+    launch.write("t.py", f"login(api_key='{KEY}', other='{SECRET}')")
+    run = launch("job.snapshot=true", "--", "t.py", code=1)
+    launch.cli("report", run.dir, "--html")
+    assert not readable_by_others(KEY, run.dir) and not readable_by_others(SECRET, run.dir)
+
+
+def test_names_that_only_start_like_a_token_are_kept():
+    text = f"hf_hub_download sk-learn-baseline-2024-experiment task-{KEY} wandb login required"
+    assert Redactor().text(text) == text

@@ -1,25 +1,28 @@
 """Turn a job, as the client sees it, into one that runs this node's Python and copy of the code."""
 
 import dataclasses
-import json
 import os
+import re
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 
 from launcher.errors import LaunchError
 from launcher.model.job import Job
 from launcher.model.schema import Program
-from launcher.model.shipment import Shipment
+from launcher.model.shipment import Distribution, Shipment
 from launcher.node.ranks import tree
 from launcher.planning import prepare
 from launcher.planning.survey import survey
 from launcher.registry import installed
+from launcher.shipping import paths
 from launcher.shipping.agent import shipped_copy
 from launcher.worker import relocation
 
 
 def settle(job: Job, shipment: Shipment) -> Job:
     """Do here what the client does for a job on its own machine."""
-    registry, program = installed(), _as_here(job.config.job, shipment, job.code_prefix)
+    registry, program = installed(), _as_here(job, shipment)
     job = dataclasses.replace(job, config=dataclasses.replace(job.config, job=program))
     try:
         job = prepare.settle(job, registry)
@@ -31,32 +34,41 @@ def settle(job: Job, shipment: Shipment) -> Job:
     return job
 
 
-def _as_here(program: Program, shipment: Shipment, prefix: str) -> Program:
-    """With this node's Python, and its copy of each path that was sent."""
-
-    def moved(word: str) -> str:
-        flag, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
-        is_sent = any(f"{path}/".startswith(f"{root}/") for root in shipment.roots)
-        is_there = is_sent and "\0" not in path and os.path.lexists(prefix + path)
-        return f"{flag}{equals}{prefix}{path}" if is_there else word
-
-    command = [moved(word) for word in program.command]
-    if program.command[0] == shipment.python:
+def _as_here(job: Job, shipment: Shipment) -> Program:
+    """With this node's Python, and its copy of each path that was sent whole."""
+    prefix = job.code_prefix
+    copies = {each.written: prefix + each.sent_as for each in shipment.named if each.sent_as}
+    program = paths.changed(job.config.job, lambda text, is_for_code: copies.get(text))
+    command, env = list(program.command), dict(program.env)
+    if command[0] == shipment.python:
         command[0] = sys.executable
-    args = {k: moved(v) if isinstance(v, str) else v for k, v in program.args.items()}
-    env = {
-        k: v and os.pathsep.join(map(moved, v.split(os.pathsep))) for k, v in program.env.items()
-    }
-    if shipment.roots:  # a node may have an editable install of another checkout at that path
-        env[relocation.VARIABLE] = json.dumps({root: prefix + root for root in shipment.roots})
+    if shipment.roots:
+        env[relocation.VARIABLE] = _where_imports_lead(job, shipment)
     if copy := shipped_copy():  # so that ranks can import `launcher`, as they can on the client
         earlier = env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [earlier, str(copy / "lib")]))
-    return dataclasses.replace(
-        program,
-        command=command,
-        args=args,
-        env=env,
-        python=sys.executable,
-        cwd=os.path.expanduser(prefix + program.cwd),
+    cwd = os.path.expanduser(prefix + program.cwd)
+    return dataclasses.replace(program, command=command, env=env, python=sys.executable, cwd=cwd)
+
+
+def _where_imports_lead(job: Job, shipment: Shipment) -> str:
+    prefix, imports = job.code_prefix, shipment.imports
+    folders = [prefix + folder for folder in imports.folders]
+    if imports.distributions:
+        folders.append(_write_metadata(Path(job.own_dir, "installed"), imports.distributions))
+    return relocation.setting(
+        copies={root: prefix + root for root in shipment.roots},
+        packages={each.name: prefix + each.path for each in imports.packages},
+        likely={each.name: prefix + each.path for each in imports.likely},
+        folders=folders,
     )
+
+
+def _write_metadata(top: Path, distributions: Sequence[Distribution]) -> str:
+    """Many a package asks `importlib.metadata` for its own version when it is imported."""
+    for each in distributions:
+        folder = top / f"{re.sub(r'[^A-Za-z0-9]+', '_', each.name)}-0.dist-info"
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "METADATA").write_text(f"Name: {each.name}\nVersion: {each.version}\n")
+        (folder / "entry_points.txt").write_text(each.entry_points)
+    return str(top)

@@ -4,15 +4,19 @@ import dataclasses
 import linecache
 import os
 import re
+import shutil
 import signal
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.diagnosis import dumps, pytext
+from launcher.diagnosis import dumps, missing, pytext
 from launcher.hookspecs import Provider
 from launcher.model.evidence import Abort, Error, Frame, Operation, RankEvidence, Thread
+from launcher.model.job import Job
+from launcher.model.plan import Plan
 from launcher.model.report import signal_name
+from launcher.registry import installed
 
 _ABORTED = (-signal.SIGABRT, 128 + signal.SIGABRT)
 _CLOCK_SLACK = 3
@@ -20,8 +24,20 @@ _LAST_LINES = 40
 
 
 class Annotator:
-    def __init__(self, providers: Sequence[Provider], host: str, cwd: str, dump_dir: Path) -> None:
-        self.providers, self.host, self.cwd, self.dump_dir = providers, host, cwd, dump_dir
+    def __init__(
+        self, providers: Sequence[Provider], host: str, job: Job, plan: Plan, dump_dir: Path
+    ) -> None:
+        self.providers, self.host, self.cwd, self.dump_dir = providers, host, plan.cwd, dump_dir
+        is_remote = installed().backend(plan.backend).remote
+        python = plan.python and shutil.which(plan.python, path=plan.ranks[0].env.get("PATH"))
+        self.setting = missing.Setting(
+            plan.cwd,
+            python or plan.python,
+            is_remote,
+            job.shipment,
+            job.code_prefix,
+            os.path.exists,
+        )
         self.patterns = [
             (blame, re.compile(pattern))
             for blame in ("mismatch", "timeout", "peer")
@@ -113,6 +129,7 @@ class Annotator:
             handling=tuple(self.error(each, number, offset) for each in rank.handling),
             last_failure=rank.last_failure and self.error(rank.last_failure, number, offset),
             abort=abort,
+            lacks=missing.advice(rank, self.setting),
             threads=tuple(self.thread(each, number, offset) for each in rank.threads),
             spawned=tuple(self(each, offset) for each in rank.spawned),
             stack=self.frames(stack),
