@@ -272,7 +272,7 @@ class Agent:
         )
         node, dumps = layout.nodes[index], RunDir(job.run_dir).attempt(layout.attempt) / "dumps"
         providers = self.registry.in_ranks(self.config, node.accelerator, job.frameworks)
-        annotate = Annotator(providers, node.host, plan.cwd, dumps)
+        annotate = Annotator(providers, node.host, job, plan, dumps)
         self.attempt = LocalAttempt(job, plan, annotate, self.surroundings)
         self.viewer = Viewer(self.attempt, node)
         starting = self._start_ranks(self.attempt, later, index, len(layout.nodes))

@@ -10,12 +10,14 @@ from pathlib import Path
 
 from launcher.model.job import Job, shell_path
 from launcher.model.program import NODES_RECORDS, RECORD, WAY_IN
+from launcher.shipping.variables import forwarded
 
 __all__ = [
     "KEEPER_PORT",
     "PREPARING",
     "REPLACE_ME",
     "RUN_FAILED",
+    "forwarded",
     "keeper_parcel",
     "keeper_script",
     "node_dir",
