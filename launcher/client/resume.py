@@ -69,12 +69,11 @@ def with_its_files(run: Run, job: Job) -> Job:
 
     run.fetch_files()
     known = home.load(run.directory)
-    if not job.shipment:
-        if known.left:
-            raise LaunchError(
-                f"{run.name} lacks {known.left}. Fetch them with `launch pull {run.name}`, or do "
-                f"without them with `launch pull --give-up {run.name}`."
-            )
+    if not job.shipment and known.left:
+        raise LaunchError(
+            f"{run.name} lacks {known.left}. Fetch them with `launch pull {run.name}`, or do "
+            f"without them with `launch pull --give-up {run.name}`."
+        )
     if not job.shipment and any(each.name.startswith(f"{CODE}/") for each in known.round.versions):
         run.say(
             f"what the job wrote in its working directory is in {run.name}/code, and it now runs "

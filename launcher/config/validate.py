@@ -134,7 +134,7 @@ class Validator:
             if not getattr(config.timeouts, key):
                 raise self.error(f"timeouts.{key}", f"timeouts.{key} must be more than 0.")
         for name in config.job.env:
-            if name in ("LAUNCH_RANK_DIR", "LAUNCH_AGENT"):
+            if name in ("LAUNCH_RANK_DIR", "LAUNCH_LOG_DIR", "LAUNCH_AGENT"):
                 raise self.error(f"job.env.{name}", f"{name} is the launcher's own. Leave it out.")
             if not re.fullmatch(r"[^=\0]+", name):
                 raise self.error(f"job.env.{name}", f"{name!r} cannot name a variable. Rename it.")

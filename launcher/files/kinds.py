@@ -8,9 +8,8 @@ import zipfile
 _LOG_NAME = re.compile(
     r"\.(log|out|err|csv|tsv|jsonl|ndjson|wandb|lock)$|tfevents|(^|[/_.-])logs?([_.-][^/]*)?\.txt$"
 )
-_PICKLE = re.compile(
-    rb"\x80[\x02-\x05](?!\x8a\x0a)"
-)  # other than torch's old format, with raw data
+_PICKLE = re.compile(rb"\x80[\x02-\x05](?!\x8a\x0a)")
+"""Other than torch's old format, which ends in raw data."""
 _SAMPLE = 256
 _LARGEST_HEADER = 100 << 20
 

@@ -22,14 +22,18 @@ def merge(base: Round, parts: Sequence[Part], id: str) -> Round:
                 found.append(dataclasses.replace(version, name=name, generation=generation))
     versions = without_repeats(found)
     kept = {version.id for version in versions}
-    written = {version.id for part in parts for version in part.written}
+    dropped = {version.id for part in parts for version in part.written}
+    supersedes: tuple[str, ...] = (base.id,)
+    if not base.disks:  # it has come from the client, so no node has acted on these yet
+        dropped.update(base.dropped)
+        supersedes += base.supersedes
     return dataclasses.replace(
         base,
         id=id,
         generation=generation,
         versions=versions,
-        supersedes=(base.id,),
-        dropped=tuple(sorted(written - kept)),
+        supersedes=supersedes,
+        dropped=tuple(sorted(dropped - kept)),
     )
 
 
@@ -69,10 +73,14 @@ def _after_moves_since_writing(name: str, modified: int, moves: Sequence[Move]) 
 
 
 def without_repeats(versions: Iterable[Version]) -> tuple[Version, ...]:
-    """Sorted by name, so that a folder comes before what is in it."""
+    """Sorted by name, so that a folder comes before what is in it. A folder that several nodes
+    have is as private as any of them has made it."""
     distinct: dict[tuple[str, str], Version] = {}
     for version in versions:
-        distinct.setdefault((version.name, version.id), version)
+        key = version.name, version.id
+        first = distinct.setdefault(key, version)
+        if version.kind == "folder" and first.mode != version.mode:
+            distinct[key] = dataclasses.replace(first, mode=first.mode & version.mode)
     return tuple(distinct[key] for key in sorted(distinct))
 
 

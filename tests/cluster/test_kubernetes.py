@@ -7,22 +7,11 @@ import signal
 
 import pytest
 import yaml
-from harness import ROOT, wait_until
+from clusters import APART, RANKS
+from harness import wait_until
 
 pytestmark = pytest.mark.xdist_group("kube")
 HOLD = ["--", "sh", "-c", "echo up $RANK; until [ -e /tmp/go ]; do sleep .05; done"]
-RESUMABLE = ["--", ROOT / "examples/resumable.py", "--steps", "60"]
-APART = """
-backend:
-  patch:
-    topologySpreadConstraints:
-      - maxSkew: 1
-        topologyKey: kubernetes.io/hostname
-        whenUnsatisfiable: ScheduleAnyway
-        labelSelector: {matchExpressions: [{key: launch/run, operator: Exists}]}
-    tolerations:
-      - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 1}
-"""
 RESTRICTED = """
 backend:
   patch:
@@ -50,7 +39,7 @@ FLAKY = """
 
 
 def the_job(kube):
-    (job,) = json.loads(kube.kubectl("get", "jobs", "-o", "json"))["items"]
+    (job,) = json.loads(kube.kubectl("get", "jobs", RANKS, "-o", "json"))["items"]
     return job
 
 
@@ -114,24 +103,6 @@ def test_the_only_pod_is_evicted_and_the_job_resumes(launch, kube):
     assert run.wait(0).report["state"] == "succeeded"
 
 
-@pytest.mark.parametrize("index", [0, 1])
-def test_a_machine_is_powered_off_and_the_weights_are_the_same(launch, kube, index):
-    calm = launch(*RESUMABLE).log().splitlines()[-1]
-    words = [launch.write("apart.yaml", APART), *kube.two, "timeouts.heartbeat=4"]
-    words.append("timeouts.shutdown=2")  # the lost pod is cleared only after its grace
-    run = launch.start(*words, *RESUMABLE, "--pause", "0.2")
-    nodes = wait_until(lambda: run.events("attempt_started"))[0]["nodes"]
-    assert nodes[0]["host"] != nodes[1]["host"]
-    saved = ["exec", kube.pods()[1], "--", "sh", "-c", "ls /launch/runs/*/checkpoint.pt || true"]
-    wait_until(lambda: kube.kubectl(*saved))
-    with kube.without(nodes[index]["host"]):
-        run.wait(0)
-    assert "has been cleared" in run.err
-    assert "resuming from step" in run.out and calm in run.out
-    cause = run.events("attempt_ended")[0]["cause"]
-    assert (cause["kind"], cause["hosts"]) == ("node_lost", [nodes[index]["host"]])
-
-
 def test_a_new_pod_avoids_a_machine_that_has_failed_its_check(launch, kube):
     first = "mkdir /data/$TEST 2>/dev/null && echo $LAUNCH_MACHINE >/data/$TEST/sick"
     check = f'{first}; test "$LAUNCH_MACHINE" != $(cat /data/$TEST/sick)'
@@ -155,7 +126,7 @@ def test_a_resumed_run_finds_its_checkpoint_on_a_volume(launch, kube):
 
 def test_a_failed_run_is_a_failed_job_and_looking_at_it_deletes_nothing(launch, kube):
     run = launch(*kube.two, "backend.detach=true", "--", "sh", "-c", "echo bye; exit 3")
-    kube.kubectl("wait", "jobs", "--all", "--for=condition=Failed", "--timeout=90s")
+    kube.kubectl("wait", "jobs", RANKS, "--for=condition=Failed", "--timeout=90s")
     objects = kube.leftovers()
     assert len([name for name in objects if name.startswith("pod/")]) == 2
     assert "exited with code 3" in launch.cli("report", run.dir).out
@@ -165,7 +136,7 @@ def test_a_failed_run_is_a_failed_job_and_looking_at_it_deletes_nothing(launch, 
 
 def test_a_job_whose_finished_pods_are_gone_has_still_succeeded(launch, kube):
     run = launch(*kube.one, "backend.detach=true", "--", "true")
-    kube.kubectl("wait", "jobs", "--all", "--for=condition=Complete", "--timeout=90s")
+    kube.kubectl("wait", "jobs", RANKS, "--for=condition=Complete", "--timeout=90s")
     kube.kubectl("delete", "pods", "--all")
     assert "succeeded" in launch.cli("status", run.dir).out
     launch.cli("cancel", run.dir)

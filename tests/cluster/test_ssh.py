@@ -6,10 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import ROOT, command_line, wait_until
+from harness import command_line, wait_until
 
 pytestmark = pytest.mark.xdist_group("hosts")
-RESUMABLE = ["--", ROOT / "examples/resumable.py", "--steps", "60"]
 GCLOUD = """
     #!/bin/sh
     echo "$@" >>gcloud.args
@@ -100,29 +99,6 @@ def test_a_tpu_pod_is_rehearsed_on_the_workers_that_gcloud_names(launch, hosts, 
         and "--zone=z mine" in Path("gcloud.args").read_text()
     )
     assert [rank["host"] for rank in run.report["ranks"]] == ["node2", "node1"]
-
-
-@pytest.mark.parametrize("lost", ["node1", "node2"])
-def test_a_spare_takes_over_from_a_host_that_is_powered_off(launch, hosts, lost):
-    calm = launch(*RESUMABLE).log().splitlines()[-1]
-    words = ["backend=ssh", "backend.hosts=node[1-3]", "topology.nodes=2", "timeouts.heartbeat=4"]
-    run = launch.start(*words, *RESUMABLE, "--pause", "0.2")
-    saved = f"ls ~/.launch/runs/{run.dir.name}-*/checkpoint.pt || true"
-    hosts.run_on("node2", "rm -f ~/.launch/runs/*/checkpoint.pt")
-    wait_until(lambda: hosts.run_on("node2", saved))
-    with hosts.without(lost):
-        run.wait(0)
-    assert "resuming from step" in run.out and calm in run.out
-    assert run.events("attempt_ended")[0]["cause"]["hosts"] == [lost]
-
-
-def test_a_resumed_run_finds_its_checkpoint_on_the_host(launch, hosts):
-    script = (
-        'cd $LAUNCH_RUN_DIR; echo $LAUNCH_ATTEMPT >>saved; cat saved; test "$LAUNCH_ATTEMPT" = 1'
-    )
-    run = launch(*hosts.two, "--", "sh", "-c", script, code=1)
-    launch.cli("resume", run.dir)
-    assert run.report["state"] == "succeeded" and run.log(0, attempt=1).endswith("0\n1\n")
 
 
 def test_a_spare_replaces_a_host_that_fails_its_check(launch, hosts):

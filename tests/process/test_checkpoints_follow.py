@@ -194,7 +194,7 @@ def test_what_is_done_to_the_run_directory_holds_on_the_hosts(launch, here):
 
 def test_a_run_goes_from_this_machine_to_hosts_and_back(launch, here):
     run = launch("--", launch.write("t.py", COUNTS))
-    launch.cli("resume", run.dir, *here("a", "b"))
+    launch.cli("resume", run.dir, *here("a", "b"), "topology.nodes=2")
     assert counted(run, 1, 2) == ["1 1 "] * 2
     back = launch.cli("resume", run.dir, "backend=local", "topology.nodes=1")
     assert run.log(0, attempt=2) == "2 1 " and "working directory is in" in back.err
@@ -213,7 +213,7 @@ def test_files_that_were_too_large_to_fetch_are_restored_from_the_hosts(launch, 
 
 def test_a_resumed_run_has_exactly_todays_code(launch, here):
     launch.write("model/__init__.py", "WORD = 'old'")
-    source = "import model, os; print(model.WORD); os.utime(model.__file__), os.utime(__file__)"
+    source = "import model, os; print(model.WORD); os.utime(__file__)"
     run = launch(*here("a"), "--", launch.write("t.py", source))
     shutil.rmtree("model")
     launch.write("model.py", "WORD = 'new'")

@@ -88,7 +88,7 @@ def test_what_is_too_large_stays_until_it_is_pulled(launch, here):
     assert f"`launch pull {run.dir.name}`" in run.err
     assert "lacks 2 files (3.0 MB) on a" in launch.cli("status", run.dir).out
     assert "is kept, since it lacks" in launch.cli("clean", ".", "--keep=0", "-y", code=1).out
-    assert "lacks 2 files" in launch.refuses("resume", run.dir, "backend=local")
+    assert "lacks 2 files" in launch.cli("resume", run.dir, "backend=local", code=2).err
     assert "no file of" in launch.cli("pull", run.dir, "*.pt", code=1).err
     launch.cli("pull", run.dir, "index")
     assert not (run.dir / "d/big").exists() and (run.dir / "d/index").exists()

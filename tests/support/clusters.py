@@ -12,6 +12,20 @@ from pathlib import Path
 import pytest
 from harness import BIN, ROOT, SUPPORT, wait_until
 
+RANKS = "--selector=launch/run"
+"""Leaves out a job's keeper."""
+APART = """
+backend:
+  patch:
+    topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector: {matchExpressions: [{key: launch/run, operator: Exists}]}
+    tolerations:
+      - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 1}
+"""
+
 
 class Cluster:
     tool, nodes = "", 0
@@ -152,7 +166,9 @@ class Kubernetes(Cluster):
     def wait_for_the_end(self):
         conditions = "-o=jsonpath={.items[*].status.conditions[*].type}"
         wait_until(
-            lambda: {"Complete", "Failed"} & {*self.kubectl("get", "jobs", conditions).split()}
+            lambda: (
+                {"Complete", "Failed"} & {*self.kubectl("get", "jobs", RANKS, conditions).split()}
+            )
         )
 
     def touch(self, name):

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from launcher.client.files import home as homes
 from launcher.client.files.home import Placed
@@ -19,6 +20,7 @@ from launcher.model.files import RUN, Version
 from launcher.model.program import RECORD
 from launcher.runs import fetched, removal
 from launcher.runs.directory import RunDir
+from launcher.shipping.credentials import looks_like_a_credential
 
 _DISK = "home"
 _NOT_THE_JOBS = (RECORD, names.SET_ASIDE, "code", "code-elsewhere", ".gitignore")
@@ -77,7 +79,9 @@ class Push:
                 return True
             is_ours = fetched.is_written_by_us(inner) or _OURS_IN_AN_ATTEMPT.fullmatch(inner)
             was_there_before = inner in before and inner not in known
-            return bool(is_ours) or was_there_before or os.path.isdir(f"{path}/{RECORD}")
+            is_private = inner not in known and looks_like_a_credential(Path(inner))
+            is_a_run = os.path.isdir(f"{path}/{RECORD}")
+            return bool(is_ours) or was_there_before or is_private or is_a_run
 
         versions = []
         for found in listing.walk(str(self.run.path), RUN, is_skipped):

@@ -240,9 +240,8 @@ class Watcher:
         return kinds.looks_cut_off(path, status.st_size, earlier_size or 0)
 
     def _was_torn_from_its_writer(self, file: _File, failed: Sequence[RankEvidence]) -> bool:
-        if (
-            file.opened_at > self.stopped_at
-        ):  # by a handler, which had its time unless it was killed
+        if file.opened_at > self.stopped_at:
+            # A handler has opened it, and has had its time unless it was killed.
             return any(rank.exit_code in _KILLED for rank in failed)
         if not any(map(_died_at_once, failed)):
             return False

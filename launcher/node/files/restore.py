@@ -18,6 +18,7 @@ from launcher.node.files.party import Contact, Party, Trouble
 
 _BETWEEN_TRIES = 0.3
 _WORTH_SAYING = 3
+_MOST_PLACES = 3
 
 
 @dataclass(frozen=True)
@@ -126,10 +127,9 @@ class Restore:
         for number, contact in enumerate(active):
             # Each begins with another, so that they do not all read from one.
             turns = [(number + 1 + step) % len(sources) for step in range(len(sources))]
+            turns = [n for n in turns if sources[n] is not contact]
             places = {
-                id: tuple(n for n in turns if id in has[sources[n]] and sources[n] is not contact)[
-                    :3
-                ]
+                id: tuple(n for n in turns if id in has[sources[n]])[:_MOST_PLACES]
                 for id in merge.contents(round.versions)
                 if id not in told[contact].live or id in contact.copies
             }

@@ -147,9 +147,8 @@ class Rounds:
             contact.copies &= needed.keys()
 
         party.each(hearers, commit)
-        for (
-            trouble
-        ) in refusals:  # the others have enough copies, so it is tried with the next round
+        # The others have enough copies, so these are tried again only with the next round.
+        for trouble in refusals:
             self._name(trouble)
 
     def _spread(self, needed: dict[str, Version]) -> list[Trouble]:
