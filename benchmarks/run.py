@@ -21,6 +21,7 @@ import psutil
 from clusters import kubernetes, slurm, ssh
 from control import agents, coordinator
 from daily import runs, spare, sweep
+from files import copying, fetching
 from following import following
 from measure import (
     LAUNCH,
@@ -315,6 +316,8 @@ def main() -> None:
         slurm,
         ssh,
         kubernetes,
+        fetching,
+        copying,
         pytest,
         logs,
         memory,

@@ -81,13 +81,13 @@ def new_holders(
 ) -> list[str]:
     """The disks that must get a copy of a version, besides those that `have` one.
 
-    `machines` gives the machine of each disk that answers. Copies must be on two machines where
-    there are two. The keeper outlives all nodes, so it has everything.
+    `machines` gives the machine of each disk that answers, if that is known. Copies must be on two
+    machines where there are two. The keeper outlives all nodes, so it has everything.
     """
     holders = [disk for disk in have if disk in machines]
     added = [keeper] if keeper in machines and keeper not in holders else []
     for disk in preferred:
-        used = {machines[each] for each in (*holders, *added)}
+        used = {machines[each] for each in (*holders, *added)} - {""}
         if len(used) >= 2:
             break
         if disk in machines and machines[disk] not in used:

@@ -81,7 +81,10 @@ def _pod(main: Object, name: str, secrets: Sequence[str]) -> Object:
         "name": MAIN,
         **{k: v for k, v in container(theirs, MAIN).items() if k in _FROM_THE_CONTAINER},
         "command": ["sh", "-c", shell],
-        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
+        "env": [
+            {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"},
+            {"name": "LAUNCH_MACHINE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+        ],
         "resources": {
             "requests": {"cpu": "10m", "memory": "64Mi"},
             "limits": {"cpu": "2", "memory": "1Gi"},

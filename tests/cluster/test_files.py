@@ -78,8 +78,8 @@ def test_what_is_too_large_is_kept_for_a_resume_and_for_a_pull(launch, cluster):
 
 @on_kubernetes
 def test_a_detached_jobs_results_outlive_its_pods_and_hold_no_gpu(launch, kube):
-    words = [*kube.two, "accelerator=cuda", "backend.detach=true", "restart.check=[]"]
-    run = launch(*words, "--", "sh", "-c", WRITES, ranks=1)
+    gpus = "backend.patch={containers: [{resources: {limits: {nvidia.com/gpu: 4}}}]}"
+    run = launch(*kube.two, gpus, "backend.detach=true", "--", "sh", "-c", WRITES)
     kube.wait_for_the_end()
     kube.kubectl("delete", "pods", *kube.pods().values())  # as when their machines are scaled away
     assert 'nvidia.com/gpu"' not in kube.kubectl("get", "pods", "-o=jsonpath={..resources}")

@@ -37,6 +37,7 @@ class Push:
         self.run, self.home = run, homes.load(run)
         self.stamps: dict[str, Stamp] = {}
         known, is_known = self.home.round, {p.path or t for t, p in self.home.placed.items()}
+        fetched_ids = [each.id for each in self.home.placed.values()]
         versions = [self._as_now(*each) for each in homes.layout(known.versions).items()]
         versions += self._new_files(is_known)
         self.round = dataclasses.replace(
@@ -48,7 +49,7 @@ class Push:
             disks=(),
             is_protected=False,
             supersedes=(known.id, *known.supersedes) if known.id else (),
-            dropped=(*known.dropped, *(each.id for each in self.home.placed.values())),
+            dropped=(*known.dropped, *fetched_ids),
         )
         self.is_needed = bool(self.round.versions or known.versions)
 

@@ -33,7 +33,7 @@ _BETWEEN_TRIES = 0.3
 
 class _Keeper(Holder):
     def __init__(self, workspace: Workspace, secret: str) -> None:
-        super().__init__(workspace, "the job's keeper", secret)
+        super().__init__(workspace, os.environ.get("LAUNCH_MACHINE", ""), secret)
         self.heard_at = time.monotonic()
         self.is_needless = threading.Event()
 

@@ -33,6 +33,8 @@ class Contact:
     """What it holds has to be asked again."""
     stream: Stream | None = None
     disk: str = ""
+    machine: str = ""
+    """Empty for a keeper that does not know where it runs."""
     copies: set[str] = field(default_factory=set)
     round: str = ""
     """The latest that it is known to have."""
@@ -136,6 +138,7 @@ class Party:
                 self._hang_up(contact)
                 return None
             contact.disk, contact.copies, contact.is_in_doubt = held.disk, set(held.copies), False
+            contact.machine = held.host if contact.is_keeper else contact.peer.host
             contact.round = max(held.rounds, key=lambda r: r.order, default=Round()).id
             return held
 

@@ -175,7 +175,7 @@ class Rounds:
             if not (have := tuple(holders.get(id, ()))):
                 continue
             if have not in targets:
-                able = {d: c.peer.host for d, c in by_disk.items() if d in have or c not in shunned}
+                able = {d: c.machine for d, c in by_disk.items() if d in have or c not in shunned}
                 after = names.index(have[0]) + 1
                 keeper = next((disk for disk in able if by_disk[disk].is_keeper), "")
                 targets[have] = new_holders(have, able, names[after:] + names[:after], keeper)
@@ -212,8 +212,9 @@ class Rounds:
         files = merge.contents(self.round.versions)
         behind = 0 if self.behind_since is None else time.monotonic() - self.behind_since
         why = self.why
-        if len(self.party.one_for_each_disk(self.party.contacts)) < 2:
-            why = why or "no other node keeps copies"
+        disks = self.party.one_for_each_disk(self.party.contacts)
+        if len({contact.machine for contact in disks}) < 2:
+            why = why or "no other machine keeps copies"
         return Lag(behind, len(files), sum(each.size for each in files.values()), why)
 
     def _complain_if_late(self, behind: float) -> None:
