@@ -34,7 +34,7 @@ class FakeKubectl:
         self.context = "lab"
         self.fault = lambda words: None
         """Given a call, it returns None, "before" or "after" for when the call fails, or a reply."""
-        self.refused_kind = None
+        self.refused_kind, self.default_storage_class = None, ""
 
     def run(self, command, input="", **options):
         words = [word for word in command[1:] if not word.startswith(("--context", "--namespace"))]
@@ -54,6 +54,8 @@ class FakeKubectl:
         return json.dumps({"contexts": [context], "clusters": clusters}), ""
 
     def create(self, words, text):
+        if "--dry-run=server" in words:
+            return self.default_storage_class, ""
         out = err = ""
         for each in json.loads(text)["items"]:
             kind, name = each["kind"], each["metadata"]["name"]
@@ -86,7 +88,7 @@ class FakeKubectl:
         if words[0] == "pod":
             self.objects.remove(self.named("Pod", words[1]))
         for word in words:
-            if word.startswith(("secret/", "service/")):
+            if word.startswith(("secret/", "service/", "persistentvolumeclaim/")):
                 metadata = self.named(*word.split("/"))["metadata"]
                 metadata.setdefault("ownerReferences", []).extend(
                     patch["metadata"]["ownerReferences"]
@@ -148,7 +150,8 @@ def fake(monkeypatch):
 
 
 def attached(nodes=2, **more):
-    handle = {"name": NAME, "kubectl": ["true"], "server": SERVER, "folder": "/launch"}
+    handle = {"name": NAME, "kubectl": ["true"], "server": SERVER, "keeper": ""}
+    handle["run_dirs"] = "/launch/runs/x/.records/pod-"
     handle |= {"spares": 0, "start": 0, "first_attempt": 0, "sweep": ""}
     return Kubernetes().attach(handle | {"nodes": nodes, "min_nodes": nodes, **more})
 
@@ -219,8 +222,9 @@ def event(uid, message, count=1):
 # Submitting.
 
 
-def request_for(count=1, **fields):
+def request_for(count=1, keeper="none", **fields):
     words = [
+        f"backend.keeper={keeper}",
         "backend=kubernetes",
         "backend.image=i:1",
         "backend.kubectl=['true']",
@@ -237,10 +241,26 @@ def _small_parcels(monkeypatch):
         return {"agent": b"agent", "order": job.run_id.encode()}
 
     monkeypatch.setattr(shipping, "parcels", parcels)
+    monkeypatch.setattr(shipping, "keeper_parcel", lambda: b"agent")
 
 
 def submit(count=1):
     return list(Kubernetes().submit_request(request_for(count)))
+
+
+@pytest.mark.parametrize("storage_class", ["", "standard"])
+def test_a_keeper_outlives_its_job_and_has_a_claim_if_the_cluster_gives_one(fake, storage_class):
+    fake.default_storage_class = storage_class
+    (submission,) = Kubernetes().submit_request(request_for(keeper="auto"))
+    submission.clean_up()
+    (keeper,) = [each for each in fake.objects if each["kind"] == "Job"]
+    owners = [each["metadata"]["ownerReferences"] for each in fake.objects if each is not keeper]
+    assert all([owner["uid"] for owner in each] == [keeper["metadata"]["uid"]] for each in owners)
+    disk = keeper["spec"]["template"]["spec"]["volumes"][-1]
+    claims = [each for each in fake.objects if each["kind"] == "PersistentVolumeClaim"]
+    assert len(claims) == ("persistentVolumeClaim" in disk) == bool(storage_class)
+    submission.remove_files()
+    assert fake.objects == claims  # which Kubernetes removes with their owner
 
 
 def test_the_foreseen_handle_is_the_submissions_though_the_context_changes(fake):

@@ -35,7 +35,7 @@ TO_NODE = [
     p.Cancel(signal=2), p.Kill(), p.PassOn(signal=10), p.Signalled(signal=15), p.Dump(),
     p.Look(seconds=1.0, ranks=(1,)), p.Attach("/x", 1, True), p.Code(b"\x00"),
     p.Order({"a": 1}, {"run.json": b"{}"}), p.Go(Placement(node_rank=1)), p.Follow(3, HELD),
-    p.Collected(), p.Discard(),
+    p.Collected(), p.Discard(), p.OpenFiles("/x"),
 ]  # fmt: skip
 EXAMPLES = [(p.FROM_NODE, each) for each in FROM_NODE] + [(p.TO_NODE, each) for each in TO_NODE]
 JSON = st.recursive(
