@@ -69,7 +69,15 @@ def _parts_since(base: Round, holdings: Sequence[Holdings]) -> list[Part]:
         for part in held.parts:
             if part.base == base.id and (part.disk == held.disk or part.disk not in found):
                 found[part.disk] = part
+            elif not part.base and not base.disks:
+                found[part.disk] = _news_to_the_client(part, base)
     return [found[disk] for disk in sorted(found)]
+
+
+def _news_to_the_client(part: Part, sent: Round) -> Part:
+    """A disk that has been in no round, as under an earlier release, adds its files to the set."""
+    known = {*sent.dropped, *(each.id for each in sent.versions)}
+    return dataclasses.replace(part, written=tuple(v for v in part.written if v.id not in known))
 
 
 def _missing(round: Round, available: Collection[str]) -> tuple[Version, ...]:

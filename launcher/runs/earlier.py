@@ -6,6 +6,12 @@ from launcher.runs import catalog, removal
 from launcher.runs.directory import CONFIG, EVENTS, INFO, REPORT, SOURCE, RunDir
 from launcher.runs.files import write_file
 
+HIDDEN = frozenset((
+    ".agent.log", ".alive", ".code.tar.gz", ".collected", ".job.json", ".left", ".meeting.json",
+    ".nodes", ".relay", ".requeue", ".reserve", ".secret", "call", "requests",
+))  # fmt: skip
+"""What such a release kept at the top of a run directory, besides the files of format 1."""
+
 
 def adopt(run: RunDir) -> None:
     """Does nothing to any other folder. The run goes on being read from the top until the caller

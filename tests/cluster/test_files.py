@@ -31,7 +31,7 @@ def surviving_a_node(launch, cluster):
     return [launch.write("apart.yaml", APART), *cluster.two, *words]
 
 
-@pytest.mark.quick_cases("hosts-dcp-0", "hosts-torch.save-0", "kube-dcp-1", "kube-torch.save-0")
+@pytest.mark.quick_cases("hosts-dcp-0", "kube-torch.save-0")
 @pytest.mark.parametrize("lost", [0, 1])
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_a_node_is_powered_off_and_the_weights_are_the_same(launch, cluster, trainer, lost):
@@ -57,6 +57,7 @@ def test_a_node_is_powered_off_and_the_weights_are_the_same(launch, cluster, tra
     assert ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in ours)
 
 
+@pytest.mark.quick_cases("hosts")
 def test_results_come_home_and_a_resumed_run_has_them(launch, cluster):
     script = f"cat model $LAUNCH_RUN_DIR/shard* || true; {WRITES}"
     run = launch(*cluster.two, "--", "sh", "-c", script)
@@ -66,6 +67,7 @@ def test_results_come_home_and_a_resumed_run_has_them(launch, cluster):
     assert run.log(0, attempt=1) == run.log(1, attempt=1) == "weights\n0\n1\n"
 
 
+@pytest.mark.quick_cases("kube")
 def test_what_is_too_large_is_kept_for_a_resume_and_for_a_pull(launch, cluster):
     script = f"cat model $LAUNCH_RUN_DIR/shard* || true; {WRITES}"
     run = launch(*cluster.two, "backend.max_fetch=0", "--", "sh", "-c", script)
@@ -90,6 +92,7 @@ def test_a_detached_jobs_results_outlive_its_pods_and_hold_no_gpu(launch, kube):
 
 
 @on_kubernetes
+@pytest.mark.slow
 def test_a_keeper_on_a_claim_outlives_its_own_pod(launch, kube):
     words = [*kube.two, "backend.keeper=shared", "backend.detach=true"]
     run = launch(*words, "--", "sh", "-c", WRITES)
@@ -101,6 +104,7 @@ def test_a_keeper_on_a_claim_outlives_its_own_pod(launch, kube):
 
 
 @on_kubernetes
+@pytest.mark.slow
 def test_with_no_keeper_the_pods_wait_until_their_files_are_fetched(launch, kube):
     words = [*kube.two, "backend.keeper=none", "backend.detach=true"]
     run = launch(*words, "--", "sh", "-c", WRITES)

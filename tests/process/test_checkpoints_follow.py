@@ -5,9 +5,10 @@ import os
 import shutil
 import subprocess
 import textwrap
+from pathlib import Path
 
 import pytest
-from harness import wait_until
+from harness import ROOT, wait_until
 from hosts_here import tree
 
 PRELUDE = """
@@ -219,3 +220,20 @@ def test_a_resumed_run_has_exactly_todays_code(launch, here):
     launch.write("model.py", "WORD = 'new'")
     launch.cli("resume", run.dir)
     assert run.log(0, attempt=1) == "new\n"
+
+
+def test_the_files_that_an_earlier_release_left_on_hosts_are_taken_over(launch, here):
+    shutil.copytree(ROOT / "tests/data/format-1", "old")
+    info = json.loads(Path("old/run.json").read_text()) | {"token": "0123456789abcdef"}
+    Path("old/run.json").write_text(json.dumps(info))
+    launch.write("old/ckpt", "the laptop's older one")
+    for number, host in enumerate("ab"):
+        folder = here.folder / host / f".launch/runs/old-01234567.{number}"
+        for name in ("state", ".agent.log", "events.jsonl", "ckpt")[: 4 - number]:
+            launch.write(folder / name, host)
+    words = [*here("a", "b"), "topology.nodes=2", "topology.processes_per_node=1", "job.cwd=."]
+    said = launch.cli("resume", "old", *words, *program(launch, "")).out
+    assert '[rank 0] {"' in said
+    found = {line[6]: json.loads(line[9:]) for line in said.splitlines()}
+    assert found == {"0": {"ckpt": "a", "state": "a"}, "1": {"ckpt": "a", "state": "b"}}
+    assert "the laptop's older one" in tree(Path("old")).values()

@@ -437,7 +437,7 @@ def test_each_pod_that_may_hold_logs_has_a_route(fake):
 
 
 def test_a_running_pods_route_says_that_it_is_preparing_and_then_takes_the_way_in(fake, tmp_path):
-    submission = attached(1, folder=str(tmp_path), start=1)
+    submission = attached(1, run_dirs=f"{tmp_path}/pod-", start=1)
     fake.shows(submission, job(nodes=1), pod(0))
     (route,) = submission.routes()
     way_in = Path(shipping.way_in(route.run_dir, 1))

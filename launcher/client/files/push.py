@@ -20,10 +20,11 @@ from launcher.model.files import RUN, Version
 from launcher.model.program import RECORD
 from launcher.runs import fetched, removal
 from launcher.runs.directory import RunDir
+from launcher.runs.earlier import HIDDEN
 from launcher.shipping.credentials import looks_like_a_credential
 
 _DISK = "home"
-_NOT_THE_JOBS = (RECORD, names.SET_ASIDE, "code", "code-elsewhere", ".gitignore")
+_NOT_THE_JOBS = (RECORD, names.SET_ASIDE, "code", "code-elsewhere", ".gitignore", *HIDDEN)
 _OURS_IN_AN_ATTEMPT = re.compile(r"attempt_\d+/(dumps|report\.json|config\.yaml|.*\.log\.end)")
 _AN_ATTEMPTS_FOLDER = re.compile(r"attempt_\d+(/\d+)?")
 _MOST_REFUSALS = 3
@@ -73,21 +74,23 @@ class Push:
 
     def _new_files(self, known: set[str]) -> list[Version]:
         before = set(removal.found_there(self.run))
+        created = self.run.info().get("created", 0)
 
         def is_skipped(name: str, path: str) -> bool:
             inner = name.removeprefix(f"{RUN}/")
-            if "/" not in inner and (inner in _NOT_THE_JOBS or self.run.is_our_copy(inner)):
+            if inner in _NOT_THE_JOBS or ("/" not in inner and self.run.is_our_copy(inner)):
+                return True
+            if inner in before and inner.startswith("."):  # such as .git, if run.dir is a project
                 return True
             is_ours = fetched.is_written_by_us(inner) or _OURS_IN_AN_ATTEMPT.fullmatch(inner)
-            was_there_before = inner in before and inner not in known
-            is_private = inner not in known and looks_like_a_credential(Path(inner))
-            is_a_run = os.path.isdir(f"{path}/{RECORD}")
-            return bool(is_ours) or was_there_before or is_private or is_a_run
+            is_private = looks_like_a_credential(Path(inner))
+            return bool(is_ours) or is_private or os.path.isdir(f"{path}/{RECORD}")
 
         versions = []
         for found in listing.walk(str(self.run.path), RUN, is_skipped):
             target = names.shown(found[0])
-            if target not in known and not _AN_ATTEMPTS_FOLDER.fullmatch(target):
+            is_the_users = target.partition("/")[0] in before and found[2].st_mtime < created
+            if not (target in known or is_the_users or _AN_ATTEMPTS_FOLDER.fullmatch(target)):
                 versions.append(self._own_version(target, found))
         return versions
 
@@ -97,8 +100,9 @@ class Push:
         stamp = "" if version.kind == "folder" else homes.stamp(found[2])
         path = os.path.relpath(found[1], self.run.path)
         self.home.placed[target] = Placed(version.id, stamp, path * (path != target), True)
-        # It must win over any version of that name that is still on a node.
-        return dataclasses.replace(version, generation=self.home.round.generation + 1)
+        # It wins over a version of that name that we know of, and over no other.
+        known = self.home.round
+        return dataclasses.replace(version, generation=known.generation + 1 if known.id else 0)
 
     # Sending it.
 

@@ -99,8 +99,15 @@ class Transfers:
             if number <= home.final_for and number not in home.kept_by:
                 with waiting_for("the job's keeper to be removed", self.say):
                     submission.remove_files()
+                    if number < self.start.number and self._has_the_logs_of(number):
+                        submission.clean_up()  # which had to wait for its files
                 for message in submission.messages():
                     self.say(message)
+
+    def _has_the_logs_of(self, number: int) -> bool:
+        known = memory.load(Start(self.run, number))
+        collected = [node.is_collected for node in known.nodes.values()]
+        return known.is_complete or bool(collected and all(collected))
 
     def pull(self, report: Report | None, patterns: Sequence[str]) -> Outcome | None:
         """For `launch pull`. There is no `report` while the job is going on."""

@@ -8,12 +8,11 @@ import os
 import re
 from pathlib import Path
 
+from launcher.node.files.stash import Ending, Stash
 from launcher.node.files.workspace import Workspace
+from launcher.runs.earlier import HIDDEN
 
-_OURS = re.compile(
-    r"(run|report|source|job)\.json|config\.yaml|events\.jsonl|agent\.log|relay|requests|call|code|"
-    r"attempt_\d+|\.(nodes|alive|reserve|collected|launch-run)"
-)
+_OURS = re.compile(r"(run|report|source)\.json|config\.yaml|events\.jsonl|code|attempt_\d+")
 
 
 def take_over(workspace: Workspace, pattern: str) -> Path | None:
@@ -24,8 +23,14 @@ def take_over(workspace: Workspace, pattern: str) -> Path | None:
     for folder in folders:
         for entry in folder.iterdir():
             target = workspace.files / entry.name
-            if not _OURS.fullmatch(entry.name) and not os.path.lexists(target):
+            is_ours = entry.name in HIDDEN or _OURS.fullmatch(entry.name)
+            if not is_ours and not os.path.lexists(target):
                 entry.rename(target)
+    stash = Stash(workspace.stash)
+    if folders and not stash.ledgers() and folders[0].suffix[1:].isdigit():
+        # So that each node gets its own again, of files that all have under one name.
+        ending = Ending(has_ended=True, rank=int(folders[0].suffix[1:]))
+        stash.store_ending("earlier", ending)
     return next((each / "code" for each in folders if (each / "code").is_dir()), None)
 
 
