@@ -218,9 +218,9 @@ class Draft:
         job, config = self.job, self.job.config
         write_file(self.start.reserve, os.urandom(_RESERVE))
         if job.shipment:
-            from launcher.shipping.code import archive
+            from launcher.shipping.code import write_archive
 
-            write_file(self.start.code_file, archive(job.shipment), private=True)
+            write_archive(job.shipment, self.start.code_file)
         elif config.job.snapshot:
             config = dataclasses.replace(config, job=code.snapshot(config.job, self.run.path))
         secret, plugins = os.environ.get("LAUNCH_SECRET", ""), {}

@@ -5,9 +5,11 @@ client: spares start with the rest, and a node that loses the job is not given i
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 
 from launcher.client.contact import Contact, Phase
+from launcher.client.sending import Sender
 from launcher.client.state import NodeFacts, troubles
 from launcher.client.waiting import Say
 from launcher.model import protocol as p
@@ -16,7 +18,6 @@ from launcher.model.values import join_endpoint
 from launcher.runs.start import Start
 from launcher.shipping.order import order_for
 
-_PIECE = 1 << 20
 _MOST_TRIES, _LONGEST_TRYING = 7, 40
 
 
@@ -24,6 +25,9 @@ class Handout:
     def __init__(self, job: Job, clock: Callable[[], float], say: Say) -> None:
         self.job, self.clock, self.say = job, clock, say
         self.order = order_for(job)
+        self.code: Sender | None = None
+        if job.shipment and job.shipment.roots:
+            self.code = Sender(Start.of(job).code_file)
         self.unsent: dict[Contact, Iterator[p.ToNode]] = {}
         self.places: dict[Contact, p.Go] | None = None
         """Once they have been decided."""
@@ -36,27 +40,24 @@ class Handout:
         """Whether the node is still to be given the job."""
         return not (self.is_done or node.memory.token or node.memory.is_collected)
 
-    def hear(self, node: Contact, message: p.Vacant | p.Ready | p.Unfit) -> None:
+    def hear(self, node: Contact, message: p.Vacant | p.Lacks | p.Ready | p.Unfit) -> None:
         match message:
             case p.Vacant():
                 node.phase, node.condition = Phase.STAGING, p.Preparing()
-                self.unsent[node] = self._code_and_order()
+                self.unsent[node] = self._first_messages()
+            case p.Lacks() if self.code:
+                self.unsent[node] = itertools.chain(self.code.answer(message), [self.order])
             case p.Ready():
                 node.phase, node.offer = Phase.READY, message
             case p.Unfit():
                 self._dismiss(node, message.problem)
 
-    def _code_and_order(self) -> Iterator[p.ToNode]:
-        if self.job.shipment and self.job.shipment.roots:
-            path, offset = Start.of(self.job).code_file, 0
-            while True:
-                with path.open("rb") as file:  # each time, or every node would hold a descriptor
-                    file.seek(offset)
-                    piece = file.read(_PIECE)
-                if not piece:
-                    break
-                offset += len(piece)
-                yield p.Code(piece)
+    def _first_messages(self) -> Iterator[p.ToNode]:
+        if self.code and self.code.offer:
+            yield self.code.offer
+            return
+        if self.code:
+            yield from self.code.whole()
         yield self.order
 
     def step(self, nodes: list[Contact], is_cancelled: bool) -> None:

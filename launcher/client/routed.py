@@ -215,7 +215,9 @@ class Routed:
                 node.phase, node.condition = Phase.SETTING_UP, p.Preparing()
             case p.Listening():
                 self._greet(node, message)
-            case p.Vacant() | p.Ready() | p.Unfit() if self.handout and self.handout.awaits(node):
+            case p.Vacant() | p.Lacks() | p.Ready() | p.Unfit() if (
+                self.handout and self.handout.awaits(node)
+            ):
                 self.handout.hear(node, message)
             case p.Vacant() | p.Preparing() if node.phase in (Phase.OPENING, Phase.GREETED):
                 self._has_no_job(node, message)

@@ -7,7 +7,8 @@ node's work does not depend on any of them. A client that has a route to a node 
     Preparing                                        while setup lines run
     NeedsAgent           ->   (an archive)           if the node lacks `launch`
     Listening            ->   Attach
-    Vacant               ->   Code ..., Order        if it has no job, and the client brings one
+    Vacant               ->   Offer                  if it has no job, and the client brings one
+    Lacks                ->   Code ..., Order        a small archive comes whole, with no Offer
     Ready or Unfit       ->   Go
     Holding              ->   Follow                 each says what it has
     Events, Chunk ...                                from there on, so nothing is lost or doubled
@@ -210,8 +211,24 @@ class Attach:
 
 
 @dataclass(frozen=True)
+class Offer:
+    """What the archive of the job's code is made of. See shipping/pieces.py."""
+
+    index: bytes
+
+
+@dataclass(frozen=True)
+class Lacks:
+    """The spans of that archive which the node has not found. It may also answer an `Order`, once,
+    if the archive has turned out wrong."""
+
+    offsets: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Code:
-    """The next piece of an archive."""
+    """The next bytes of those spans, or of the whole archive if there was no `Offer`."""
 
     data: bytes
 
@@ -293,10 +310,10 @@ class Discarded:
 
 
 Request = Cancel | Kill | PassOn | Signalled | Dump | Look
-ToNode = Request | Attach | Code | Order | Go | Follow | Collected | Discard | OpenFiles
+ToNode = Request | Attach | Offer | Code | Order | Go | Follow | Collected | Discard | OpenFiles
 FromNode = (
     Answer | Vacant | Preparing | Alive | Silent | Over | Said | Moved | Events | NeedsAgent
-    | Listening | Ready | Unfit | Holding | Chunk | Discarded
+    | Listening | Lacks | Ready | Unfit | Holding | Chunk | Discarded
 )  # fmt: skip
 TO_NODE: Codec[ToNode] = Codec(ToNode)
 FROM_NODE: Codec[FromNode] = Codec(FromNode)

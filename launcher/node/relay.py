@@ -10,7 +10,6 @@ import os
 import secrets
 import select
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import IO
@@ -21,6 +20,7 @@ from launcher.model.job import Job
 from launcher.model.records import Garbled
 from launcher.model.version import release
 from launcher.node.files import leftovers
+from launcher.node.files.incoming import Incoming
 from launcher.node.service import BETWEEN_HEARTBEATS, Service
 from launcher.runs.directory import RunDir
 from launcher.runs.lock import locked
@@ -60,7 +60,7 @@ class Relay:
         self.machine, self.clock = machine, clock
         self.name = f"relay-{secrets.token_hex(4)}"
         self.start: Start | None = None
-        self.code: IO[bytes] | None = None
+        self.code: Incoming | None = None
         self.staged: Job | None = None
         self.service: Service | None = None
         self.is_following = False
@@ -74,10 +74,8 @@ class Relay:
         if start is None:
             return [self._attach(message)] if isinstance(message, p.Attach) else []
         match message:
-            case p.Code() if self.code:
-                self.code.write(message.data)
-            case p.Order() if self.code:
-                return [self._stage(start, message, self.code)]
+            case p.Offer() | p.Code() | p.Order() if self.code:
+                return self._take(start, message, self.code)
             case p.Go() if self.staged:
                 return [
                     self._go(start, dataclasses.replace(self.staged, placement=message.placement))
@@ -128,12 +126,27 @@ class Relay:
             # Any relay that is ready to start the job has lost its client, which is ours now.
             for name in start.starters.names():
                 start.starters.leave(name)
-        self.code = tempfile.TemporaryFile()  # noqa: SIM115 (until `close`)
+        self.code = Incoming(start.run)
         return p.Vacant()
 
     def _serve(self, start: Start) -> p.Holding:
         self.service = Service(start, self.clock)
         return self.service.holding()
+
+    def _take(
+        self, start: Start, message: p.Offer | p.Code | p.Order, code: Incoming
+    ) -> list[p.FromNode]:
+        try:
+            lacks = code.hear(message)
+        except LaunchError as error:
+            code.close()
+            self.code = None
+            return [p.Unfit(str(error))]
+        if lacks:
+            return [lacks]
+        if isinstance(message, p.Order):
+            return [self._stage(start, message, code.archive)]
+        return []
 
     def _stage(self, start: Start, order: p.Order, code: IO[bytes]) -> p.FromNode:
         for earlier in Start.all(start.run):

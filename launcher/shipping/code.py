@@ -1,22 +1,25 @@
 """Which of the user's files go to the nodes. There they keep their whole path, under one folder."""
 
 import functools
+import gzip
 import io
 import os
+import shutil
 import sys
-import tarfile
+import tempfile
 from pathlib import Path
+from typing import IO
 
 from launcher import git
 from launcher.errors import LaunchError
 from launcher.model.schema import Program
 from launcher.model.shipment import LeftOut, NamedPath, Shipment
-from launcher.shipping import packages, paths
-from launcher.shipping.agent import anonymous
-from launcher.shipping.gathering import cannot_send, gather
+from launcher.shipping import packages, packing, paths, pieces
+from launcher.shipping.gathering import gather
 from launcher.shipping.rules import holds_home
 from launcher.shipping.selection import Selection
 
+_MOST_IN_MEMORY = 16 << 20
 _Sources = tuple[tuple[str, ...], tuple[str, ...]]
 """A shipment's `roots` and `listed`."""
 _selections: dict[_Sources, Selection] = {}
@@ -51,33 +54,53 @@ def choose(program: Program, megabytes: float, modules: frozenset[str] = frozens
 
 
 def archive(shipment: Shipment) -> bytes:
-    """A gzipped tar file, whose members have their whole paths."""
-    sources = shipment.roots, shipment.listed
-    return _packed(_selections.get(sources) or gather(*sources, float("inf")))
+    """A gzipped tar file, whose members have their whole paths. It is for nodes that have no
+    earlier run, so it is one stream, which is smaller than pieces are."""
+    return _as_one_stream(_in_pieces(_selection_of(shipment)))
+
+
+def write_archive(shipment: Shipment, path: Path) -> None:
+    """Write the same files as `pieces`, for only their owner to read."""
+    packed = _in_pieces(_selection_of(shipment))
+    packed.seek(0)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        shutil.copyfileobj(packed, file)
 
 
 def look_afresh() -> None:
     """For a process that starts one job after another, while its user edits the code."""
     _selections.clear()
-    _packed.cache_clear()
+    _in_pieces.cache_clear()
+    _as_one_stream.cache_clear()
     packages.installs.cache_clear()
 
 
+def _selection_of(shipment: Shipment) -> Selection:
+    sources = shipment.roots, shipment.listed
+    return _selections.get(sources) or gather(*sources, float("inf"))
+
+
 @functools.cache
-def _packed(selection: Selection) -> bytes:
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=1) as tar:
-        for member in selection.members():
-            try:
-                if member.link:
-                    header = anonymous(tar.gettarinfo(member.source, str(member.name)))
-                    header.linkname = member.link
-                    tar.addfile(header)
-                else:
-                    tar.add(member.source, str(member.name), recursive=False, filter=anonymous)
-            except OSError as error:
-                raise cannot_send(member.name, error) from None
+def _as_one_stream(packed: IO[bytes]) -> bytes:
+    buffer, size = io.BytesIO(), pieces.Index.of(packed).offset
+    packed.seek(0)
+    with gzip.open(io.BytesIO(packed.read(size))) as tar, gzip.open(buffer, "wb", 1) as stream:
+        shutil.copyfileobj(tar, stream)
     return buffer.getvalue()
+
+
+@functools.cache
+def _in_pieces(selection: Selection) -> IO[bytes]:
+    packed = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115 (until `look_afresh`)
+    try:
+        pieces.write(packing.as_tar(selection), packed)
+        packed.flush()
+    except OSError as error:
+        raise LaunchError(
+            f"cannot pack the code in the folder for temporary files: {error.strerror}. Set TMPDIR "
+            "to one that has room."
+        ) from None
+    return packed
 
 
 def _whole_path(word: str, cwd: str) -> str:

@@ -157,10 +157,10 @@ class _Gatherer:
             part = Path(*path.parts[: len(self._root_of(path).parts) + 1])
             sizes[self.found.spelt(part)] += source.stat().st_size
         largest = ", ".join(f"{part} ({size / 1e6:.1f} MB)" for part, size in sizes.most_common(3))
+        rules = self.found.spelt(self._root_of(last)) / OWN_RULES
         return LaunchError(
             f"the code to send to the nodes is more than {limit}. The largest parts so far are "
-            f"{largest}. List what is not needed in {self.found.spelt(self._root_of(last)) / OWN_RULES}, "
-            "or raise the limit."
+            f"{largest}. List what is not needed in {rules}, or raise the limit."
         )
 
     def _on_a_node(self, link: Path) -> str:

@@ -29,13 +29,13 @@ FROM_NODE = [
     p.Over(make_report(CAUSE, 1, "x"), True, "why", HELD), p.NeedsAgent(), p.Listening(4, "1"),
     p.Events((STARTED, events.Stall(cause=CAUSE), events.Resumed(time=2.0)), 9),
     p.Ready(("::1",), 1), p.Unfit("no"), p.Holding("t", HELD), p.Chunk("n", 1, b"\0\xff\n", True),
-    p.Discarded("kept"),
+    p.Discarded("kept"), p.Lacks((0, 9), (4, 1)),
 ]  # fmt: skip
 TO_NODE = [
     p.Cancel(signal=2), p.Kill(), p.PassOn(signal=10), p.Signalled(signal=15), p.Dump(),
     p.Look(seconds=1.0, ranks=(1,)), p.Attach("/x", 1, True), p.Code(b"\x00"),
     p.Order({"a": 1}, {"run.json": b"{}"}), p.Go(Placement(node_rank=1)), p.Follow(3, HELD),
-    p.Collected(), p.Discard(),
+    p.Collected(), p.Discard(), p.Offer(b"\x1f"), p.OpenFiles("/x"),
 ]  # fmt: skip
 EXAMPLES = [(p.FROM_NODE, each) for each in FROM_NODE] + [(p.TO_NODE, each) for each in TO_NODE]
 JSON = st.recursive(
