@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import re
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,6 +22,9 @@ _DEFAULTS = {
     "run": "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}",
     "sweep": "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}",
 }
+_NOW = r"""\$\{now:\s*['"]?([^${}'"]*?)['"]?\s*\}"""
+_TIME_IN_AN_ID = r"-(\d{8}-\d{6})-[\da-f]{8}$"
+_BY_TIME = ".by-time"
 _FIX = "Give the app 'hydra.run.dir=${oc.env:LAUNCH_RUN_DIR}/outputs'"
 
 
@@ -53,13 +57,29 @@ def _place(settings: Any, kind: str, observer: Observer) -> None:
         top = "${oc.env:LAUNCH_RUN_DIR}/" + written.partition("/")[0]
         _set_folder(settings, kind, f"{top}/{_own_name(settings.job.name)}")
     elif "${now:" in written:
-        if trial:
-            _set_folder(settings, kind, f"{written.rstrip('/')}-job{trial}")
-        if os.environ.get("WORLD_SIZE", "1") != "1":
+        folder = _as_at_the_start(written.rstrip("/"))
+        folder += f"-job{trial}" if trial else ""
+        # All the apps of a shell script now see one time, so they are counted together.
+        folder += _own_name(_BY_TIME).removeprefix(_BY_TIME)
+        _set_folder(settings, kind, folder)
+        if "${now:" in folder and os.environ.get("WORLD_SIZE", "1") != "1":
             problem = "is named after the time, so the ranks may each get another"
             observer.notice(f"the Hydra app's own output folder {problem}. {_FIX}")
     elif trial and "${" not in written and not is_typed:
         observer.notice(f"the Hydra app's config has every trial write to {written}. {_FIX}")
+
+
+def _as_at_the_start(folder: str) -> str:
+    """With the time at which the run was submitted in place of each `${now:...}`. The run's id has
+    that, whatever a node's clock and time zone are. With an id of the user's, nothing changes."""
+    from datetime import datetime
+
+    found = re.search(_TIME_IN_AN_ID, os.environ.get("LAUNCH_RUN_ID", ""))
+    try:
+        submitted = datetime.strptime(found[1] if found else "", "%Y%m%d-%H%M%S")
+    except ValueError:
+        return folder
+    return re.sub(_NOW, lambda now: submitted.strftime(now[1]), folder)
 
 
 def _set_folder(settings: Any, kind: str, folder: str) -> None:

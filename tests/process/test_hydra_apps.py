@@ -49,6 +49,29 @@ def test_ranks_share_one_folder_which_a_restart_and_resume_find_again(launch, wh
     assert run.log(0, attempt=2) == run.log(1, attempt=2) == "RUN/outputs/app True\n"
 
 
+BY_THE_TIME = "logs/${now:%Y-%m-%d}_${now:%H-%M-%S.%f}"
+
+
+def test_ranks_and_a_resume_share_an_apps_own_folder_that_is_named_after_the_time(launch):
+    run = launch("--", write_app(launch, BY_THE_TIME), ranks=2)
+    launch.cli("resume", run.dir)
+    (folder,) = Path("logs").resolve().iterdir()
+    assert run.log(0, attempt=1) == run.log(1, attempt=1) == f"{folder} True\n"
+    assert "named after the time" not in run.err
+
+
+def test_apps_of_a_shell_script_do_not_share_a_folder_named_after_the_time(launch, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(launch.command).parent), prepend=":")
+    app = write_app(launch, BY_THE_TIME)
+    launch("--", "sh", "-c", f"python {app} lr=1; python {app} lr=2 hydra.job.name=other")
+    assert sorted(path.read_text() for path in Path("logs").rglob("model0.txt")) == ["1", "2"]
+
+
+def test_with_an_id_of_the_users_a_folder_named_after_the_time_gets_a_remark(launch):
+    run = launch("run.id=mine", "--", write_app(launch, BY_THE_TIME), ranks=2)
+    assert "named after the time" in run.err
+
+
 def test_a_folder_that_the_user_or_the_app_chose_is_kept(launch):
     assert (
         launch("--", write_app(launch), "hydra.run.dir=mine").log()
