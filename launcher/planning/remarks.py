@@ -19,6 +19,7 @@ def remarks(jobs: Sequence[Job], environ: Mapping[str, str]) -> list[str]:
     cwd = jobs[0].config.job.cwd
     return [
         *_about_files(shipments, cwd),
+        *_about_listed_files(jobs),
         *_about_paths(shipments),
         *_about_packages(shipments),
         *_about_variables([job for job in jobs if job.shipment], environ),
@@ -46,6 +47,11 @@ def _about_files(shipments: Sequence[Shipment], cwd: str) -> Iterator[str]:
             f"not sent, because they look like credentials: {names}. To send one, list it in "
             "job.send; to hear no more of it, in .launchignore"
         )
+
+
+def _about_listed_files(jobs: Sequence[Job]) -> Iterator[str]:
+    if any(job.config.job.send and job.shipment and not job.shipment.roots for job in jobs):
+        yield "job.send has no effect, because backend.max_code_mb=0 sends nothing"
 
 
 def _about_paths(shipments: Sequence[Shipment]) -> Iterator[str]:

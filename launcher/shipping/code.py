@@ -32,6 +32,10 @@ def choose(program: Program, megabytes: float, modules: frozenset[str] = frozens
 
     Raises LaunchError if they hold more than `megabytes`.
     """
+    if megabytes < 0:
+        raise LaunchError(
+            f"backend.max_code_mb is {megabytes:g}. Give a size, or 0 to send no code."
+        )
     if not megabytes:
         return Shipment(sys.executable, tuple(program.command))
     script, asked_for = _script(program), _asked_for(program)

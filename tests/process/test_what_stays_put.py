@@ -128,6 +128,19 @@ def test_folders_keep_their_modes_and_empty_ones_are_made(project):
     assert project.remotely("--", "stat", "-c%a", "private", "out").log() == "700\n750\n"
 
 
+def test_nobody_else_can_look_into_our_folders_on_a_host(project):
+    project.remotely("--", "true", umask=0o022)
+    folder = project.homes / "a/.launch"
+    assert [each.stat().st_mode & 0o777 for each in (folder, *folder.glob("runs/*"))] == [0o700] * 2
+
+
+def test_a_limit_on_the_code_that_defeats_the_job_is_named(project):
+    said = project.refuses(*project.host, "backend.max_code_mb=-1", "--", "true")
+    assert "or 0 to send no code" in said
+    words = ["backend.max_code_mb=0", "job.send=[.gitignore]", "--", "true"]
+    assert "job.send has no effect" in project.cli("plan", *project.host, *words).out
+
+
 def test_forwarded_variables_arrive_afresh_and_are_stored_nowhere(launch, project):
     source = """
         import os

@@ -14,6 +14,8 @@ def make_privately(start: Start) -> None:
     """No other user can look into it at any moment."""
     workspace = Workspace(start.run)
     outermost = workspace.top if workspace.is_apart else start.run.path
+    if workspace.is_apart:  # `backend.folder`, in which the names of all the runs can be read
+        outermost.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
     outermost.parent.mkdir(parents=True, exist_ok=True)
     outermost.mkdir(0o700, exist_ok=True)
     start.path.mkdir(parents=True, exist_ok=True)
