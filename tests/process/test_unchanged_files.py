@@ -144,3 +144,8 @@ def test_a_small_project_is_sent_without_asking_first(project):
     project.remotely("--", "t.py")
     crossed = project.crossed.read_bytes()
     assert b'"type":"code"' in crossed and b'"type":"offer"' not in crossed
+
+
+def test_a_host_with_no_room_for_the_archive_says_so(project):
+    run = project.remotely("backend.setup=['ulimit -f 500']", "--", "t.py", code=None)
+    assert run.code and "cannot write the code to" in run.err and "Traceback" not in run.err
