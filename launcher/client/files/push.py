@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from launcher.client.files import home as homes
 from launcher.client.files.home import Placed
@@ -19,6 +20,7 @@ from launcher.model.files import RUN, Version
 from launcher.model.program import RECORD
 from launcher.runs import fetched, removal
 from launcher.runs.directory import RunDir
+from launcher.shipping.credentials import looks_like_a_credential
 
 _DISK = "home"
 _NOT_THE_JOBS = (RECORD, names.SET_ASIDE, "code", "code-elsewhere", ".gitignore")
@@ -35,6 +37,7 @@ class Push:
         self.run, self.home = run, homes.load(run)
         self.stamps: dict[str, Stamp] = {}
         known, is_known = self.home.round, {p.path or t for t, p in self.home.placed.items()}
+        fetched_ids = [each.id for each in self.home.placed.values()]
         versions = [self._as_now(*each) for each in homes.layout(known.versions).items()]
         versions += self._new_files(is_known)
         self.round = dataclasses.replace(
@@ -46,7 +49,7 @@ class Push:
             disks=(),
             is_protected=False,
             supersedes=(known.id, *known.supersedes) if known.id else (),
-            dropped=(*known.dropped, *(each.id for each in self.home.placed.values())),
+            dropped=(*known.dropped, *fetched_ids),
         )
         self.is_needed = bool(self.round.versions or known.versions)
 
@@ -77,7 +80,9 @@ class Push:
                 return True
             is_ours = fetched.is_written_by_us(inner) or _OURS_IN_AN_ATTEMPT.fullmatch(inner)
             was_there_before = inner in before and inner not in known
-            return bool(is_ours) or was_there_before or os.path.isdir(f"{path}/{RECORD}")
+            is_private = inner not in known and looks_like_a_credential(Path(inner))
+            is_a_run = os.path.isdir(f"{path}/{RECORD}")
+            return bool(is_ours) or was_there_before or is_private or is_a_run
 
         versions = []
         for found in listing.walk(str(self.run.path), RUN, is_skipped):
