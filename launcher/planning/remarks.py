@@ -20,6 +20,7 @@ def remarks(jobs: Sequence[Job], environ: Mapping[str, str]) -> list[str]:
     return [
         *_about_files(shipments, cwd),
         *_about_listed_files(jobs),
+        *_about_the_run_directory(jobs),
         *_about_paths(shipments),
         *_about_packages(shipments),
         *_about_variables([job for job in jobs if job.shipment], environ),
@@ -52,6 +53,18 @@ def _about_files(shipments: Sequence[Shipment], cwd: str) -> Iterator[str]:
 def _about_listed_files(jobs: Sequence[Job]) -> Iterator[str]:
     if any(job.config.job.send and job.shipment and not job.shipment.roots for job in jobs):
         yield "job.send has no effect, because backend.max_code_mb=0 sends nothing"
+
+
+def _about_the_run_directory(jobs: Sequence[Job]) -> Iterator[str]:
+    for job in jobs:
+        if job.resumed or not job.shipment or not os.path.isdir(job.run_dir):
+            continue
+        there = sorted(name for name in os.listdir(job.run_dir) if not name.startswith("."))
+        if there:
+            yield (
+                f"already in {job.run_dir}, and not in the nodes' $LAUNCH_RUN_DIR: "
+                f"{_listed(there)}. If the ranks read them, put them in the project or in job.send"
+            )
 
 
 def _about_paths(shipments: Sequence[Shipment]) -> Iterator[str]:

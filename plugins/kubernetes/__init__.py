@@ -93,7 +93,7 @@ class Kubernetes(Backend):
         shown = []
         for group in self._groups(jobs):
             for job, objects in zip(group, self._objects(group), strict=True):
-                for each in (*objects, *self._keeper(job, objects[-1], has_own_claim=False)):
+                for each in (*self._keeper(job, objects[-1], has_own_claim=False), *objects):
                     if "data" in each:
                         each = each | {"data": dict.fromkeys(each["data"], "not shown")}
                     shown.append(each)

@@ -15,11 +15,20 @@ ECC = "CUDA error: uncorrectable ECC error encountered"
 
 def with_a_spare(node, *words, script, sick=1, nodes=2):
     """Node `sick` has SICK=1."""
-    return [
-        node(nodes, "topology.spares=1", f"topology.node_rank={n}", *words, script=f"until [ -e all ]; do sleep .05; done; {script}",
-             env={"SICK": "1" if n == sick else "", "NODE": str(n)}, run_dir="run")
-        for n in range(nodes + 1)
-    ]  # fmt: skip
+
+    def start(n):
+        return node(
+            nodes,
+            *("topology.spares=1", f"topology.node_rank={n}", *words),
+            script=f"until [ -e all ]; do sleep .05; done; {script}",
+            env={"SICK": "1" if n == sick else "", "NODE": str(n)},
+            run_dir="run",
+        )
+
+    runs = [start(n) for n in range(nodes)]
+    if nodes == 1:  # a spare that came first would be enough by itself, and would start at once
+        wait_until(lambda: runs[0].events("node_joined"))
+    return [*runs, start(nodes)]
 
 
 def once_all_have_come(launch, runs, but=None):

@@ -62,9 +62,8 @@ class Hosts:
 
     def detached(self, *words, **options):
         run = self.start("backend.detach=true", *words, **options).wait(0)
-        wait_until(
-            lambda: len(list(self.folder.glob("*/.launch/runs/*/attempt_0/*/stdout.log"))) == 2
-        )
+        logs = "*/.launch/runs/*/.records/*/attempt_0/*/stdout.log"
+        wait_until(lambda: len(list(self.folder.glob(logs))) == 2)
         return run
 
     def cut(self, *names):
@@ -194,20 +193,33 @@ def test_a_handle_that_has_been_edited_is_not_executed(launch, far):
 
 
 @pytest.mark.thorough
-def test_clean_removes_the_hosts_folders_unless_they_have_more(launch, far):
+def test_clean_removes_the_hosts_folders_once_their_files_have_been_fetched(launch, far):
     script = '[ $RANK = 0 ] || echo weights >"$LAUNCH_RUN_DIR/model.pt"'
-    run = far.start(script=script).wait(0)
+    run = far.start("backend.max_fetch=0", script=script).wait(0)
+    assert "launch pull" in launch.cli("clean", ".", "--keep=0", "--yes", code=None).out
+    assert [path.name for each in far.run_folders() for path in each.glob("files/*.pt")] == [
+        "model.pt"
+    ]
+    launch.cli("pull", run.dir)
+    assert (run.dir / "model.pt").read_text() == "weights\n"
     far.cut("a")
     assert "cannot reach a" in launch.cli("clean", ".", "--keep=0", "--yes", code=1).out
     far.mend()
-    assert "model.pt" in launch.cli("clean", ".", "--keep=0", "--yes").out and not run.dir.exists()
-    assert [(path / "model.pt").exists() for path in far.run_folders()] == [True]
+    launch.cli("clean", ".", "--keep=0", "--yes")
+    assert not run.dir.exists() and not far.run_folders()
 
 
-def test_a_ranks_small_files_come_home_and_its_checkpoints_do_not(far):
+def test_a_ranks_own_files_come_home(far):
     script = 'cd "$LAUNCH_RANK_DIR"; echo 1 >score; head -c 2000000 /dev/zero >big; echo 2 >score'
     run = far.start(script=script).wait(0)
-    assert run.log(1, "score") == "2\n" and not list(run.dir.rglob("big"))
+    assert run.log(1, "score") == "2\n"
+    assert [path.stat().st_size for path in run.dir.rglob("big")] == [2000000] * 2
+
+
+def test_files_that_were_in_the_run_directory_before_are_named(launch, far):
+    launch.write("mine/weights.pt", "")
+    said = far.start(script="true", run_dir="mine").wait(0).err
+    assert "not in the nodes' $LAUNCH_RUN_DIR: weights.pt." in said
 
 
 def test_a_resume_runs_the_new_code_beside_what_the_job_wrote(launch, far):
