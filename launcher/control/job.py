@@ -539,6 +539,7 @@ class JobState:
             report = make_report(
                 phase.cause, attempts, self.journal.run_id, self.endings, self.notes
             )
+            report = dataclasses.replace(report, excluded=self.bad_nodes.excluded)
             if self.request.requeue if self.request else phase.requeue:
                 report = dataclasses.replace(report, state="requeued")
             self.majority.propose(None, {"report": self.ledger.report or report})

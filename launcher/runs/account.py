@@ -34,6 +34,7 @@ def completed(report: Report, events: Sequence[Event], info: dict[str, Any]) -> 
         seconds[span.phase] += (span.end - span.start) * (1 - span.lost)
         seconds["stragglers"] += (span.end - span.start) * span.lost
     excluded = [Exclusion(e.host, e.reason) for e in events if isinstance(e, ev.NodeExcluded)]
+    excluded += report.excluded  # a node that joined later has not heard those events
     return dataclasses.replace(
         report,
         stragglers=stragglers(events),

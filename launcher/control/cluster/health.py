@@ -15,6 +15,7 @@ from launcher.model import events
 from launcher.model.evidence import Cause
 from launcher.model.ledger import BadNode, Health
 from launcher.model.messages import Checked
+from launcher.model.report import Exclusion
 
 _CRASHES = ("exception", "exit", "signal")
 _TRIAL = 60
@@ -37,6 +38,12 @@ class BadNodes:
     @property
     def health(self) -> Health:
         return self.members.health
+
+    @property
+    def excluded(self) -> tuple[Exclusion, ...]:
+        """The nodes that are known to be bad, without those that are only on trial."""
+        left_out = self.health.left_out
+        return tuple(Exclusion(bad.host, bad.reason) for bad in left_out if not bad.error)
 
     def _change(self, **changes: object) -> None:
         self.members.health = dataclasses.replace(self.health, **changes)  # type: ignore[arg-type]
