@@ -73,7 +73,7 @@ def _fetching(what: str, login: list[object], count: int, size: int) -> Row:
         return seconds(*login, "rsync", "-a", f"node1:{said.split()[-1]}/", "copy")
 
     our_time, theirs = medians(ours, rsync, rounds=5)
-    output(*login, *LAUNCH, "clean", "run", "--keep=0", "--yes")
+    output(*login, *LAUNCH, "clean", ".", "--keep=0", "--yes")
     for folder in ("copy", "unfetched"):
         shutil.rmtree(folder)
     ratio = f"{our_time / theirs:.2f}x the time"
@@ -104,7 +104,7 @@ def copying() -> list[Row]:
         def steps(restarts: int) -> float:
             said = output(*launch, *words, f"restart.max={restarts}", "--", "saves.py")
             output(*launch, "pull", "--give-up", "run")
-            output(*launch, "clean", "run", "--keep=0", "--yes")
+            output(*launch, "clean", ".", "--keep=0", "--yes")
             return int(said.split()[-1])
 
         copied, plain = medians(lambda: steps(1), lambda: steps(0))

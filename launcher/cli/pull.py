@@ -4,6 +4,7 @@ from pathlib import Path
 
 from launcher.cli.parsers import Parser
 from launcher.client import finding
+from launcher.client.files.pull import Outcome
 from launcher.client.files.transfers import Transfers
 from launcher.client.run import Run
 from launcher.diagnosis.render import printable
@@ -76,12 +77,19 @@ def _one(directory: RunDir, patterns: list[str], give_up: bool, console: Console
     if not outcome.has_a_match and not outcome.unreached:
         say(f"no file of {run.name} matches {' '.join(patterns)}")
         return 1
-    is_short = outcome.failed or outcome.room is not None or (outcome.gone and not patterns)
-    if is_short or (outcome.unreached and not outcome.is_final):
+    if _is_short(outcome, bool(patterns)):
         return 1
     if not any(version.kind != "folder" for version in outcome.fetched.values()):
         say(f"{run.name} has {'those' if patterns else 'all the'} files that its job has finished")
     return 0
+
+
+def _is_short(outcome: Outcome, is_selective: bool) -> bool:
+    if outcome.failed or outcome.unreadable or outcome.room is not None:
+        return True
+    if not outcome.is_final and outcome.unreached:
+        return True
+    return not is_selective and bool(outcome.gone or (outcome.is_final and outcome.lacks_a_disk))
 
 
 def _give_up(run: Run, transfers: Transfers) -> int:

@@ -67,7 +67,11 @@ def with_its_files(run: Run, job: Job) -> Job:
     from launcher.client.files import home
     from launcher.client.files.push import Push
 
-    run.fetch_files()
+    if not run.fetch_files() and not run.memory.is_given_up:
+        raise LaunchError(
+            f"{run.name} is not resumed, because its newest files may be on a node that has not "
+            f"answered. Try again, or do without them with `launch pull --give-up {run.name}`."
+        )
     known = home.load(run.directory)
     if not job.shipment and known.left:
         raise LaunchError(

@@ -391,12 +391,13 @@ class Run:
     def _own_submission(self) -> Submission | None:
         return None
 
-    def fetch_files(self, only_look: bool = False) -> None:
-        """For a run that has ended, before `collect`. It takes as long as the files need."""
+    def fetch_files(self, only_look: bool = False) -> bool:
+        """For a run that has ended, before `collect`. It takes as long as the files need.
+        Returns whether it is now known which files the job has."""
         assert self.state.report
         if self.routed:
             self.files.out_of_reach = self.routed.out_of_reach()
-        self.files.fetch_the_rest(self.state.report, only_look)
+        return self.files.fetch_the_rest(self.state.report, only_look)
 
     def collect(self) -> Report:
         """For a run that has ended: write its report if no node did, and have the scheduler remove

@@ -19,6 +19,13 @@ class Choice:
     """A disk on which ranks ran has not been heard from."""
     went_back: bool = False
     """It is the last round that was copied, and not the files as the ranks left them."""
+    unfinished: frozenset[str] = frozenset()
+    """The names that are being written, or were. It has an earlier version of each, or none."""
+
+    @property
+    def is_a_setback(self) -> bool:
+        """Whether it may lack files that the job has finished, and has not removed."""
+        return self.lacks_a_disk or self.went_back or bool(self.unfinished)
 
 
 def choose(holdings: Sequence[Holdings], id: str, may_go_back: bool = True) -> Choice:
@@ -52,7 +59,7 @@ def _choose_from(
     if is_doubtful and may_go_back and base.is_protected and not _missing(base, available):
         return _going_back(base, parts, id, lacks_a_disk)
     torn = [each for part in parts if not part.is_live for each in part.unfinished]
-    return Choice(latest, missing, tuple(torn), lacks_a_disk)
+    return Choice(latest, missing, tuple(torn), lacks_a_disk, unfinished=frozenset(open_names))
 
 
 def _going_back(base: Round, parts: Sequence[Part], id: str, lacks_a_disk: bool) -> Choice:
@@ -78,6 +85,15 @@ def _news_to_the_client(part: Part, sent: Round) -> Part:
     """A disk that has been in no round, as under an earlier release, adds its files to the set."""
     known = {*sent.dropped, *(each.id for each in sent.versions)}
     return dataclasses.replace(part, written=tuple(v for v in part.written if v.id not in known))
+
+
+def left_behind(round: Round, holdings: Sequence[Holdings]) -> list[Version]:
+    """What was last written on disks that the job has gone on without. No round may have had it."""
+    known = {*round.dropped, *(each.id for each in round.versions)}
+    available = {each for held in holdings for each in (*held.copies, *held.live)} - known
+    parts = [part for held in holdings for part in held.parts if part.disk not in round.disks]
+    written = (each for part in parts for each in (*part.written, *part.unfinished))
+    return [each for each in written if each.id in available]
 
 
 def _missing(round: Round, available: Collection[str]) -> tuple[Version, ...]:

@@ -12,9 +12,15 @@ Found = tuple[str, str, os.stat_result]
 """A name, its path and its status."""
 
 
-def walk(folder: str, name: str, is_skipped: Callable[[str, str], bool]) -> Iterator[Found]:
+def walk(
+    folder: str,
+    name: str,
+    is_skipped: Callable[[str, str], bool],
+    unreadable: list[str] | None = None,
+) -> Iterator[Found]:
     """Each file, link and folder below `folder`, which is called `name`. No link is followed, and
-    what vanishes meanwhile is left out. `is_skipped` is given each name and path."""
+    what vanishes meanwhile is left out. `is_skipped` is given each name and path. If there is an
+    `unreadable`, it gets the paths that we may not read, and those are left out too."""
     try:
         entries = list(os.scandir(folder))
     except (FileNotFoundError, NotADirectoryError):
@@ -27,11 +33,22 @@ def walk(folder: str, name: str, is_skipped: Callable[[str, str], bool]) -> Iter
             status = entry.stat(follow_symlinks=False)
         except FileNotFoundError:
             continue
-        if stat.S_ISDIR(status.st_mode):
+        if unreadable is not None and _is_closed_to_us(entry.path, status):
+            unreadable.append(entry.path)
+        elif stat.S_ISDIR(status.st_mode):
             yield inner, entry.path, status
-            yield from walk(entry.path, inner, is_skipped)
+            yield from walk(entry.path, inner, is_skipped, unreadable)
         elif stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
             yield inner, entry.path, status
+
+
+def _is_closed_to_us(path: str, status: os.stat_result) -> bool:
+    if not (stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode)):
+        return False
+    needed = os.R_OK | os.X_OK if stat.S_ISDIR(status.st_mode) else os.R_OK
+    if status.st_uid == os.geteuid() and (status.st_mode >> 6) & needed == needed:
+        return False
+    return not os.access(path, needed, effective_ids=True) and os.path.lexists(path)
 
 
 def id_of(disk: str, name: str, status: os.stat_result) -> str:

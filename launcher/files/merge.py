@@ -1,6 +1,7 @@
 """What one shared disk would hold, given what each node has done to its own. This is pure."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from launcher.model.files import Move, Part, Round, Version
@@ -107,6 +108,20 @@ def folders_above(name: str) -> Iterator[str]:
     """For a/b/c, that is a/b and then a."""
     while name := name.rpartition("/")[0]:
         yield name
+
+
+def rivals(versions: Iterable[Version]) -> list[list[Version]]:
+    """The groups of files that have one name."""
+    by_name = defaultdict(list)
+    for version in versions:
+        if version.kind == "file":
+            by_name[version.name].append(version)
+    return [group for group in by_name.values() if len(group) > 1]
+
+
+def ids_of_rivals(versions: Iterable[Version]) -> set[str]:
+    """A node has only one file of each name, so the others may exist only as copies."""
+    return {each.id for group in rivals(versions) for each in group}
 
 
 def contents(versions: Iterable[Version]) -> dict[str, Version]:

@@ -59,6 +59,8 @@ class Round:
     """The rounds that it follows from. What they have and it lacks, the job has done away with."""
     dropped: tuple[str, ...] = ()
     """The ids of further versions that the job has done away with."""
+    setbacks: int = 0
+    """How many restores so far have had to do without files that the job had not removed."""
 
     @property
     def order(self) -> tuple[int, int]:
@@ -114,6 +116,8 @@ class Holdings:
     """Where, for messages."""
     arriving: int = 0
     """The bytes that it has of copies which are not whole yet."""
+    unreadable: tuple[str, ...] = ()
+    """The names of the job's files and folders that it has no permission to read."""
 
 
 @dataclass(frozen=True)

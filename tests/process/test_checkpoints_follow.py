@@ -212,6 +212,24 @@ def test_files_that_were_too_large_to_fetch_are_restored_from_the_hosts(launch, 
     assert run.log(0, attempt=2) == "2 2 "
 
 
+def test_a_run_is_not_resumed_from_nothing_while_its_host_is_away(launch, here):
+    run = launch(*here("a"), "backend.detach=true", "--", launch.write("t.py", COUNTS))
+    wait_until(lambda: "succeeded" in launch.cli("status", run.dir).out)
+    here.unplug("a")
+    assert "is not resumed" in launch.cli("resume", run.dir, "backend.hosts=[b]", code=2).err
+    here.plug_in("a")
+    launch.cli("resume", run.dir, "backend.hosts=[b]", "backend.detach=false")
+    assert run.log(0, attempt=1) == "1 1 "
+
+
+def test_what_a_resumed_run_writes_wins_over_another_nodes_older_file(launch, here):
+    script = "cd $LAUNCH_RUN_DIR; echo $LAUNCH_ATTEMPT.$RANK >last; [ $LAUNCH_ATTEMPT != 0 ]"
+    run = launch(*here("a", "b"), "restart.max=1", "framework=none", "--", "sh", "-c", script)
+    launch.cli("resume", run.dir, "backend.hosts=[c]", "topology.nodes=1")
+    launch.cli("resume", run.dir, "backend.hosts=[d]")
+    assert tree(run.dir)["last"] == "3.0\n"
+
+
 def test_a_resumed_run_has_exactly_todays_code(launch, here):
     launch.write("model/__init__.py", "WORD = 'old'")
     source = "import model, os; print(model.WORD); os.utime(__file__)"

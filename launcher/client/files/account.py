@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from launcher.client.files import home
 from launcher.client.files.pull import Outcome, Wish
 from launcher.client.state import NodeFacts, troubles
 from launcher.diagnosis.render import hosts, size
+from launcher.files import merge
 from launcher.files.names import SET_ASIDE, amount, shown
 from launcher.model.files import Version
 
@@ -37,20 +37,30 @@ def lines(outcome: Outcome, wish: Wish, run: str) -> list[str]:
             f"no node that answers has {amount(gone)} of the job's ({_tops(outcome.gone)}). If "
             "backend.folder is on a volume, they are there"
         )
+    for place, names in outcome.unreadable.items():
+        found.append(
+            f"there is no permission to read {hosts(list(map(shown, names)))} in {place}. "
+            f"Give it there, and then `launch pull {run}` fetches the rest"
+        )
+    if outcome.moved_aside:
+        found.append(
+            f"the job has gone on without {hosts(outcome.moved_aside)}, which an earlier pull "
+            f"fetched. That is now in {SET_ASIDE}/"
+        )
     if outcome.unreached and not outcome.is_final:
         unreached = [NodeFacts(each.route.name, None, each.trouble) for each in outcome.unreached]
         found.append(
             f"files of the job's may be missing, for want of {troubles(unreached)} "
             f"`launch pull {run}` tries again"
         )
-    elif outcome.choice.lacks_a_disk and outcome.is_final and not outcome.choice.went_back:
+    elif outcome.is_final and outcome.lacks_a_disk:
         found.append("a node's disk is gone, and with it any files that only that node had")
     return found
 
 
 def _surprises(outcome: Outcome, run: str) -> list[str]:
     found, choice = [], outcome.choice
-    if groups := [g for g in home.rivals(choice.round.versions) if _is_among(g, outcome.fetched)]:
+    if groups := [g for g in merge.rivals(choice.round.versions) if _is_among(g, outcome.fetched)]:
         names = hosts([shown(group[0].name) for group in groups])
         found.append(
             f"nodes wrote different contents as {names}. All are kept: the others' names end in "

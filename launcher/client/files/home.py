@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -45,6 +44,8 @@ class Home:
     """The starts whose keepers could not be asked, and may have files that were set aside."""
     left: str = ""
     """What is still on the nodes, in words."""
+    setbacks: int = 0
+    """As `Round.setbacks`, when the files here were last made those of a round."""
 
     def has_all_of(self, route: Route, start: int) -> bool:
         return max(self.given_up_to, self.emptied.get(key_of(route), -1)) >= start
@@ -99,12 +100,3 @@ def layout(versions: Iterable[Version]) -> dict[str, Version]:
             target = names.from_host(target, version.host)
         targets[target] = version
     return targets
-
-
-def rivals(versions: Iterable[Version]) -> list[list[Version]]:
-    """The groups of files that have one name."""
-    by_name = defaultdict(list)
-    for version in versions:
-        if version.kind == "file":
-            by_name[version.name].append(version)
-    return [group for group in by_name.values() if len(group) > 1]

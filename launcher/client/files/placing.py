@@ -14,6 +14,8 @@ from launcher.model.files import Version
 from launcher.model.program import RECORD
 from launcher.runs.directory import RunDir
 
+_GONE_ON_WITHOUT = "from_an_earlier_pull"
+
 
 class Placer:
     def __init__(self, run: RunDir, home: Home, inbox: Inbox) -> None:
@@ -21,6 +23,7 @@ class Placer:
         self.real_folders = {""}
         self.displaced: list[tuple[str, str]] = []
         """The paths that were taken, each with the one that was used instead."""
+        self.moved_aside: list[str] = []
 
     def place(self, targets: Mapping[str, Version], checksums: Mapping[str, str]) -> None:
         """The contents of each file must be in the inbox. Raises OSError."""
@@ -30,6 +33,8 @@ class Placer:
                 self._make_folder(target, version)
                 continue
             path = self._free_path(target, version, checksums.get(version.id, ""))
+            if self._would_replace_a_newer(target, path, version):
+                self._set_aside(target, path, _GONE_ON_WITHOUT)
             if version.kind == "link":
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(f"{self.top}/{path}")
@@ -39,6 +44,23 @@ class Placer:
                 self._move_in(version, f"{self.top}/{path}", is_last_use=not uses[version.id])
             now = stamp(os.lstat(f"{self.top}/{path}"))
             self.home.placed[target] = Placed(version.id, now, "" if path == target else path)
+
+    def _would_replace_a_newer(self, target: str, path: str, version: Version) -> bool:
+        if version.kind != "file" or not self._is_unchanged(target):
+            return False
+        placed = self.home.placed[target]
+        is_there = (placed.path or target) == path and placed.id != version.id
+        return is_there and os.lstat(f"{self.top}/{path}").st_mtime_ns > version.modified
+
+    def _set_aside(self, target: str, path: str, why: str) -> None:
+        aside = f"{names.SET_ASIDE}/{why}/{target}"
+        while os.path.lexists(f"{self.top}/{aside}"):
+            aside += "~"
+        if not self._has_folder(os.path.dirname(aside)):
+            raise NotADirectoryError(20, f"{names.SET_ASIDE} is not a folder")
+        os.rename(f"{self.top}/{path}", f"{self.top}/{aside}")
+        if why == _GONE_ON_WITHOUT:
+            self.moved_aside.append(target)
 
     def _move_in(self, version: Version, path: str, is_last_use: bool) -> None:
         source = self.inbox.path(version.id)
@@ -105,9 +127,9 @@ class Placer:
                 return stamp(os.lstat(f"{self.top}/{placed.path or target}")) == placed.stamp
         return False
 
-    def remove_all_but(self, targets: Mapping[str, Version]) -> None:
-        """What the job has done away with since it was fetched. One that the user has changed
-        stays, and one that we did not write is only set aside."""
+    def remove_all_but(self, targets: Mapping[str, Version], is_the_jobs_doing: bool) -> None:
+        """Clear away what the job no longer has. A file that the user has changed stays. One is
+        deleted only if we wrote it and the job has removed it, and is otherwise set aside."""
         for target in sorted(self.home.placed.keys() - targets.keys(), reverse=True):
             if target.startswith(f"{names.SET_ASIDE}/"):
                 continue
@@ -117,11 +139,9 @@ class Placer:
                 with contextlib.suppress(OSError):
                     os.rmdir(path)
             elif self._is_unchanged(target) and placed.is_the_users:
-                aside = f"{names.SET_ASIDE}/removed_by_the_job/{target}"
-                while os.path.lexists(f"{self.top}/{aside}"):
-                    aside += "~"
-                if self._has_folder(os.path.dirname(aside)):
-                    os.rename(path, f"{self.top}/{aside}")
+                self._set_aside(target, placed.path or target, "removed_by_the_job")
+            elif self._is_unchanged(target) and not is_the_jobs_doing:
+                self._set_aside(target, placed.path or target, _GONE_ON_WITHOUT)
             elif self._is_unchanged(target):
                 os.unlink(path)
             del self.home.placed[target]

@@ -6,10 +6,11 @@ whole or not at all, and a transfer that was cut off goes on where it was.
 
 import contextlib
 import dataclasses
+import math
 import os
 import secrets
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -19,10 +20,9 @@ from launcher.client.files.placing import Placer
 from launcher.client.files.progress import Progress
 from launcher.client.files.sources import Source, Sources
 from launcher.files import contents, listing, merge, names
-from launcher.files.choice import Choice, choose
-from launcher.files.stream import Refusal, reason
-from launcher.model import file_protocol as f
-from launcher.model.files import Version
+from launcher.files.choice import Choice, choose, left_behind
+from launcher.files.stream import reason
+from launcher.model.files import Holdings, Version
 from launcher.runs.directory import RunDir
 
 _MOST_TRIES_IN_VAIN = 4
@@ -58,7 +58,15 @@ class Outcome:
     """The folder of each node on which files are left."""
     unreached: list[Source] = field(default_factory=list)
     displaced: list[tuple[str, str]] = field(default_factory=list)
+    moved_aside: list[str] = field(default_factory=list)
+    unreadable: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The names in each node's folder."""
     is_final: bool = False
+
+    @property
+    def lacks_a_disk(self) -> bool:
+        """One for which no copies make up."""
+        return self.choice.lacks_a_disk and not self.choice.went_back
 
 
 class Pull:
@@ -73,13 +81,14 @@ class Pull:
 
     def fetch(self, find: Callable[[], Sequence[Source]]) -> Outcome:
         """Raises OSError if the run directory cannot be written, and Interrupted."""
-        in_vain, most = 0, 0
+        in_vain, least = 0, math.inf
         try:
             while True:
                 self.sources.open(find())
                 outcome = self._try()
-                in_vain = 0 if self.progress.done > most else in_vain + 1
-                most = max(most, self.progress.done)
+                to_come = self._still_to_come(outcome)
+                in_vain = 0 if to_come < least else in_vain + 1
+                least = min(least, to_come)
                 # A pod may have ended, and its keeper have been asked before it had handed in.
                 is_in_flux = any(each.route.starts_itself for each in outcome.unreached)
                 is_worth_another = outcome.failed or (is_in_flux and not outcome.is_final)
@@ -90,12 +99,24 @@ class Pull:
             self.progress.end()
             self.sources.close()
 
+    def _still_to_come(self, outcome: Outcome) -> int:
+        """It falls only if a try gets us nearer, however the files of a running job change."""
+        failed = merge.contents(outcome.failed.values()).values()
+        return sum(1 + each.size for each in failed) - sum(self.inbox.offsets(failed).values())
+
     def _try(self) -> Outcome:
         home, wish = self.home, self.wish
         outcome = Outcome(self._choose(), unreached=self.sources.unreached)
         targets = self._targets(outcome.choice)
         lacking = {target: each for target, each in targets.items() if self._lacks(target, each)}
         where = self._where_each_is()
+        if not outcome.unreached:
+            self._empty_the_inbox(other_than=merge.contents(lacking.values()))
+        outcome.unreadable = {
+            f"{each.route.name}:{each.holdings.folder}": each.holdings.unreadable
+            for each in self.sources.answering
+            if each.holdings and each.holdings.unreadable
+        }
         outcome.gone = {t: v for t, v in lacking.items() if v.kind == "file" and v.id not in where}
         wanted = self._wanted(targets, lacking, outcome)
         outcome.left = {
@@ -112,9 +133,10 @@ class Pull:
         try:
             if not outcome.failed:
                 if not (outcome.left or outcome.gone or self._may_be_partial(outcome)):
-                    placer.remove_all_but(targets)
+                    self._remove_the_rest(placer, targets, outcome.choice)
                 placer.place(wanted, self.checksums)
                 outcome.fetched, outcome.displaced = wanted, placer.displaced
+                outcome.moved_aside = placer.moved_aside
                 self.checksums.clear()
                 self._conclude(outcome)
         finally:
@@ -123,18 +145,65 @@ class Pull:
             self._tidy()
         return outcome
 
+    def _remove_the_rest(
+        self, placer: Placer, targets: Mapping[str, Version], choice: Choice
+    ) -> None:
+        """That a file is absent proves that the job has removed it only if nothing was lost."""
+        is_unbroken = choice.round.setbacks == self.home.setbacks
+        placer.remove_all_but(
+            targets, is_unbroken and not (choice.went_back or choice.lacks_a_disk)
+        )
+        self.home.setbacks = choice.round.setbacks
+
+    def _empty_the_inbox(self, other_than: Collection[str] = ()) -> None:
+        for name in os.listdir(self.inbox.folder):
+            if name.endswith(".part") and (id := name.removesuffix(".part")) not in other_than:
+                os.unlink(f"{self.inbox.folder}/{name}")
+                self.checksums.pop(id, None)
+
     # What there is.
 
+    def _held(self) -> list[Holdings]:
+        return [source.holdings for source in self.sources.answering if source.holdings]
+
     def _choose(self) -> Choice:
-        held = [source.holdings for source in self.sources.answering if source.holdings]
-        may_go_back = self.wish.has_ended and not self.wish.has_succeeded
-        choice, known = choose(held, secrets.token_hex(8), may_go_back), self.home.round
-        if not held or choice.round.order < known.order or self.home.final_for >= self.wish.start:
-            is_a_node_asked = any(not each.route.keeps_files for each in self.sources.all)
-            is_news = self.home.final_for < self.wish.start and not held
-            return Choice(
-                known, lacks_a_disk=is_news and (is_a_node_asked or bool(self.sources.unreached))
+        home, wish, sources = self.home, self.wish, self.sources
+        is_news = home.final_for < wish.start
+        if all(map(_is_an_empty_keeper, sources.answering)):
+            is_a_node_asked = any(not each.route.keeps_files for each in sources.all)
+            has_lost_its_disk = bool(sources.answering) and wish.last_attempt >= 0
+            is_short = is_a_node_asked or has_lost_its_disk or bool(sources.unreached)
+            return Choice(home.round, lacks_a_disk=is_news and is_short)
+        # A node that was away when the rest was fetched may still have more.
+        is_news |= not all(home.has_all_of(each.route, each.start) for each in sources.answering)
+        may_go_back = wish.has_ended and not wish.has_succeeded
+        choice = choose(self._held(), secrets.token_hex(8), may_go_back)
+        if not is_news or choice.round.order < home.round.order:
+            return Choice(home.round)
+        return self._with_what_only_we_have(self._without_repeats(choice))
+
+    def _with_what_only_we_have(self, choice: Choice) -> Choice:
+        """An earlier pull may have the last whole version of a file that has since been torn, or
+        lost with its disk."""
+        if choice.went_back or not choice.is_a_setback:
+            return choice
+        newest = {each.name: each for each in sorted(choice.round.versions, key=_written_at)}
+        ours = [
+            version
+            for target, version in homes.layout(self.home.round.versions).items()
+            if self.home.has(target, version)
+            and (choice.lacks_a_disk or version.name in choice.unfinished)
+            and (
+                version.name not in newest
+                or _written_at(version) > _written_at(newest[version.name])
             )
+        ]
+        replaced = {(each.name, each.writer) for each in ours}
+        theirs = [v for v in choice.round.versions if (v.name, v.writer) not in replaced]
+        round = dataclasses.replace(choice.round, versions=merge.without_repeats(ours + theirs))
+        return dataclasses.replace(choice, round=round)
+
+    def _without_repeats(self, choice: Choice) -> Choice:
         versions = [each for each in choice.round.versions if listing.is_safe(each.name)]
         same = self._repeats(versions)
         round = dataclasses.replace(
@@ -146,7 +215,7 @@ class Pull:
 
     def _repeats(self, versions: Sequence[Version]) -> set[tuple[str, str]]:
         """The names and ids of files that are the same as another node's of that name."""
-        groups, where = homes.rivals(versions), self._where_each_is()
+        groups, where = merge.rivals(versions), self._where_each_is()
         unread: set[str] = set()
         for group in groups:
             sizes = Counter(each.size for each in group)
@@ -168,7 +237,14 @@ class Pull:
 
     def _targets(self, choice: Choice) -> dict[str, Version]:
         targets = homes.layout(choice.round.versions)
-        aside = [v for each in self.sources.answering if each.holdings for v in each.holdings.aside]
+        aside = [version for held in self._held() for version in held.aside]
+        if self.wish.has_ended:
+            fresh = [
+                s for s in self.sources.answering if not self.home.has_all_of(s.route, s.start)
+            ]
+            ours = {each.id for each in self.home.placed.values()}
+            behind = left_behind(choice.round, [s.holdings for s in fresh if s.holdings])
+            aside += [each for each in behind if each.id not in ours]
         for version in merge.without_repeats([*choice.left_out, *aside]):
             if listing.is_safe(version.name):
                 target = names.set_aside(version.name, version.host)
@@ -249,10 +325,10 @@ class Pull:
     # Afterwards.
 
     def _may_be_partial(self, outcome: Outcome) -> bool:
-        """Whether a node that was not reached may know of files that the others do not."""
+        """Whether there may be files on a node that was not reached, or where it cannot read."""
         is_latest = outcome.choice.round.attempt >= self.wish.last_attempt
         lacks = outcome.choice.lacks_a_disk or outcome.gone or not is_latest
-        return bool(outcome.unreached and lacks)
+        return bool((outcome.unreached and lacks) or outcome.unreadable)
 
     def _conclude(self, outcome: Outcome) -> None:
         home, wish = self.home, self.wish
@@ -262,18 +338,22 @@ class Pull:
             asked = {source.start for source in self.sources.all}
             silent = {each.start for each in outcome.unreached if each.route.keeps_files}
             home.kept_by = tuple(sorted({*home.kept_by} - asked | silent))
-            for source in self.sources.all:
-                if not source.trouble:
-                    home.note_emptied(source.route, source.start)
+            for source in self.sources.answering:
+                home.note_emptied(source.route, source.start)
         if wish.has_ended:
             files = merge.contents(outcome.left.values()).values()
             home.left = f"{names.amount(files)} on {', '.join(outcome.places)}" if files else ""
 
     def _tidy(self) -> None:
-        for name in os.listdir(self.inbox.folder):
-            if name.endswith(".part"):
-                os.unlink(f"{self.inbox.folder}/{name}")
-        for source in self.sources.answering:
-            with contextlib.suppress(OSError, Refusal):
-                if source.stream:
-                    source.stream.ask(f.Tidy(), f.Done)
+        self._empty_the_inbox()
+        self.sources.have_copies_dropped()
+
+
+def _written_at(version: Version) -> int:
+    return version.modified
+
+
+def _is_an_empty_keeper(source: Source) -> bool:
+    assert source.holdings
+    held = source.holdings
+    return source.route.keeps_files and not (held.rounds or held.copies)

@@ -128,6 +128,12 @@ class Sources:
     def unreached(self) -> list[Source]:
         return [source for source in self.all if source.trouble]
 
+    def have_copies_dropped(self) -> None:
+        for source in self.answering:
+            with contextlib.suppress(OSError, Refusal):
+                if source.stream:
+                    source.stream.ask(f.Tidy(), f.Done)
+
     def pause(self, seconds: float) -> None:
         if self.is_interrupted.wait(seconds):
             raise Interrupted

@@ -83,15 +83,18 @@ class Transfers:
 
     # Fetching.
 
-    def fetch_the_rest(self, report: Report, only_look: bool = False) -> None:
-        """For a run that has ended: as much as backend.max_fetch allows. It says what it lacks."""
+    def fetch_the_rest(self, report: Report, only_look: bool = False) -> bool:
+        """For a run that has ended: as much as backend.max_fetch allows. It says what it lacks.
+        Returns whether it is now known which files the job has."""
         if self.finds_that_there_are_none():
-            return
+            return True
         limit = 0 if only_look else self.run.info().get("max_fetch")
         try:
-            self._pull(self._wish(report, (), limit), self.unfetched_starts(), only_look)
+            outcome = self._pull(self._wish(report, (), limit), self.unfetched_starts(), only_look)
         except LaunchError as error:
             self.say(f"{error} Then `launch pull {self.name}` fetches the job's files.")
+            return False
+        return outcome is not None and not (outcome.unreached and outcome.lacks_a_disk)
 
     def remove_what_is_fetched(self) -> None:
         home = homes.load(self.run)
@@ -111,6 +114,8 @@ class Transfers:
 
     def pull(self, report: Report | None, patterns: Sequence[str]) -> Outcome | None:
         """For `launch pull`. There is no `report` while the job is going on."""
+        if report:
+            self.finds_that_there_are_none()
         return self._pull(self._wish(report, patterns, None), self.submissions)
 
     def _wish(self, report: Report | None, patterns: Sequence[str], limit: int | None) -> Wish:
@@ -170,12 +175,19 @@ class Transfers:
 
     def give_up(self) -> None:
         """On the user's word, whatever is only on the nodes is no longer wanted."""
+        keepers = []
+        with contextlib.suppress(LaunchError):
+            keepers = [each for each in self._find(self.submissions) if each.route.keeps_files]
         with self._our_turn():
             home = homes.load(self.run)
             home.forget_what_is_not_here()
             home.final_for = home.given_up_to = self.start.number
             home.left, home.kept_by = "", ()
             homes.save(self.run, home)
+        # A claim of the user's outlives its keeper.
+        with contextlib.closing(self.sources):
+            self.sources.open(keepers)
+            self.sources.have_copies_dropped()
 
     # Sending.
 
@@ -200,7 +212,7 @@ class Transfers:
 class InTheBackground:
     """A transfer, for a client that must go on looking after its runs meanwhile."""
 
-    def __init__(self, transfers: Transfers, work: Callable[[], None]) -> None:
+    def __init__(self, transfers: Transfers, work: Callable[[], object]) -> None:
         self.transfers, self.work = transfers, work
         self.error: BaseException | None = None
         self.thread = threading.Thread(target=self._run, name="files", daemon=True)

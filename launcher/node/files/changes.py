@@ -24,7 +24,7 @@ class Present:
         host: str = "",
         writer: int = 0,
     ) -> None:
-        self.disk = workspace.disk()
+        self.disk, self.writer = workspace.disk(), writer
         in_rounds = {own: id for ledger in ledgers for own, id in ledger.files.values()}
         self.versions: dict[str, Version] = {}
         """A file that was put here by a restore has the id that its round gives it."""
@@ -50,6 +50,9 @@ class Present:
     def since(self, ledger: Ledger, moves: Sequence[Move], unfinished: Collection[str]) -> Part:
         """A file that is `unfinished` counts as what it was in the ledger."""
         moves = [move for move in moves if move.time > ledger.time]
+        if self.writer != 0:
+            # Old checkpoints are removed by rank 0. Any other may only be tidying up after itself.
+            moves = [move for move in moves if move.target is not None]
         moved = tuple(f"{move.source}/" for move in moves)
         before = {name: ids[1] for name, ids in ledger.files.items()}
         written = [

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 
@@ -33,6 +34,7 @@ from launcher.store.listen import listen
 _BETWEEN_LOOKS = 0.5
 _SHARE_OF_A_CORE = 0.01
 _FOR_A_GLANCE = 0.3
+_FOR_A_KEEPER_TO_START = 120
 _FOR_A_LAST_LOOK, _FOR_THE_ENDING = 3, 20
 
 
@@ -111,6 +113,7 @@ class Duty:
     def _circumstances(self, order: m.Restore) -> Circumstances:
         job, rules, config = self.job, self.rules, self.job.config
         may_restart = bool(config.restart.max or rules.survives_nodes or rules.replacements)
+        created = self.workspace.run.info().get("created", 0)
         return Circumstances(
             start=job.resumed,
             attempt=order.attempt,
@@ -120,6 +123,7 @@ class Duty:
             patience=config.timeouts.init,
             patience_with_nodes=2 * rules.heartbeat + 10,
             run_name=job.client_run_dir,
+            keeper_is_due=time.time() - created > _FOR_A_KEEPER_TO_START,
         )
 
     # With ranks of its own.

@@ -87,9 +87,10 @@ class Holder:
     def holdings(self) -> Holdings:
         ledgers, endings = self.stash.ledgers(), self.stash.endings()
         ending, is_live = _together(endings), self._are_ranks_running()
+        unreadable: list[str] = []
         present = Present(
             self.workspace,
-            self.workspace.listing(),
+            self.workspace.listing(unreadable=unreadable),
             ledgers,
             ending.logs,
             ending.host or self.host,
@@ -107,6 +108,7 @@ class Holder:
             tuple(present.stamps),
             str(self.workspace.top if self.workspace.is_apart else self.workspace.files),
             self.stash.arriving(),
+            tuple(filter(None, map(self.workspace.name_of, sorted(unreadable)))),
         )
 
     def _own_parts(

@@ -27,7 +27,10 @@ def has_files(run: RunDir) -> bool:
     if not workspace.stash.exists():
         return False
     try:
-        has_any = workspace.listing() or any(workspace.set_aside())
+        unreadable: list[str] = []
+        has_any = (
+            workspace.listing(unreadable=unreadable) or unreadable or any(workspace.set_aside())
+        )
         return bool(has_any or names_in(workspace.stash / "by-id"))
     except OSError:
         return True

@@ -77,10 +77,14 @@ class Member(Holder):
 
     def _make_room_for_the_job(self) -> None:
         """The job's next save matters more than our copies of its last."""
-        if contents.room_in(self.stash.folder) < self.largest_save and self.stash.ids():
-            with self.changing:
-                self.stash.keep_only(())
-            raise Refusal("its disk is nearly full, so it has dropped its copies")
+        if contents.room_in(self.stash.folder) >= self.largest_save:
+            return
+        with self.changing:
+            described = [each for round in self.stash.rounds() for each in round.versions]
+            irreplaceable = merge.ids_of_rivals(merge.without_repeats(described))
+            if not irreplaceable.issuperset(self.stash.ids()):
+                self.stash.keep_only(irreplaceable)
+                raise Refusal("its disk is nearly full, so it has dropped its copies")
 
     def spare_for(self, count: int) -> int:
         return self.largest_save

@@ -26,6 +26,8 @@ class Moves:
         self.folders: dict[int, str] = {}
         self.leaving: dict[int, str] = {}
         """By the cookie that pairs the two halves of a rename."""
+        self.emptied: set[str] = set()
+        """The folders in which a file has been deleted, or a folder that had some."""
         self.seen: list[Move] = []
         self.lock, self.is_closed = threading.Lock(), False
         threading.Thread(target=self._listen, name="moves", daemon=True).start()
@@ -55,7 +57,8 @@ class Moves:
         poller.register(self.inotify, select.POLLIN)
         while not self.is_closed:
             poller.poll(1000)
-            self.so_far()
+            with self.lock:
+                self._read()
             time.sleep(0.002)
         with self.lock:
             self.inotify.close()
@@ -73,16 +76,23 @@ class Moves:
                 self.folders.pop(event.wd, None)
             elif event.mask & flags.ISDIR and event.wd in self.folders:
                 self._hear(event, f"{self.folders[event.wd]}/{event.name}")
+            elif event.mask & flags.DELETE and event.wd in self.folders:
+                self.emptied.add(self.folders[event.wd])
 
     def _hear(self, event: Event, path: str) -> None:
         if event.mask & flags.CREATE:
             self._watch(path)
         elif event.mask & flags.DELETE:
-            self._note(path, None)
+            # On a shared disk, `rmdir` of a folder that is empty only here would have failed.
+            if path in self.emptied:
+                self.emptied.remove(path)
+                self.emptied.add(self.folders[event.wd])
+                self._note(path, None)
         elif event.mask & flags.MOVED_FROM:
             self.leaving[event.cookie] = path
         elif source := self.leaving.pop(event.cookie, None):
             self._note(source, path)
+            self.emptied.discard(source)
             for watch, folder in self.folders.items():
                 if f"{folder}/".startswith(f"{source}/"):
                     self.folders[watch] = path + folder.removeprefix(source)

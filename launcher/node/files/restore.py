@@ -3,7 +3,6 @@
 import dataclasses
 import secrets
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +18,7 @@ from launcher.node.files.party import Contact, Party, Trouble
 _BETWEEN_TRIES = 0.3
 _WORTH_SAYING = 3
 _MOST_PLACES = 3
+_FOR_A_KEEPER_THAT_IS_DUE = 60
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Circumstances:
     start: int
     attempt: int
     is_the_first: bool
-    """No attempt of the run is known to have come before."""
+    """No attempt of the run is known to have come before. One that was suspended is not known."""
     awaits_the_client: bool
     """The run has been resumed, and the client says which files it has."""
     needs_copies: bool
@@ -34,11 +34,14 @@ class Circumstances:
     """For the client or the keeper."""
     patience_with_nodes: float
     run_name: str
+    keeper_is_due: bool = False
+    """The job was submitted so long ago that its keeper may have files from before."""
 
 
 class Restore:
     def __init__(self, party: Party, given: Circumstances, say: Callable[[str], None]) -> None:
         self.party, self.given, self.say = party, given, say
+        self.has_found_files = False
 
     def run(self) -> Round | None:
         """None if the job has to go without copies. Raises LaunchError if it cannot go on."""
@@ -49,7 +52,7 @@ class Restore:
             except Trouble as trouble:
                 # A node that does not answer is usually about to be found lost.
                 may_pass = trouble.is_passing or not trouble.is_refusal
-                if self.given.is_the_first:
+                if self.given.is_the_first and not self.has_found_files:
                     self.say(f"the job's files will not be copied between its nodes: {trouble}")
                     return None
                 if not may_pass or time.monotonic() - began > self.given.patience_with_nodes:
@@ -60,12 +63,15 @@ class Restore:
         party, given = self.party, self.given
         told = self._gather()
         choice = choose(list(told.values()), secrets.token_hex(8))
+        self.has_found_files |= bool(choice.round.versions)
         if choice.missing:
             raise LaunchError(self._what_is_missing(choice))
         active = party.one_for_each_disk(party.active)
         is_shared = len(active) == 1 and sum(c.disk == active[0].disk for c in told) > 1
         # A node that we cannot ask may have one round more than those that we can.
-        newest = max((r.generation for held in told.values() for r in held.rounds), default=0)
+        rounds = [each for held in told.values() for each in held.rounds]
+        generations = [each.generation for each in rounds]
+        newest = max([0, *generations, *(each.generation for each in choice.round.versions)])
         round = dataclasses.replace(
             choice.round,
             start=given.start,
@@ -73,6 +79,7 @@ class Restore:
             attempt=given.attempt,
             disks=tuple(contact.disk for contact in active),
             is_protected=given.needs_copies and not is_shared,
+            setbacks=choice.round.setbacks + choice.is_a_setback,
         )
         orders = self._orders(round, active, told)
         party.each(active, lambda contact: party.ask(contact, orders[contact], f.Done))
@@ -95,6 +102,10 @@ class Restore:
             now, so_far = time.monotonic(), [(len(h.copies), h.arriving) for h in told.values()]
             if so_far != progress:
                 since, progress = now, so_far
+            if self.given.is_the_first and now - began > min(
+                _FOR_A_KEEPER_THAT_IS_DUE, self.given.patience
+            ):
+                return told  # it may never have found room to run
             if now - since > self.given.patience:
                 raise LaunchError(
                     f"the job's files could not be restored: after timeouts.init "
@@ -111,7 +122,7 @@ class Restore:
         silent = [each for each in self.party.contacts if each.is_keeper and each not in told]
         if given.awaits_the_client and not rounds:
             return "`launch` to send the files of the run directory"
-        if silent and not given.is_the_first:
+        if silent and (given.keeper_is_due or not given.is_the_first):
             if not rounds or choose(list(told.values()), "").missing:
                 return f"{silent[0].peer.host}, which has copies of them: {silent[0].trouble}"
         return ""
@@ -139,11 +150,11 @@ class Restore:
 
     def _holds(self, round: Round, active: Sequence[Contact]) -> dict[Contact, tuple[str, ...]]:
         """Without copies, a version that no node gets under its name would be lost."""
-        rivals = Counter(each.name for each in round.versions)
+        rivals = merge.ids_of_rivals(round.versions)
         holders, machines = self.party.holders(), {each.disk: each.peer.host for each in active}
         disks, held = list(machines), {each.disk: list[str]() for each in active}
         for id, version in merge.contents(round.versions).items():
-            if round.is_protected or rivals[version.name] > 1:
+            if round.is_protected or id in rivals:
                 have = [disk for disk in holders.get(id, ()) if disk in machines]
                 first = version.writer % len(disks)
                 for disk in (*have, *new_holders(have, machines, disks[first:] + disks[:first])):

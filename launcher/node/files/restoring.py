@@ -47,7 +47,9 @@ class Restoring:
         for_the_job = sum(each.size for each in needed.values())
         for_copies = sum(each.size for id, each in held.items() if id not in have)
         if for_the_job + 2 * for_copies > contents.room_in(self.stash.folder):
-            self.hold -= needed.keys() | (held.keys() - have)  # the job comes first
+            irreplaceable = merge.ids_of_rivals(self.order.round.versions)
+            irreplaceable -= merge.contents(self.wanted.values()).keys()
+            self.hold -= (needed.keys() | (held.keys() - have)) - irreplaceable  # the job is first
         self.stash.check_room(sum(each.size for id, each in needed.items() if id not in have))
         lacking = {id: each for id, each in (held | needed).items() if id not in have}
         lacking = {id: each for id, each in lacking.items() if id in needed or id in self.hold}

@@ -151,7 +151,9 @@ class Stash:
         """Forget all that came before it, other than the copies."""
         self._store("rounds", round.id, round)
         self.forget("rounds", round.id)
-        self.forget("ledgers", round.id)
+        # A disk that only holds copies now must still know which of its own files are old.
+        if (self.folder / "ledgers" / f"{round.id}.json").exists():
+            self.forget("ledgers", round.id)
         self.forget("parts", *(f"{disk}x{round.id}" for disk in round.disks))
 
     def forget(self, kind: str, *other_than: str) -> None:

@@ -96,17 +96,21 @@ class Workspace:
 
     # What is there.
 
-    def listing(self, folders: list[str] | None = None) -> dict[str, Found]:
-        """The job's own files. `folders` is given the path of every folder that was looked in."""
+    def listing(
+        self, folders: list[str] | None = None, unreadable: list[str] | None = None
+    ) -> dict[str, Found]:
+        """The job's own files. `folders` is given the path of every folder that was looked in, and
+        `unreadable` the paths that are left out for want of permission."""
+        closed = [] if unreadable is None else unreadable
         found, seen = {}, [] if folders is None else folders
         seen += [str(self.files), str(self.code)]
-        for each in listing.walk(str(self.files), RUN, self._is_ours):
+        for each in listing.walk(str(self.files), RUN, self._is_ours, closed):
             if stat.S_ISDIR(each[2].st_mode):
                 seen.append(each[1])
                 if _RANKS_FOLDER.fullmatch(each[0]):
                     continue
             found[each[0]] = each
-        for _, path, status in listing.walk(str(self.code), "", self._is_a_cache):
+        for _, path, status in listing.walk(str(self.code), "", self._is_a_cache, closed):
             if stat.S_ISDIR(status.st_mode):
                 seen.append(path)
             if not self.sent.is_as_sent(self.in_the_code(path), status):
