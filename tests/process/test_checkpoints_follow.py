@@ -250,7 +250,7 @@ def test_the_files_that_an_earlier_release_left_on_hosts_are_taken_over(launch, 
         for name in ("state", ".agent.log", "events.jsonl", "ckpt")[: 4 - number]:
             launch.write(folder / name, host)
     words = [*here("a", "b"), "topology.nodes=2", "topology.processes_per_node=1", "job.cwd=."]
-    said = launch.cli("resume", "old", *words, *program(launch, "")).out
+    said = launch.cli("resume", "old", *words, "job.python=null", *program(launch, "")).out
     assert '[rank 0] {"' in said
     found = {line[6]: json.loads(line[9:]) for line in said.splitlines()}
     assert found == {"0": {"ckpt": "a", "state": "a"}, "1": {"ckpt": "a", "state": "b"}}
