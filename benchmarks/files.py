@@ -73,9 +73,9 @@ def _fetching(what: str, login: list[object], count: int, size: int) -> Row:
         return seconds(*login, "rsync", "-a", f"node1:{said.split()[-1]}/", "copy")
 
     our_time, theirs = medians(ours, rsync, rounds=5)
-    output(*login, *LAUNCH, "clean", ".", "--keep=0", "--yes")
     for folder in ("copy", "unfetched"):
         shutil.rmtree(folder)
+    output(*login, *LAUNCH, "clean", ".", "--keep=0", "--yes")
     ratio = f"{our_time / theirs:.2f}x the time"
     return Row(what, f"{our_time:.2f} s, {max(peaks) / 1e6:.0f} MB", f"rsync {theirs:.2f} s", ratio)
 
