@@ -1,7 +1,7 @@
 """Remove the folders that a run has on nodes with a disk of their own."""
 
 from launcher.client.contact import Contact, Phase
-from launcher.client.files import home
+from launcher.client.files.tally import Tally
 from launcher.client.memory import NodeMemory, key_of
 from launcher.client.routed import MOST_LOGINS_AT_ONCE
 from launcher.client.run import PAUSE, Run
@@ -24,7 +24,7 @@ def discard_folders(
     """
     if not run.routed:
         return [], []
-    kept, unreached, nodes, files = [], [], [], home.load(run.directory)
+    kept, unreached, nodes, files = [], [], [], Tally.of(run.directory)
     for route in run.routed.submission.routes():
         known = run.memory.nodes.get(key_of(route), NodeMemory())
         if route.starts_itself:

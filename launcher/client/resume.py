@@ -73,9 +73,9 @@ def with_its_files(run: Run, job: Job) -> Job:
             f"answered. Try again, or do without them with `launch pull --give-up {run.name}`."
         )
     known = home.load(run.directory)
-    if not job.shipment and known.left:
+    if not job.shipment and (left := run.files.left()):
         raise LaunchError(
-            f"{run.name} lacks {known.left}. Fetch them with `launch pull {run.name}`, or do "
+            f"{run.name} lacks {left}. Fetch them with `launch pull {run.name}`, or do "
             f"without them with `launch pull --give-up {run.name}`."
         )
     if not job.shipment and any(each.name.startswith(f"{CODE}/") for each in known.round.versions):

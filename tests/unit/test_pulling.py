@@ -11,11 +11,11 @@ import threading
 import pytest
 from hosts_here import tree
 
-from launcher.client.files import home
 from launcher.client.files.progress import Progress
 from launcher.client.files.pull import Pull, Wish
 from launcher.client.files.push import Push
 from launcher.client.files.sources import Source, Sources
+from launcher.client.files.tally import Tally
 from launcher.files.choice import choose
 from launcher.files.stream import Stream
 from launcher.model import file_protocol as f
@@ -87,7 +87,7 @@ class World:
         return tree(self.run.path)
 
     def may_delete(self, disk):
-        return home.load(self.run).has_all_of(disk.route, disk.start)
+        return Tally.of(self.run).has_all_of(disk.route, disk.start)
 
 
 @pytest.fixture

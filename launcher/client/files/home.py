@@ -5,12 +5,10 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from launcher.client.memory import key_of
 from launcher.errors import LaunchError
 from launcher.files import merge, names
 from launcher.model import records
 from launcher.model.files import Round, Version
-from launcher.model.job import Route
 from launcher.runs.directory import RunDir
 from launcher.runs.files import read_json, write_record
 
@@ -34,24 +32,8 @@ class Home:
     """The job's files as last heard of, whether or not they are here."""
     placed: dict[str, Placed] = field(default_factory=dict)
     """By the path in the run directory at which each belongs."""
-    final_for: int = -1
-    """The latest start of which nothing more is to be fetched."""
-    emptied: dict[str, int] = field(default_factory=dict)
-    """For each node, the latest start after which it had nothing that we lack."""
-    given_up_to: int = -1
-    """The latest start of which the user wants nothing that we lack."""
-    kept_by: tuple[int, ...] = ()
-    """The starts whose keepers could not be asked, and may have files that were set aside."""
-    left: str = ""
-    """What is still on the nodes, in words."""
     setbacks: int = 0
     """As `Round.setbacks`, when the files here were last made those of a round."""
-
-    def has_all_of(self, route: Route, start: int) -> bool:
-        return max(self.given_up_to, self.emptied.get(key_of(route), -1)) >= start
-
-    def note_emptied(self, route: Route, start: int) -> None:
-        self.emptied[key_of(route)] = max(start, self.emptied.get(key_of(route), -1))
 
     def has(self, target: str, version: Version) -> bool:
         """Whether it has been put there. The user may have changed or removed it since."""

@@ -19,6 +19,7 @@ from launcher.client.files import selection
 from launcher.client.files.placing import Placer
 from launcher.client.files.progress import Progress
 from launcher.client.files.sources import Source, Sources
+from launcher.client.files.tally import Tally
 from launcher.files import contents, listing, merge, names
 from launcher.files.choice import Choice, choose, left_behind
 from launcher.files.stream import reason
@@ -72,7 +73,7 @@ class Outcome:
 class Pull:
     def __init__(self, run: RunDir, wish: Wish, sources: Sources, progress: Progress) -> None:
         self.run, self.wish, self.sources, self.progress = run, wish, sources, progress
-        self.home = homes.load(run)
+        self.home, self.tally = homes.load(run), Tally.of(run)
         self.inbox = contents.Inbox(run.own / "incoming")
         self.checksums: dict[str, str] = {}
         """Of what is whole in the inbox."""
@@ -138,9 +139,10 @@ class Pull:
                 outcome.fetched, outcome.displaced = wanted, placer.displaced
                 outcome.moved_aside = placer.moved_aside
                 self.checksums.clear()
-                self._conclude(outcome)
         finally:
             homes.save(self.run, home)
+        if not outcome.failed:
+            self._conclude(outcome)
         if outcome.is_final and wish.has_ended:
             self._tidy()
         return outcome
@@ -168,14 +170,16 @@ class Pull:
 
     def _choose(self) -> Choice:
         home, wish, sources = self.home, self.wish, self.sources
-        is_news = home.final_for < wish.start
+        is_news = self.tally.final_for < wish.start
         if all(map(_is_an_empty_keeper, sources.answering)):
             is_a_node_asked = any(not each.route.keeps_files for each in sources.all)
             has_lost_its_disk = bool(sources.answering) and wish.last_attempt >= 0
             is_short = is_a_node_asked or has_lost_its_disk or bool(sources.unreached)
             return Choice(home.round, lacks_a_disk=is_news and is_short)
         # A node that was away when the rest was fetched may still have more.
-        is_news |= not all(home.has_all_of(each.route, each.start) for each in sources.answering)
+        is_news |= not all(
+            self.tally.has_all_of(each.route, each.start) for each in sources.answering
+        )
         may_go_back = wish.has_ended and not wish.has_succeeded
         choice = choose(self._held(), secrets.token_hex(8), may_go_back)
         if not is_news or choice.round.order < home.round.order:
@@ -240,7 +244,7 @@ class Pull:
         aside = [version for held in self._held() for version in held.aside]
         if self.wish.has_ended:
             fresh = [
-                s for s in self.sources.answering if not self.home.has_all_of(s.route, s.start)
+                s for s in self.sources.answering if not self.tally.has_all_of(s.route, s.start)
             ]
             ours = {each.id for each in self.home.placed.values()}
             behind = left_behind(choice.round, [s.holdings for s in fresh if s.holdings])
@@ -331,18 +335,19 @@ class Pull:
         return bool((outcome.unreached and lacks) or outcome.unreadable)
 
     def _conclude(self, outcome: Outcome) -> None:
-        home, wish = self.home, self.wish
+        tally, wish = self.tally, self.wish
         outcome.is_final = wish.has_ended and not (outcome.left or self._may_be_partial(outcome))
         if outcome.is_final:
-            home.final_for = wish.start
+            tally.final_for = wish.start
             asked = {source.start for source in self.sources.all}
             silent = {each.start for each in outcome.unreached if each.route.keeps_files}
-            home.kept_by = tuple(sorted({*home.kept_by} - asked | silent))
+            tally.kept_by = tuple(sorted({*tally.kept_by} - asked | silent))
             for source in self.sources.answering:
-                home.note_emptied(source.route, source.start)
+                tally.note_emptied(source.route, source.start)
         if wish.has_ended:
             files = merge.contents(outcome.left.values()).values()
-            home.left = f"{names.amount(files)} on {', '.join(outcome.places)}" if files else ""
+            tally.left = f"{names.amount(files)} on {', '.join(outcome.places)}" if files else ""
+            tally.save(self.run)
 
     def _tidy(self) -> None:
         self._empty_the_inbox()

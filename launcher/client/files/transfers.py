@@ -1,6 +1,7 @@
 """A run's transfers of the job's own files, over all its starts."""
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable, Collection, Sequence
 
@@ -11,6 +12,7 @@ from launcher.client.files.progress import Progress
 from launcher.client.files.pull import Outcome, Pull, Wish
 from launcher.client.files.push import Push
 from launcher.client.files.sources import Interrupted, Source, Sources
+from launcher.client.files.tally import Tally
 from launcher.client.waiting import Say, waiting_for
 from launcher.diagnosis.render import short
 from launcher.errors import LaunchError
@@ -49,12 +51,12 @@ class Transfers:
         """The names of routes that are not worth waiting for."""
 
     def unfetched_starts(self) -> list[int]:
-        final_for = homes.load(self.run).final_for
+        final_for = Tally.of(self.run).final_for
         return [number for number in self.submissions if number > final_for]
 
     def left(self) -> str:
         """What is known to be still on the nodes, in words."""
-        return homes.load(self.run).left
+        return Tally.of(self.run).left
 
     def interrupt(self) -> None:
         self.sources.interrupt()
@@ -66,7 +68,7 @@ class Transfers:
     def _find(self, starts: Collection[int]) -> list[Source]:
         """Those of the starts' nodes that may have files which we lack."""
         found: dict[str, Source] = {}
-        home = homes.load(self.run)
+        tally = Tally.of(self.run)
         for number in sorted(starts, reverse=True):
             submission, known = self.submissions[number], memory.load(Start(self.run, number)).nodes
             for route in submission.file_routes():
@@ -74,7 +76,7 @@ class Transfers:
                 never_had_the_job = (
                     key in known and known[key].is_collected and not known[key].token
                 )
-                is_emptied = number != max(starts) and home.has_all_of(route, number)
+                is_emptied = number != max(starts) and tally.has_all_of(route, number)
                 if not (key in found or never_had_the_job or is_emptied):
                     found[key] = source = Source(route, submission, number)
                     if not route.command or route.name in self.out_of_reach:
@@ -97,9 +99,9 @@ class Transfers:
         return outcome is not None and not (outcome.unreached and outcome.lacks_a_disk)
 
     def remove_what_is_fetched(self) -> None:
-        home = homes.load(self.run)
+        tally = Tally.of(self.run)
         for number, submission in self.submissions.items():
-            if number <= home.final_for and number not in home.kept_by:
+            if number <= tally.final_for and number not in tally.kept_by:
                 with waiting_for("the job's keeper to be removed", self.say):
                     submission.remove_files()
                     if number < self.start.number and self._has_the_logs_of(number):
@@ -129,16 +131,15 @@ class Transfers:
         starts = self.unfetched_starts()
         if starts != [self.start.number]:
             return not starts
-        nodes, home = memory.load(self.start).nodes, homes.load(self.run)
+        nodes = memory.load(self.start).nodes
         attempts = [e for e in self.run.read_events()[0] if isinstance(e, AttemptStarted)]
         has_heard_all = len(attempts) == 1 and len(attempts[0].nodes) <= sum(
             node.is_collected and node.has_seen_the_end for node in nodes.values()
         )
         if not has_heard_all or any(node.has_files for node in nodes.values()):
             return False
-        home.final_for = self.start.number
         with contextlib.suppress(OSError):
-            homes.save(self.run, home)
+            dataclasses.replace(Tally.of(self.run), final_for=self.start.number).save(self.run)
         return True
 
     def _pull(self, wish: Wish, starts: Collection[int], is_quiet: bool = False) -> Outcome | None:
@@ -181,9 +182,8 @@ class Transfers:
         with self._our_turn():
             home = homes.load(self.run)
             home.forget_what_is_not_here()
-            home.final_for = home.given_up_to = self.start.number
-            home.left, home.kept_by = "", ()
             homes.save(self.run, home)
+            Tally(final_for=self.start.number, given_up_to=self.start.number).save(self.run)
         # A claim of the user's outlives its keeper.
         with contextlib.closing(self.sources):
             self.sources.open(keepers)
