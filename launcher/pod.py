@@ -35,6 +35,8 @@ from launcher.runs.start import Start
 from launcher.shipping import REPLACE_ME, RUN_FAILED
 
 _RESULTS = 9
+_LAST_WORDS = "/dev/termination-log"
+"""If it stays empty, the end of the ranks' output is copied to the pod's status, for all to see."""
 _MOST_RESULTS = 8 << 20  # Kubernetes shows only the last 10 MiB of a container's log
 _FOR_A_CLIENT_TO_FINISH = 60
 _FOR_A_CLIENT_WHEN_STOPPED = 5
@@ -62,6 +64,8 @@ def serve(source: str, run_dir: str) -> int:
         staging.leave_a_way_in(start)
     if report := start.report():
         pod.console.say(render.verdict(report, start.run.path))
+        with contextlib.suppress(OSError), open(_LAST_WORDS, "r+") as file:
+            file.write(f"launch: {report.state}\n")
     job_is_over = bool(report and report.final and not start.left_early.exists())
     if pod.handing_in:
         pod.handing_in.run(job_is_over)

@@ -79,7 +79,12 @@ def _one(directory: RunDir, patterns: list[str], give_up: bool, console: Console
         return 1
     if _is_short(outcome, bool(patterns)):
         return 1
-    if not any(version.kind != "folder" for version in outcome.fetched.values()):
+    if transfers.tally.has_lost_files and not patterns:
+        say(f"{run.name} lacks whatever was only on a disk that is gone")
+        return 1
+    if transfers.tally.given_up_to >= run.start.number:
+        say(f"nothing more is fetched, because {run.name} has given up the files on its nodes")
+    elif not any(version.kind != "folder" for version in outcome.fetched.values()):
         say(f"{run.name} has {'those' if patterns else 'all the'} files that its job has finished")
     return 0
 

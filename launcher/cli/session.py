@@ -140,4 +140,7 @@ class Session:
             stuck = self.console.blocked_for() > 2 and time.monotonic() - began > 2
             if stuck and (told or self.stopped_by):
                 os._exit(report.exit_code or 128 + (self.stopped_by or told[0]))
+        if not report.exit_code and run.fetching and run.files.was_cut_short:
+            # Whatever comes after `launch ... &&` expects the results.
+            return 128 + self.stopped_by if self.stopped_by else 1
         return report.exit_code

@@ -108,6 +108,8 @@ def _about_files(run: Run, lag: Lag | None) -> list[str]:
         left = run.files.left()
         what = f"it lacks {left}" if left else "the job's files have not been fetched"
         return [f"{what}; `launch pull {run.name}` fetches them"]
+    if run.routed and run.state.has_ended and run.files.tally.has_lost_files:
+        return ["it lacks whatever was only on a disk that is gone"]
     return []
 
 

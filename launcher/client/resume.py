@@ -72,6 +72,11 @@ def with_its_files(run: Run, job: Job) -> Job:
             f"{run.name} is not resumed, because its newest files may be on a node that has not "
             f"answered. Try again, or do without them with `launch pull --give-up {run.name}`."
         )
+    if run.files.tally.has_lost_files and not run.memory.is_given_up:
+        raise LaunchError(
+            f"{run.name} is not resumed, because it lacks whatever was only on a disk that is "
+            f"gone. To go on with the files that it has, run `launch pull --give-up {run.name}`."
+        )
     known = home.load(run.directory)
     if not job.shipment and (left := run.files.left()):
         raise LaunchError(

@@ -52,7 +52,8 @@ def is_whole(path: str) -> bool | None:
 
 def looks_cut_off(path: str, size: int, earlier_size: int) -> bool:
     """Weaker signs, for a file that was written just as a rank died."""
-    if size < earlier_size * 0.9 and (earlier_size > _SAMPLE or not size):
+    is_a_line = earlier_size <= _SAMPLE and end_of(path, size).endswith(b"\n")
+    if size < earlier_size * 0.9 and not is_a_line:
         return True
     try:
         with open(path, "rb") as file:

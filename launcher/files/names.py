@@ -1,5 +1,7 @@
 """Where each of a job's files goes in the user's run directory, and how messages call them."""
 
+import os
+import zlib
 from collections.abc import Collection
 
 from launcher.diagnosis.render import size
@@ -7,6 +9,7 @@ from launcher.model.files import ASIDE, CODE, ELSEWHERE, RUN, Version
 
 _FOLDERS = {RUN: "", CODE: "code/", ELSEWHERE: "code-elsewhere/"}
 SET_ASIDE = "set-aside"
+_LONGEST_NAME = 255
 
 
 def shown(name: str) -> str:
@@ -31,7 +34,11 @@ def set_aside(name: str, host: str) -> str:
 
 def from_host(path: str, host: str) -> str:
     """For a file whose own name is taken by other contents."""
-    return f"{path}.from-{_as_a_name(host)}"
+    folder, slash, name = path.rpartition("/")
+    name = f"{name}.from-{_as_a_name(host)}"
+    if len(whole := os.fsencode(name)) > _LONGEST_NAME:
+        name = f"{name[:32]}.{zlib.crc32(whole):08x}.from-{_as_a_name(host)[:64]}"
+    return folder + slash + name
 
 
 def _as_a_name(host: str) -> str:

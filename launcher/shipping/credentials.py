@@ -21,6 +21,7 @@ _NAME = re.compile(
     re.VERBOSE,
 )
 _HARMLESS = re.compile(r".*[._-](example|sample|template|dist)(\..*)?|.*(_to_|2)token\..*")
+_OF_A_BACKUP = re.compile(r"^#|(~|#|\.(bak|old|orig|save|backup))+$")
 _SOURCE_CODE = (".py", ".sh", ".md")
 _KEY = re.compile(rb'\A\s*-----BEGIN [A-Z ]*PRIVATE KEY|"private_key": *"-----BEGIN ')
 _LARGEST_KEY = 16 << 10
@@ -28,7 +29,7 @@ _LARGEST_KEY = 16 << 10
 
 def looks_like_a_credential(path: Path) -> bool:
     """By its name, and the names of the folders in `path`. The file is not read."""
-    name, text = path.name.lower(), f"/{path.as_posix()}"
+    name, text = _OF_A_BACKUP.sub("", path.name.lower()), f"/{path.as_posix()}"
     if _FOLDERS.intersection(path.parts) or "/.config/gcloud/" in text:
         return True
     if text.endswith(tuple(f"/{ending}" for ending in _ENDINGS)):

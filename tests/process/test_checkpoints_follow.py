@@ -99,6 +99,7 @@ TORN = {
     "a zip": "z = zipfile.ZipFile('ckpt', 'w'); z.writestr('a', 'x' * 99999); die()",
     "a pickle": "f = open('ckpt', 'wb'); f.write(pickle.dumps([0] * 99)[:50]); f.flush(); die()",
     "emptied": "f = open('ckpt', 'w'); die()",
+    "shorter": "f = open('ckpt', 'w'); f.write('n'); f.flush(); die()",
     "between two files": "def save_all(): Path('ckpt').write_text('new'); time.sleep(1.5); die()\nsave_all()",
     "an error": "def save_all(): Path('ckpt').write_text('new'); 1 / 0\nsave_all()",
 }  # fmt: skip
@@ -220,6 +221,17 @@ def test_a_run_is_not_resumed_from_nothing_while_its_host_is_away(launch, here):
     here.plug_in("a")
     launch.cli("resume", run.dir, "backend.hosts=[b]", "backend.detach=false")
     assert run.log(0, attempt=1) == "1 1 "
+
+
+def test_a_run_is_not_resumed_without_a_lost_disks_files_until_they_are_given_up(launch, here):
+    run = launch(*here("a"), "backend.detach=true", "--", launch.write("t.py", COUNTS))
+    wait_until(lambda: "succeeded" in launch.cli("status", run.dir).out)
+    here.power_off("a"), here.plug_in("a")
+    for command, code in [("resume", 2), ("pull", 1), ("resume", 2)]:
+        assert "only on a disk that is gone" in launch.cli(command, run.dir, code=code).err
+    launch.cli("pull", "--give-up", run.dir)
+    assert "has given up" in launch.cli("pull", run.dir).err
+    launch.cli("resume", run.dir, "backend.detach=false")
 
 
 def test_what_a_resumed_run_writes_wins_over_another_nodes_older_file(launch, here):

@@ -127,6 +127,13 @@ def test_a_file_that_is_damaged_on_the_way_is_not_put_in_place(launch, here):
     assert tree(run.dir) == {"big": "y\n" * 150_000, "small": "1\n"}
 
 
+def test_a_job_whose_results_cannot_be_fetched_does_not_exit_with_0(launch, here):
+    spoil = "import os\nwhile d := os.read(0, 99999): os.write(1, d.replace(b'y\\ny', b'y\\nn'))"
+    here.pass_output_through("a", f"python3 {launch.folder}/{launch.write('spoil.py', spoil)}")
+    run = launch.start(*here("a"), *shell("yes | head -c 3000 >$LAUNCH_RUN_DIR/big")).wait(1)
+    assert run.report["state"] == "succeeded" and "could not be fetched" in run.err
+
+
 def test_a_running_job_gives_its_finished_files_and_its_logs(launch, here):
     source = f"""
         import os, time

@@ -40,7 +40,8 @@ def files_with(text, folder):
 
 
 def test_which_names_look_like_credentials():
-    yes = """.env .env.local prod.env .netrc .ssh/config a/.aws/credentials id_ed25519 tls.key a.pem
+    yes = """.env~ #.env# a.pem.bak
+        .env .env.local prod.env .netrc .ssh/config a/.aws/credentials id_ed25519 tls.key a.pem
         secrets.yaml client_secret_1.json hf_token.txt token .git-credentials secrets/db kaggle.json"""
     no = """.env.example id_rsa.pub tokenizer.json tokens.txt special_tokens_map.json secrets.py
         id_to_token.json env.yaml keys.txt .docker/Dockerfile train.py secrets/__init__.py"""

@@ -176,6 +176,22 @@ def test_a_node_that_tidies_up_takes_no_other_nodes_files_along(world, rank, had
     assert world.files == {"out/model": "1"}
 
 
+def test_a_running_job_that_lacks_a_node_gives_no_half_checkpoint(world):
+    a, b = world.attempt_on("a", "b", is_protected=True)
+    b.write("step-9/shard1", "1")
+    a.trouble = "it is off"
+    world.pull(LIVE, a, b)
+    assert not (world.run.path / "step-9").exists()
+
+
+def test_two_nodes_files_of_the_longest_name_are_both_kept(world):
+    disks = world.attempt_on("first", "second")
+    for disk in disks:
+        disk.write("n" * 255, disk.host)
+    world.pull(SUCCEEDED, *disks)
+    assert sorted(world.files.values()) == ["first", "second"]
+
+
 def test_a_pull_ends_though_a_file_changes_during_every_try(world):
     (a,), numbers = world.attempt_on("a"), itertools.count(2)
 

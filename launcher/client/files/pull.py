@@ -133,7 +133,8 @@ class Pull:
         home.round, placer = outcome.choice.round, Placer(self.run, home, self.inbox)
         try:
             if not outcome.failed:
-                if not (outcome.left or outcome.gone or self._may_be_partial(outcome)):
+                is_whole = outcome.choice.went_back or not self._may_be_partial(outcome)
+                if is_whole and not (outcome.left or outcome.gone or outcome.unreadable):
                     self._remove_the_rest(placer, targets, outcome.choice)
                 placer.place(wanted, self.checksums)
                 outcome.fetched, outcome.displaced = wanted, placer.displaced
@@ -180,8 +181,7 @@ class Pull:
         is_news |= not all(
             self.tally.has_all_of(each.route, each.start) for each in sources.answering
         )
-        may_go_back = wish.has_ended and not wish.has_succeeded
-        choice = choose(self._held(), secrets.token_hex(8), may_go_back)
+        choice = choose(self._held(), secrets.token_hex(8), may_go_back=not wish.has_succeeded)
         if not is_news or choice.round.order < home.round.order:
             return Choice(home.round)
         return self._with_what_only_we_have(self._without_repeats(choice))
@@ -338,6 +338,8 @@ class Pull:
         tally, wish = self.tally, self.wish
         outcome.is_final = wish.has_ended and not (outcome.left or self._may_be_partial(outcome))
         if outcome.is_final:
+            if tally.final_for < wish.start or outcome.fetched:
+                tally.has_lost_files = outcome.lacks_a_disk
             tally.final_for = wish.start
             asked = {source.start for source in self.sources.all}
             silent = {each.start for each in outcome.unreached if each.route.keeps_files}

@@ -27,6 +27,8 @@ class Tally:
     """The starts whose keepers could not be asked, and may have files that were set aside."""
     left: str = ""
     """What is still on the nodes, in words."""
+    has_lost_files: bool = False
+    """A disk is gone for which no copies make up, and the user has not given its files up."""
 
     @classmethod
     def of(cls, run: RunDir) -> "Tally":

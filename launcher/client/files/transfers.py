@@ -47,16 +47,22 @@ class Transfers:
         self.start, self.run, self.say, self.name = start, start.run, say, short(start.run.path)
         self.submissions = ({start.number: own} if own else {}) | submissions(self.run)
         self.sources, self.progress = Sources(), progress
+        self.was_cut_short = False
+        """The last fetch was interrupted, or has failed."""
         self.out_of_reach: Collection[str] = ()
         """The names of routes that are not worth waiting for."""
 
     def unfetched_starts(self) -> list[int]:
-        final_for = Tally.of(self.run).final_for
+        final_for = self.tally.final_for
         return [number for number in self.submissions if number > final_for]
 
     def left(self) -> str:
         """What is known to be still on the nodes, in words."""
-        return Tally.of(self.run).left
+        return self.tally.left
+
+    @property
+    def tally(self) -> Tally:
+        return Tally.of(self.run)
 
     def interrupt(self) -> None:
         self.sources.interrupt()
@@ -68,7 +74,7 @@ class Transfers:
     def _find(self, starts: Collection[int]) -> list[Source]:
         """Those of the starts' nodes that may have files which we lack."""
         found: dict[str, Source] = {}
-        tally = Tally.of(self.run)
+        tally = self.tally
         for number in sorted(starts, reverse=True):
             submission, known = self.submissions[number], memory.load(Start(self.run, number)).nodes
             for route in submission.file_routes():
@@ -99,7 +105,7 @@ class Transfers:
         return outcome is not None and not (outcome.unreached and outcome.lacks_a_disk)
 
     def remove_what_is_fetched(self) -> None:
-        tally = Tally.of(self.run)
+        tally = self.tally
         for number, submission in self.submissions.items():
             if number <= tally.final_for and number not in tally.kept_by:
                 with waiting_for("the job's keeper to be removed", self.say):
@@ -139,11 +145,12 @@ class Transfers:
         if not has_heard_all or any(node.has_files for node in nodes.values()):
             return False
         with contextlib.suppress(OSError):
-            dataclasses.replace(Tally.of(self.run), final_for=self.start.number).save(self.run)
+            dataclasses.replace(self.tally, final_for=self.start.number).save(self.run)
         return True
 
     def _pull(self, wish: Wish, starts: Collection[int], is_quiet: bool = False) -> Outcome | None:
         """None if it was interrupted. Raises LaunchError."""
+        self.was_cut_short = True
         try:
             with self._our_turn(), waiting_for(self._awaited, self.say):
                 pull = Pull(self.run, wish, self.sources, self.progress)
@@ -156,6 +163,7 @@ class Transfers:
         except OSError as error:
             where = error.filename or self.run.path
             raise LaunchError(f"cannot write {where}: {error.strerror}. Put that right.") from None
+        self.was_cut_short = bool(outcome.failed)
         if not is_quiet:
             for line in account.lines(outcome, wish, self.name):
                 self.say(line)

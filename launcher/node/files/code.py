@@ -136,8 +136,8 @@ def _prepare(archive: IO[bytes], places: _Places) -> list[str]:
         for path in sorted(overruled):
             if not _has_contents(places.folder / path, sent[path]):
                 lines.append(
-                    f"kept the job's own {places.folder / path}, which differs from the one that "
-                    "was sent. Remove it there to use yours"
+                    f"the job has written its own /{path}. That is used in place of yours, "
+                    "unless you have removed it from `code` in the run directory"
                 )
         # They stay off the list even if they are equal, or a later archive would drop them.
         sent = {path: each for path, each in sent.items() if overruled.isdisjoint(_down_to(path))}

@@ -198,5 +198,8 @@ class Restore:
                 lines.append(f"{contact.peer.host} has moved {count} to {folder}")
         if overruled := sorted({name for reply in done.values() for name in reply.overruled}):
             names = render.hosts([shown(name) for name in overruled])
-            lines.append(f"the job's own {names} is used, and not the one that was sent")
+            lines.append(
+                f"the job's own {names} is used, and not the one that was sent. To use yours, "
+                f"remove that from {self.given.run_name} before you resume the run"
+            )
         return lines
