@@ -1,20 +1,30 @@
 """Everything that a job decides about nodes, attempts and clocks. No socket, clock or file.
 
 Each node has a `NodeState`, whose `step` takes one input and returns effects (`effects.py`). The
-node that coordinates also has a `JobState` inside it. Read them in this order:
+node that coordinates also has a `Coordinator` inside it, which leads a `JobState`. Each has its
+states, and a table of what may follow which, in the file that is named beside it.
 
-    node.py                 one node: follow a coordinator, and stop its ranks when that is lost
-    cluster/search.py       ask other nodes who coordinates
-    cluster/stranded.py     how long a node without a coordinator keeps trying
-    job.py, phases.py       the coordinator: gather nodes, start an attempt, decide what is next
-    cluster/gathering.py    wait until there are enough nodes
-    cluster/members.py      who is in the job, and in which order
-    cluster/majority.py     whether the coordinator speaks for the job, and whom it must wait out
-    cluster/health.py       which nodes are left out
-    gang/attempt.py         watch one attempt until it has an outcome
-    gang/stalls.py, pace.py ranks that stand still, or are slow
-    gang/restarts.py        whether, and when, to try again
-    causes.py, journal.py, rules.py    verdicts about nodes; events; the config
+`cluster/` is about who is here and who coordinates, and knows nothing of ranks:
+
+    node.py, cluster/states.py       one node: follow a coordinator, or find the next, or be it
+    cluster/search.py, stranded.py   ask other nodes who coordinates, and for how long
+    cluster/coordinator.py, phases.py    be elected, admit nodes, keep time, give out the report
+    cluster/members.py               who is in the job, and in which order
+    cluster/majority.py              whether the coordinator speaks for the job; whom to wait out
+    cluster/gathering.py             wait until there are enough nodes
+
+`gang/` is about ranks that start and stop together, and knows nothing of elections:
+
+    gang/attempt.py                  watch one gang's attempt until it has an outcome
+    gang/stalls.py, pace.py          ranks that stand still, or are slow
+    gang/own.py                      a node's own ranks
+
+These join the two:
+
+    job.py, stages.py                start an attempt, and decide what comes next
+    muster.py, health.py             choose its nodes, and leave out bad ones
+    restarts.py                      whether, and when, to try again
+    causes.py, journal.py, rules.py  verdicts about nodes; events; the config
 
 docs/architecture.md says why there are never two live attempts.
 """

@@ -3,12 +3,22 @@
 import dataclasses
 import itertools
 import math
-from dataclasses import dataclass
 
 from launcher.control import causes
 from launcher.control.causes import Loss
+from launcher.control.cluster.coordinator import Coordinator
 from launcher.control.cluster.majority import Majority
+from launcher.control.cluster.phases import Deposed
 from launcher.control.cluster.search import Probe, Search, outranks
+from launcher.control.cluster.states import (
+    MAY_FOLLOW,
+    CutOff,
+    Ended,
+    Ending,
+    Following,
+    Joining,
+    State,
+)
 from launcher.control.cluster.stranded import Stranded
 from launcher.control.effects import (
     OWN,
@@ -31,15 +41,15 @@ from launcher.control.effects import (
     TimePassed,
     TurnedAway,
 )
+from launcher.control.gang.own import OwnRanks
 from launcher.control.job import JobState
-from launcher.control.phases import Deposed
 from launcher.control.rules import Rules
+from launcher.control.transitions import checked
 from launcher.diagnosis.quiet import circumstance
 from launcher.model import events
 from launcher.model import messages as m
 from launcher.model.evidence import Cause
 from launcher.model.ledger import Address, Ledger, Peer
-from launcher.model.plan import Layout
 from launcher.model.report import make_report
 from launcher.model.values import is_loopback
 
@@ -49,46 +59,6 @@ _WATCHERS = 3  # how many nodes look at store.endpoint as soon as the coordinato
 _BRISK = 0.05
 
 
-@dataclass
-class Joining:
-    connection: Connection
-    since: Moment
-
-
-@dataclass
-class Following:
-    """The coordinator may be the one inside this node."""
-
-    connection: Connection
-    coordinator: Peer
-    confirmed: Moment
-    """When we sent the last message that we know it to have received."""
-    heard: Moment
-
-
-@dataclass
-class CutOff:
-    """We have lost the coordinator. Until `free_at`, it may still be counting on our vote."""
-
-    coordinator: Peer | None = None
-    """None if it has released us."""
-    free_at: float = 0
-    surely_current_until: float = 0
-    """If it is found dead before this `Moment.real`, it has done nothing behind our back."""
-
-
-@dataclass
-class Ending:
-    """The last effect waits for our ranks to end."""
-
-    effect: JobEnded | EndedAlone
-
-
-@dataclass
-class Ended:
-    pass
-
-
 class NodeState:
     def __init__(
         self, rules: Rules, hello: m.Hello, now: Moment, founder: bool, store_host: str = ""
@@ -96,21 +66,18 @@ class NodeState:
         """A `founder` hosts store.endpoint, which all nodes may know as `store_host`."""
         self.rules, self.hello, self.store_host = rules, hello, store_host
         self.id, self.now = hello.node.id, now
-        self.effects, self.job_effects = Effects(), Effects()
+        self.effects, self.lead_effects = Effects(), Effects()
         self.search = Search(itertools.count(FIRST_CONNECTION + 1), self.effects)
         self.connections: dict[Connection, Opened] = {}
-        self.state: Joining | Following | CutOff | Ending | Ended = Joining(FIRST_CONNECTION, now)
-        self.job: JobState | None = None
+        self.state: State = Joining(FIRST_CONNECTION, now)
+        self.lead: Coordinator | None = None
+        """The coordinator inside this node."""
         self.may_found = founder
         self.ledger, self.promised = Ledger(), 0
-        self.layout: Layout | None = None
+        self.ranks = OwnRanks(self.id, self.effects)
         self.ran_for: float | None = None
         self.clock_offset = float("-inf")
         """Added to this node's monotonic clock, it gives the coordinator's."""
-        self.running: int | None = None
-        """The attempt whose ranks have not yet ended here."""
-        self.has_succeeded = False
-        """Whether our ranks of the latest attempt all have."""
         self.led_until = math.inf
         """Until when no other attempt can have been decided on without us."""
         self.request: m.StopRequest | None = None
@@ -118,25 +85,24 @@ class NodeState:
         self.stranded: Stranded | None = None
         self.dead: str | None = None
         """A coordinator that we have seen die, until there is another."""
-        self.has_said_spare = False
         if founder:
             self._stand()
 
     @property
     def patience(self) -> float:
         """How long may pass before the next `TimePassed`."""
-        is_calm = isinstance(self.state, Following) and not (self.job and self.job.is_busy)
-        if is_calm and not (self.job and self._should_watch_the_endpoint(self.job)):
+        is_calm = isinstance(self.state, Following) and not (self.lead and self.lead.work.is_busy)
+        if is_calm and not (self.lead and self._should_watch_the_endpoint(self.lead)):
             return self.rules.tick
         return _BRISK
 
     def ranks_may_run_for(self) -> float:
         """If this node were to freeze now: how long until the others count on its ranks' end."""
         rules = self.rules
-        if self.running is None or not rules.survives_nodes:
+        if self.ranks.running is None or not rules.survives_nodes:
             self.led_until = math.inf
-        elif self.job and self.job.is_elected:
-            self.led_until = self.job.majority.backed_until()
+        elif self.lead and self.lead.is_elected:
+            self.led_until = self.lead.majority.backed_until()
         elif isinstance(self.state, Following):
             self.led_until = self.state.confirmed.awake + rules.heartbeat
         return self.led_until + rules.cut_off_grace + rules.slack / 2 - self.now.awake
@@ -145,8 +111,8 @@ class NodeState:
         if isinstance(self.state, Ended):
             return []
         self.now = now
-        if self.job:
-            self.job.set_time(now)
+        if self.lead:
+            self.lead.set_time(now)
         match happened:
             case TimePassed():
                 self._keep_time()
@@ -157,59 +123,62 @@ class NodeState:
             case Closed():
                 self._closed(happened)
             case TurnedAway(address, message):
-                if self.job:
+                if self.lead:
                     text = f"a node at {address} was refused, and told: {message}"
-                    self.job.journal.tell(events.Refused(message=text))
+                    self.lead.journal.tell(events.Refused(message=text))
             case _:
                 self._from_ranks(happened)
         self._advance(isinstance(happened, TimePassed))
         return self.effects.take()
 
+    def _enter(self, state: State) -> None:
+        self.state = checked(MAY_FOLLOW, self.state, state)
+
     def _advance(self, is_timed: bool) -> None:
         while True:
-            if job := self.job:
-                job.advance(is_timed)
-            if self._pass_on_job_effects():
+            if lead := self.lead:
+                lead.advance(is_timed)
+            if self._pass_on_its_effects():
                 is_timed = False
-            elif job and isinstance(job.phase, Deposed) and self.job is job:
-                self._resign(job.phase.why)
+            elif lead and isinstance(lead.phase, Deposed) and self.lead is lead:
+                self._resign(lead.phase.why)
             elif isinstance(self.state, CutOff) and self._may_move_on(self.state):
                 self._stand()
                 is_timed = True
             else:
                 break
-        if isinstance(self.state, Ending) and self.running is None:
+        if isinstance(self.state, Ending) and self.ranks.running is None:
             self.effects.append(self.state.effect)
-            self.state = Ended()
+            self._enter(Ended())
 
     # The coordinator inside this node.
 
     def _stand(self) -> None:
         """Offer to coordinate the job. A better offer makes us resign."""
-        majority = Majority(self.rules, self.ledger, self.may_found, self.dead, self.job_effects)
-        self.job = JobState(
-            self.rules, majority, self.now, self.store_host, self.layout, self.ran_for
-        )
+        majority = Majority(self.rules, self.ledger, self.may_found, self.dead, self.lead_effects)
+        self.lead = Coordinator(self.rules, majority, self.now, self.ran_for)
+        self.lead.work = JobState(self.lead, self.store_host, self.ranks.layout)
         if self.stranded:
-            self.job.predecessor_loss = self.stranded.loss
-        self.job.set_time(self.now)
-        self.state, self.search.next_round = Joining(OWN, self.now), 0
-        self.job.admit(OWN, self._hello(), "", "127.0.0.1")
+            self.lead.predecessor_loss = self.stranded.loss
+        self.lead.set_time(self.now)
+        self._enter(Joining(OWN, self.now))
+        self.search.next_round = 0
+        self.lead.admit(OWN, self._hello(), "", "127.0.0.1")
 
     def _resign(self, why: str | None, successor: Address | None = None) -> None:
-        assert self.job
-        job, self.job, self.may_found = self.job, None, False
-        if job.ledger.version > self.ledger.version:
-            self.ledger = job.ledger
-        self.job_effects.clear()
-        for connection in job.members.by_connection.keys() - {OWN}:
+        assert self.lead
+        lead, self.lead, self.may_found = self.lead, None, False
+        if lead.ledger.version > self.ledger.version:
+            self.ledger = lead.ledger
+        self.lead_effects.clear()
+        for connection in lead.members.by_connection.keys() - {OWN}:
             self.effects.send(connection, m.Referral(self.id, successor))
             self._close(connection)
         self._cut_off(CutOff(), None, Loss("was lost: it could no longer be reached"), why)
 
-    def _pass_on_job_effects(self) -> bool:
+    def _pass_on_its_effects(self) -> bool:
         """Returns whether there were any."""
-        effects = self.job_effects.take()
+        effects = self.lead_effects.take()
         for effect in effects:
             if not isinstance(effect, Send):
                 self.effects.append(effect)
@@ -221,7 +190,7 @@ class NodeState:
         return bool(effects)
 
     def _standing(self) -> m.Standing:
-        ledger = self.job.ledger if self.job else self.ledger
+        ledger = self.lead.ledger if self.lead else self.ledger
         line = ledger.rosters[-1] if ledger.rosters else ()
         place = next((n for n, peer in enumerate(line) if peer.id == self.id), len(line))
         return m.Standing(
@@ -231,13 +200,13 @@ class NodeState:
             job=ledger.job,
             version=ledger.version,
             place=place,
-            elected=bool(self.job and self.job.is_elected),
-            leading=self.job is not None,
+            elected=bool(self.lead and self.lead.is_elected),
+            leading=self.lead is not None,
         )
 
-    def _should_watch_the_endpoint(self, job: JobState) -> bool:
+    def _should_watch_the_endpoint(self, lead: Coordinator) -> bool:
         """A new node there would otherwise start a second job."""
-        there = job.members.at_endpoint
+        there = lead.members.at_endpoint
         is_ours = there is not None and self.now.awake - there.heard_at < 2 * self.rules.tick
         return self.rules.survives_nodes and not (is_ours or self.hello.at_endpoint)
 
@@ -270,21 +239,21 @@ class NodeState:
         if probe := self.search.probes.pop(closed.connection, None):
             if probe.expected and closed.nobody_there:
                 self._found_dead(probe.expected)
-            elif probe.address is None and self.job and self.job.is_elected:
+            elif probe.address is None and self.lead and self.lead.is_elected:
                 self.effects.append(Advertise())
         elif self._is_ours(closed.connection):
             self._lose_coordinator(causes.DISCONNECTED)
-        elif self.job and (member := self.job.disconnected(closed.connection)):
-            if member.id in self.job.majority.absences:
-                address = self.job.majority.voters[member.id].address
+        elif self.lead and (member := self.lead.disconnected(closed.connection)):
+            if member.id in self.lead.majority.absences:
+                address = self.lead.majority.voters[member.id].address
                 self.search.ask(address, self.now, expected=member.id)
 
     def _received(self, connection: Connection, message: m.Message) -> None:
-        member = self.job.members.by_connection.get(connection) if self.job else None
+        member = self.lead.members.by_connection.get(connection) if self.lead else None
         if self._is_ours(connection):
             self._from_coordinator(connection, message)
-        elif self.job and member:
-            self.job.hear(member, message)
+        elif self.lead and member:
+            self.lead.hear(member, message)
         elif probe := self.search.probes.get(connection):
             self._answered(connection, probe, message)
         elif connection in self.connections and isinstance(message, m.Inquiry | m.Hello):
@@ -295,15 +264,15 @@ class NodeState:
     # Finding the coordinator.
 
     def _approached(self, opened: Opened, message: m.Inquiry | m.Hello) -> None:
-        job, connection = self.job, opened.connection
-        if job is None:
+        lead, connection = self.lead, opened.connection
+        if lead is None:
             return self.effects.send(connection, m.Referral(self.id, self._way_on(opened)))
         own = self._standing()
         if isinstance(message, m.Hello):
             is_of_another_job = message.job and own.job and message.job != own.job
             if message.version > own.version or is_of_another_job:
                 return self._close(connection)
-            return job.admit(connection, message, opened.local, opened.remote.host)
+            return lead.admit(connection, message, opened.local, opened.remote.host)
         self.effects.send(connection, own)
         theirs = message.standing
         if theirs.leading and outranks(theirs, own):
@@ -322,21 +291,21 @@ class NodeState:
             if probe.expected and probe.expected != answer.node:  # another has its address now
                 self._found_dead(probe.expected)
         if isinstance(answer, m.Standing) and self._should_join(answer):
-            if self.job:
+            if self.lead:
                 self._resign(None, self.connections[connection].remote)
-            if isinstance(self.state, CutOff) and self.running is None:
+            if isinstance(self.state, CutOff) and self.ranks.running is None:
                 del self.search.probes[connection]
-                self.state = Joining(connection, self.now)
+                self._enter(Joining(connection, self.now))
                 return self.effects.send(connection, self._hello())
         self._close(connection)
-        if isinstance(answer, m.Referral) and answer.to and self.job:
-            if answer.node not in self.job.members.by_id:
+        if isinstance(answer, m.Referral) and answer.to and self.lead:
+            if answer.node not in self.lead.members.by_id:
                 self.search.ask(answer.to, self.now)
 
     def _should_join(self, other: m.Standing) -> bool:
         if isinstance(self.state, CutOff):  # only the one that may be counting on us
             return self._was_following(other.node) and outranks(other, self._standing())
-        return self.job is not None and outranks(other, self._standing())
+        return self.lead is not None and outranks(other, self._standing())
 
     def _was_following(self, node: str) -> bool:
         state = self.state
@@ -347,12 +316,12 @@ class NodeState:
         )
 
     def _found_dead(self, node: str) -> None:
-        if self.job:
-            self.job.majority.found_dead(node, self.now)
+        if self.lead:
+            self.lead.majority.found_dead(node, self.now)
         if isinstance(self.state, CutOff) and self._was_following(node):
             if self.now.real < self.state.surely_current_until:
                 self.dead = node if node == self.ledger.coordinator else self.dead
-            self.state = CutOff()
+            self._enter(CutOff())
 
     # Losing it.
 
@@ -370,30 +339,28 @@ class NodeState:
         self._cut_off(cut_off, peer, loss, f"{peer.host}, which coordinates the job, {loss.how}")
 
     def _cut_off(self, state: CutOff, lost: Peer | None, loss: Loss, why: str | None) -> None:
-        self.state = state
+        self._enter(state)
         self.stranded = self.stranded or Stranded(self.rules, self.now.awake, lost, loss)
         self.effects.append(Detached())
-        if self.running is not None:
-            stop = m.Stop(self.running, self.rules.cut_off_grace, False, self.request)
-            self.effects.append(Order(stop))
+        self.ranks.stop(self.rules.cut_off_grace, self.request)
         if self.request:
             self._end_alone(causes.requested(self.request), self.request.scope == "job")
         elif not self.rules.survives_nodes:
             # A job goes on without a node whose ranks have already succeeded.
-            cause = self.stranded.cause(self.hello.node.host, self.layout)
-            self._end_alone(cause, job_is_over=not self.has_succeeded)
-        elif self.running is not None:
+            cause = self.stranded.cause(self.hello.node.host, self.ranks.layout)
+            self._end_alone(cause, job_is_over=not self.ranks.have_succeeded)
+        elif self.ranks.running is not None:
             why = why or "another node now coordinates the job"
             self.effects.append(Say(f"{why}; stopping this node's ranks"))
 
     def _may_move_on(self, state: CutOff) -> bool:
-        return self.running is None and self.now.awake >= state.free_at
+        return self.ranks.running is None and self.now.awake >= state.free_at
 
     def _keep_time(self) -> None:
-        state, now, job = self.state, self.now, self.job
+        state, now, lead = self.state, self.now, self.lead
         self.search.give_up_on_the_slow(now)
-        if job:
-            job.keep_time()
+        if lead:
+            lead.keep_time()
         elif isinstance(state, Joining | Following):
             since = state.since if isinstance(state, Joining) else state.confirmed
             if now.awake - since.awake > self.rules.heartbeat:
@@ -404,12 +371,12 @@ class NodeState:
             self._while_stranded(self.stranded)
 
     def _look_around(self) -> None:
-        state, now, job = self.state, self.now, self.job
-        if job:
-            if self._should_watch_the_endpoint(job):
+        state, now, lead = self.state, self.now, self.lead
+        if lead:
+            if self._should_watch_the_endpoint(lead):
                 self.search.ask(None, now)
-            if not job.is_elected or (job.majority.absences and not job.attempt):
-                self.search.ask_around(job.majority.voters.values(), job.members.by_id, now)
+            if not lead.is_elected or (lead.majority.absences and lead.work.is_busy):
+                self.search.ask_around(lead.majority.voters.values(), lead.members.by_id, now)
             return
         if isinstance(state, CutOff) and state.coordinator and now.awake < state.free_at:
             self.search.ask(state.coordinator.address, now)
@@ -422,12 +389,14 @@ class NodeState:
     def _while_stranded(self, stranded: Stranded) -> None:
         ledger, now = self.ledger, self.now.awake
         if now - stranded.since < stranded.patience(ledger):
-            if self.job and (text := stranded.explanation(ledger, len(self.job.members), now)):
+            if self.lead and (text := stranded.explanation(ledger, len(self.lead.members), now)):
                 self.effects.append(Say(text))
         elif ledger.report:
             self._end(EndedAlone(ledger.report, job_is_over=False))
         else:
-            self._end_alone(stranded.cause(self.hello.node.host, self.layout), job_is_over=False)
+            self._end_alone(
+                stranded.cause(self.hello.node.host, self.ranks.layout), job_is_over=False
+            )
 
     # Following it.
 
@@ -451,10 +420,10 @@ class NodeState:
         opened = self.connections.get(state.connection)
         address = opened.remote if opened else Address("127.0.0.1", self.hello.port)
         coordinator = Peer(message.node, message.host, address)
-        self.state = Following(state.connection, coordinator, state.since, self.now)
+        self._enter(Following(state.connection, coordinator, state.since, self.now))
         self.ledger, self.clock_offset = message.ledger or self.ledger, float("-inf")
         if message.spare:
-            self._say_spare()
+            self.ranks.say_spare()
         if self.request:
             self._tell(self.request)
 
@@ -476,17 +445,13 @@ class NodeState:
             case m.Commit():
                 self.ledger = self.ledger.committed()
             case m.Start():
-                self._start(message)
+                self.ranks.start(message)
             case m.Stop():
                 self.request = self.request or message.request
                 self.effects.append(Order(message))
             case m.Record() | m.KeepFiles():
                 self.effects.append(Order(message))
                 self._has_a_coordinator()
-            case m.Check() | m.Collect() | m.Kill() | m.PassOn() | m.Look() | m.Seen():
-                self.effects.append(Order(message))
-            case m.Restore():
-                self.effects.append(Order(message))
             case m.Dismissed():
                 self._end_alone(message.cause, job_is_over=False)
             case m.Referral():
@@ -495,32 +460,19 @@ class NodeState:
                     self.search.ask(message.to, self.now)
             case m.Crashed():
                 self._lose_coordinator(causes.crashed(message.error))
+            case _ if isinstance(message, m.ForRanks):
+                self.effects.append(Order(message))
 
     def _has_a_coordinator(self) -> None:
         self.stranded = self.dead = None
         while self.notices:
             self._tell(self.notices.pop(0))
 
-    def _start(self, message: m.Start) -> None:
-        self.layout = message.layout.layout
-        if any(node.id == self.id for node in self.layout.nodes):
-            self.running = self.layout.attempt
-            self.has_said_spare = self.has_succeeded = False
-            self.effects.append(Order(message))
-        else:
-            self._say_spare()
-
-    def _say_spare(self) -> None:
-        if not self.has_said_spare:
-            self.has_said_spare = True
-            text = "this node is a spare: it runs no ranks until another node leaves or is lost"
-            self.effects.append(Say(text))
-
     def _tell(self, message: m.Message) -> None:
         if not isinstance(self.state, Following):
             return
-        if self.job:
-            self.job.hear(self.job.members.own, message)
+        if self.lead:
+            self.lead.hear(self.lead.members.own, message)
         else:
             self.effects.send(self.state.connection, message)
 
@@ -528,10 +480,7 @@ class NodeState:
 
     def _from_ranks(self, message: m.FromRanks) -> None:
         is_led = isinstance(self.state, Following) and not self.stranded
-        if isinstance(message, m.RanksEnded) and message.attempt == self.running:
-            self.running = None
-        if isinstance(message, m.RanksSucceeded) and message.attempt == self.running:
-            self.has_succeeded = True
+        self.ranks.hear(message)
         if isinstance(message, m.Notice) and not is_led:
             return self.notices.append(message)
         if isinstance(message, m.StopRequest):
@@ -541,17 +490,16 @@ class NodeState:
         self._tell(message)
 
     def _end_alone(self, cause: Cause, job_is_over: bool) -> None:
-        attempts = self.layout.attempt + 1 if self.layout else 0
-        report = make_report(cause, attempts, self.ledger.run_id or self.rules.run_id)
+        report = make_report(cause, self.ranks.attempts, self.ledger.run_id or self.rules.run_id)
         self._end(EndedAlone(report, job_is_over))
 
     def _end(self, effect: JobEnded | EndedAlone) -> None:
         if isinstance(self.state, Ending):
             return
-        if self.job:
-            for connection in self.job.members.by_connection.keys() - {OWN}:
+        if self.lead:
+            for connection in self.lead.members.by_connection.keys() - {OWN}:
                 self.effects.send(connection, m.Referral(self.id))
-            self.job = None
-        if self.running is not None and not isinstance(self.state, CutOff):
-            self.effects.append(Order(m.Stop(self.running, self.rules.cut_off_grace, False)))
-        self.state = Ending(effect)
+            self.lead = None
+        if not isinstance(self.state, CutOff):
+            self.ranks.stop(self.rules.cut_off_grace)
+        self._enter(Ending(effect))

@@ -11,6 +11,7 @@ from launcher.model.finding import Finding
 from launcher.model.ledger import BadNode
 from launcher.model.light import dataclass
 from launcher.model.live import Straggler
+from launcher.model.plan import Layout
 
 _KINDS: dict[str, type["Event"]] = {}
 
@@ -123,6 +124,11 @@ class AttemptStarted(Event):
     attempt: int
     nodes: tuple[Participant, ...]
     """By node rank."""
+
+    @classmethod
+    def of(cls, layout: Layout, message: str | None = None) -> "AttemptStarted":
+        nodes = tuple(Participant(node.id, node.host, node.processes) for node in layout.nodes)
+        return cls(attempt=layout.attempt, nodes=nodes, message=message)
 
     @property
     def world_size(self) -> int:

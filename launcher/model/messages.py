@@ -377,10 +377,10 @@ class Crashed:
 
 AboutRanks = (
     Reading | RanksReady | RanksPaced | RankFailed | RanksSucceeded | CannotPlan | Evidence
-    | RanksEnded
+    | RanksEnded | Debugger
 )  # fmt: skip
 FromRanks = (
-    AboutRanks | Checked | RanksStarted | Debugger | Notice | DumpRequest | StopRequest | Kill
+    AboutRanks | Checked | RanksStarted | Notice | DumpRequest | StopRequest | Kill
     | PassOn | Look | Seen | Restored
 )  # fmt: skip
 """What the half of an agent that looks after ranks tells the half that talks to other nodes."""

@@ -129,8 +129,8 @@ def test_a_node_that_leaves_a_shared_directory_writes_no_report_there(node, laun
 BUG = """
 import os
 from launcher.node.ranks.attempt import LocalAttempt
-from launcher.control.job import JobState
-owner, name = {"agent": (LocalAttempt, "tick"), "control": (JobState, "keep_time")}[os.environ["BUG"]]
+from launcher.control.cluster.coordinator import Coordinator
+owner, name = {"agent": (LocalAttempt, "tick"), "control": (Coordinator, "keep_time")}[os.environ["BUG"]]
 original = getattr(owner, name)
 setattr(owner, name, lambda *arguments: {}["planted"] if os.path.exists("bug") else original(*arguments))
 """

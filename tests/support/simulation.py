@@ -145,7 +145,7 @@ class Process:
 
     @property
     def coordinates(self):
-        return self.alive and bool(self.state and self.state.job and self.state.job.is_elected)
+        return self.alive and bool(self.state and self.state.lead and self.state.lead.is_elected)
 
     def knock(self, deadline):
         host = self.world.listeners.get(ENDPOINT)

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from launcher.control.effects import OWN, Connection, Moment
-from launcher.control.gang import restarts
 from launcher.control.rules import Rules
-from launcher.model.ledger import Address, BadNode, Health, History, Peer, Roster
+from launcher.model.ledger import Address, BadNode, Health, Peer, Roster
 from launcher.model.messages import Hello, StopRequest
 from launcher.model.plan import Node
 from launcher.model.values import is_loopback
 from launcher.worker.ranges import named
 
 
-class Role(enum.Enum):
+class Part(enum.Enum):
+    """A node's part in the job."""
+
     WAITING = "no attempt is running"
     ACTIVE = "it has ranks in the current attempt"
     SPARE = "the current attempt is running without it"
@@ -35,7 +36,7 @@ class Member:
     heard_at: float
     ticked: Moment | None = None
     """When we sent the tick that it has yet to answer."""
-    role: Role = Role.WAITING
+    part: Part = Part.WAITING
     leaving: StopRequest | None = None
 
     @property
@@ -120,19 +121,20 @@ class Members:
             return f"the job already has its {self.rules.max_nodes} nodes. Raise topology.nodes."
         return None
 
-    def can_spare(self, member: Member, request: StopRequest, history: History) -> bool:
-        """Whether a request to stop concerns only the node that makes it."""
+    def can_spare(self, member: Member, request: StopRequest, may_lose_one: bool) -> bool:
+        """Whether a request to stop concerns only the node that makes it. `may_lose_one`: the job
+        would be restarted if a node were lost."""
         rules = self.rules
         if request.scope == "job":
             return False
-        if member.role is Role.SPARE or request.kind == "node_lost":
+        if member.part is Part.SPARE or request.kind == "node_lost":
             return True
         staying = sum(not other.leaving for other in self if other is not member)
         if request.scope != "node" or not staying or not rules.survives_nodes:
             return False
         if rules.granted is not None:
             return staying >= rules.min_nodes
-        return rules.elastic or restarts.allows_for_a_lost_node(rules, history)
+        return rules.elastic or may_lose_one
 
     def left_out(self, member: Member) -> BadNode | None:
         return next((bad for bad in self.health.left_out if bad.node == member.id), None)

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from launcher.control import causes
+from launcher.control import causes, restarts
 from launcher.control.causes import Loss
 from launcher.control.cluster.majority import voters
-from launcher.control.gang import restarts
 from launcher.control.rules import Rules
 from launcher.model.evidence import Cause
 from launcher.model.ledger import Ledger, Peer

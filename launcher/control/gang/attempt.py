@@ -21,6 +21,7 @@ from launcher.model.messages import (
     AboutRanks,
     CannotPlan,
     Collect,
+    Debugger,
     Evidence,
     Look,
     RankFailed,
@@ -128,6 +129,18 @@ class Attempt:
         """Whether it has an outcome, and every node that we can reach has ended its ranks."""
         return self.outcome is not None and not self.stopping
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether something may fall due well before the next tick."""
+        return self.failed_at is not None
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self.paused)
+
+    def is_meant_by(self, message: AboutRanks) -> bool:
+        return message.attempt == self.number
+
     def only_node_of(self, ranks: Sequence[int]) -> Node | None:
         """The one that has all of these ranks."""
         for node, own in self.layout.ranks_by_node() if ranks else ():
@@ -138,12 +151,14 @@ class Attempt:
     # What happens to it.
 
     def hear(self, member: Member, message: AboutRanks) -> None:
-        if message.attempt != self.number or member.id not in self.present:
+        if not self.is_meant_by(message) or member.id not in self.present:
             return
         match message:
             case Reading():
                 self.stalls.hear(member.id, message)
-                self.set_paused(member.id, message.paused)
+                self._set_paused(member.id, message.paused)
+            case Debugger() if message.state in ("waiting", "active"):
+                self._set_paused(member.id, True)
             case RanksReady() if member.id in self.unready:
                 self.unready.remove(member.id)
                 if not self.unready:
@@ -165,7 +180,7 @@ class Attempt:
                 self.stopping.discard(member.id)
                 self.endings.update((rank.rank, rank) for rank in message.ranks.unpack())
 
-    def set_paused(self, node: str, paused: bool) -> None:
+    def _set_paused(self, node: str, paused: bool) -> None:
         if paused:
             self.paused.add(node)
         else:
@@ -328,6 +343,13 @@ class Attempt:
             self._end(Failed(cause))
         else:
             self.ask_again_at = awake + 0.05 + elapsed / 4
+
+    def close(self, now: Moment, request: StopRequest | None) -> Cause | None:
+        """Once it is over: put the last of it on record, and return its `cause`."""
+        if cause := self.cause(request):
+            self.effects.append(KeepEvidence(self.number, self.evidence or self.final_evidence()))
+        self.paces.finish(now)
+        return cause
 
     def cause(self, request: StopRequest | None) -> Cause | None:
         """Why an attempt that is over did not succeed. `request` is any that has come by now."""

@@ -174,14 +174,14 @@ class Driver:
             self._end_alone(causes.requested(happened))
         if self.state is None or self.ending.done():
             return
-        running = self.state.running
+        running = self.state.ranks.running
         try:
             while self.inputs:
                 for effect in self.state.step(self._now(), self.inputs.popleft()):
                     self._carry_out(effect)
         except Exception as error:
             return self._fail(error)
-        if isinstance(happened, e.TimePassed) or running != self.state.running:
+        if isinstance(happened, e.TimePassed) or running != self.state.ranks.running:
             self.agent.renew_lease(self.state.ranks_may_run_for())
         wake_at = self.loop.time() + self.state.patience
         if wake_at < self.wake_at:
@@ -225,7 +225,7 @@ class Driver:
         """The other nodes count on the ranks of one that is cut off having ended in time."""
 
         def kill_if_running() -> None:
-            if self.state and self.state.running == stop.attempt:
+            if self.state and self.state.ranks.running == stop.attempt:
                 self.agent.kill_ranks()
 
         if self.state and self.state.stranded and self.rules.survives_nodes:

@@ -1,9 +1,8 @@
-"""The phases of a coordinator, in the order in which it goes through them."""
+"""The phases of a coordinator."""
 
 from dataclasses import dataclass
 
-from launcher.control.cluster.gathering import Gathering
-from launcher.control.gang.attempt import Attempt
+from launcher.control.transitions import Table
 from launcher.model.evidence import Cause
 
 
@@ -20,15 +19,8 @@ class TakingOver:
 
 
 @dataclass
-class Starting:
-    """The nodes are accepting the ledger that gives the attempt its number."""
-
-    gathering: Gathering
-
-
-@dataclass
-class Running:
-    attempt: Attempt
+class Leading:
+    """The job goes through its own stages, until it has ended or needs another coordinator."""
 
 
 @dataclass
@@ -54,4 +46,14 @@ class Deposed:
     why: str | None
 
 
-Phase = Electing | TakingOver | Gathering | Starting | Running | Concluding | Closing | Deposed
+Phase = Electing | TakingOver | Leading | Concluding | Closing | Deposed
+
+# A coordinator is deposed as soon as it has lost its majority, unless the report is out already.
+MAY_FOLLOW: Table = {
+    Electing: (Leading, TakingOver),  # as it founds the job, or finds one
+    TakingOver: (Leading, Concluding, Deposed),  # the ledger may have a report
+    Leading: (Concluding, Deposed),
+    Concluding: (Closing, Deposed),
+    Closing: (),
+    Deposed: (),
+}
