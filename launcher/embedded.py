@@ -39,6 +39,10 @@ def configure(
     words = [f"+recipe={recipe}", *overrides] if recipe else list(overrides)
     first = [Override(key, value) for key, value in implied.items()]
     config = compose(installed(), expand(words, False)[0], None, command, first)
+    if GENERATED_MAIN in command and config.roles:
+        raise LaunchError(
+            "a job with roles runs commands. Put the call in a script, and name that."
+        )
     if GENERATED_MAIN in command and not config.job.observe:
         raise LaunchError(
             "a function is called by our own code in each rank, which job.observe=false turns "

@@ -201,7 +201,8 @@ class Cuda(Accelerator):
             env = {VISIBLE: own}
         if config.accelerator.bind_cpus and VISIBLE not in slot.inherited:
             env |= slot.defaults({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})  # the order that NVML has
-        if config.topology.max_nodes == 1:  # NCCL would listen on the network all the same
+        # NCCL would listen on the network all the same. Another role may be on another node.
+        if config.topology.max_nodes == 1 and (not slot.gang or slot.node.interface == "lo"):
             env |= slot.defaults({"NCCL_SOCKET_IFNAME": "lo"})
         if handling := self.settings(config).nccl_errors:
             env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = str(_ERROR_HANDLING[handling])

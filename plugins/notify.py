@@ -16,6 +16,7 @@ _TOPICS = {
     "straggler": "stragglers",
     "straggler_ended": "stragglers",
     "attempt_ended": "restarts",
+    "gang_failed": "restarts",
     "node_excluded": "restarts",
     "finished": "ending",
 }

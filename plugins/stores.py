@@ -39,7 +39,8 @@ class Native(_BuiltIn):
 
     def _address(self, slot: Slot) -> tuple[str, int]:
         endpoint, first = slot.config.store.endpoint or "/", slot.nodes[0]
-        if slot.config.topology.all_nodes == 1 and "/" not in endpoint and endpoint[-2:] != ":0":
+        is_alone = slot.config.topology.all_nodes == 1 and not slot.gang
+        if is_alone and "/" not in endpoint and endpoint[-2:] != ":0":
             return slot.store_host, int(endpoint.rpartition(":")[2])
         return first.address, first.ports[self.name][0]
 
@@ -81,7 +82,7 @@ class File(_ByTheObserver):
         base = slot.config.store.endpoint or ""
         base = base if "/" in base else f"{slot.run_dir}/store"
         # A name that no other run or attempt has, so a file left by a killed one does no harm.
-        unique = zlib.crc32(slot.nodes[0].id.encode())
+        unique = zlib.crc32((slot.nodes[0].id + slot.gang).encode())
         return f"file://{quote(os.fsencode(base))}.{unique:08x}.{slot.attempt}"
 
     def clean_up(self, url: str) -> None:

@@ -35,6 +35,7 @@ def main(arguments: list[str]) -> int:
         raise LaunchError(f"{folder} is not a folder. Name the one that holds the dumps.")
     attempts = [RunDir(folder).attempt(number) for number in RunDir(folder).attempt_folders()]
     places = [place / "dumps" for place in (*reversed(attempts), folder)]
+    places += [place for each in reversed(attempts) for place in sorted(each.glob("*/dumps"))]
     folder = next((place for place in places if any(place.glob("*"))), folder)
     with swallow(ValueError, OSError):  # a few bytes of pickle can ask for gigabytes
         resource.setrlimit(

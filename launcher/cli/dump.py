@@ -7,6 +7,7 @@ from launcher.client import finding, looking
 from launcher.client.run import Run
 from launcher.diagnosis import render
 from launcher.errors import LaunchError
+from launcher.model.plan import attempt_folder
 
 
 def main(arguments: list[str]) -> int:
@@ -17,8 +18,11 @@ def main(arguments: list[str]) -> int:
         raise LaunchError(
             f"{run.name} gave no dump; it has ended, or has no ranks yet. See `launch status`."
         )
-    attempt, cause = answer.attempt, answer.cause
-    print("\n".join(render.explain(cause, render.here(), full=True)))
-    folder = render.short(run.directory.attempt(attempt) / "dumps")
+    for cause in (answer.cause, *answer.others):
+        print("\n".join(render.explain(cause, render.here(), full=True)) + "\n" * bool(cause.role))
+    where = answer.cause.logs or attempt_folder(answer.attempt)
+    folder = render.short(run.directory.path / where / "dumps")
+    if answer.others:
+        folder += ", and likewise for the other roles"
     print(f"The job goes on. Dumps from {render.date(time.time())} are in {folder}")
     return 0

@@ -68,7 +68,11 @@ def keys() -> list[Key]:
             for key in _keys_of(section, provider.options):
                 owners.setdefault(key, []).append(name)
         found += [key._replace(owners=tuple(names)) for key, names in owners.items()]
-    return found
+    return [
+        *found,
+        *_keys_of("roles.NAME", schema.Role),
+        *_keys_of("roles.NAME.ready", schema.Ready),
+    ]
 
 
 def _wrapped(text: str, indent: int) -> str:
@@ -82,7 +86,7 @@ def _describe(key: Key) -> str:
 
 
 def _overview() -> str:
-    sections = _wrapped(", ".join(installed().sections()), 2)
+    sections = _wrapped(", ".join([*installed().sections(), "roles"]), 2)
     return "\n".join(
         [
             "subcommands:",

@@ -3,7 +3,7 @@
 import dataclasses
 
 from launcher.cli.parsers import Parser
-from launcher.client import finding
+from launcher.client import finding, looking
 from launcher.client.run import Run
 from launcher.errors import LaunchError
 from launcher.model.events import AttemptStarted
@@ -16,6 +16,7 @@ from launcher.runs.feed import Feed
 def main(arguments: list[str]) -> int:
     parser = Parser("logs", run_dir=True)
     parser.add_argument("--rank", type=int, help="one rank, without a prefix")
+    parser.add_argument("--role", help="one role, or one replica as in trainer.1")
     parser.add_argument("--attempt", type=int, help="one attempt; default: all, in order")
     parser.add_argument("--follow", "-f", action="store_true", help="until the run ends")
     parser.add_argument(
@@ -27,22 +28,33 @@ def main(arguments: list[str]) -> int:
     run, logs = finding.latest(options.run), Logs()
     attempts = run.directory.attempts()
     started = [event for event in run.events() if isinstance(event, AttemptStarted)]
+    gangs = looking.gangs_named(run, options.role) if options.role else None
+    if gangs:
+        started = [event for event in started if event.gang in ("", *gangs)]
     if options.rank is not None:
         size = max((event.world_size for event in started), default=0)
         if options.rank < 0 or 0 < size <= options.rank:
             raise LaunchError(
                 f"this run has no rank {options.rank}. Its ranks are 0 to {size - 1}."
             )
-        logs = dataclasses.replace(logs, console=f"{options.rank}:all", prefix="")
+        is_one = len({event.gang for event in started if event.gang}) <= 1
+        logs = dataclasses.replace(
+            logs, console=f"{options.rank}:all", prefix=logs.prefix * (not is_one)
+        )
     if options.attempt not in (None, *attempts) and not options.follow:
         raise LaunchError(f"this run has no attempt {options.attempt}. It has {attempts}.")
     console = Console.standard()
     console.quiet_when_closed = True
-    follower = Follower(Feed(run.directory), console, logs, narrate=options.rank is None)
-    follower.only_attempt = options.attempt
+    follower = Follower(
+        Feed(run.directory), console, logs, narrate=options.rank is None and not gangs
+    )
+    follower.only_attempt, follower.only_gangs = options.attempt, gangs
     if options.tail is not None and started:
-        number = started[-1].attempt if options.attempt is None else options.attempt
-        follower.last_lines_of, follower.last_lines = number, options.tail
+        of_the_job = [event.attempt for event in started if not event.gang]
+        number = of_the_job[-1] if options.attempt is None else options.attempt
+        shown = [e for e in started if e.attempt >= number]
+        follower.last_lines_of = {(event.attempt, event.gang) for event in shown}
+        follower.last_lines = options.tail
         follower.first_attempt = number if number in attempts else None
     if options.follow:
         _follow(run, follower)

@@ -6,6 +6,7 @@ import shlex
 
 from launcher.cli import arguments as command_line
 from launcher.config.overrides import Override
+from launcher.model.gangs import role_and_replica
 from launcher.model.job import Job
 from launcher.model.plan import Plan, RankPlan
 from launcher.planning.explain import Explainer
@@ -90,12 +91,45 @@ def _devices(rank: RankPlan) -> str:
 
 
 def _print(plan: Plan, redact: Redactor) -> None:
+    print(f"{_count(plan.world_size, 'rank')} on {_count(len(plan.hosts), 'node')}")
+    if plan.roles:
+        _print_roles(plan, redact)
+    else:
+        _print_ranks(plan, redact)
+    if plan.request:
+        print(f"\nWhat backend={plan.backend} submits:\n\n{redact.text(plan.request)}")
+    print("\n" + "\n".join(plan.notes))
+
+
+def _print_roles(plan: Plan, redact: Redactor) -> None:
     from launcher.present.tables import show
 
-    print(f"{_count(plan.world_size, 'rank')} on {_count(len(plan.hosts), 'node')}")
+    def devices(part: Plan) -> str:
+        first = (rank for rank in part.ranks if rank.node == 0)
+        return ",".join(str(each) for rank in first for each in rank.devices) or "-"
+
+    def ports(part: Plan) -> str:
+        return " ".join(f"{name}={number}" for name, number in part.ports.items()) or "-"
+
+    rows = [
+        (name, part.world_size, ",".join(part.hosts), devices(part), ports(part))
+        for name, part in plan.roles.items()
+    ]
+    show(("role", "ranks", "nodes", "devices", "ports"), rows)
+    for name, part in plan.roles.items():
+        if role_and_replica(name)[1] == 0:  # --json has the other replicas
+            print(f"\n== {name}")
+            _print_ranks(part, redact)
+            for note in part.notes:
+                print(note)
+
+
+def _print_ranks(plan: Plan, redact: Redactor) -> None:
+    from launcher.present.tables import show
+
     print(
         f"backend {plan.backend}, accelerator {plan.accelerator}, "
-        f"framework {'+'.join(plan.frameworks)}, store {plan.store}"
+        f"framework {'+'.join(plan.frameworks) or 'none'}, store {plan.store}"
     )
     print(f"python: {plan.python or 'whichever the command itself starts'}")
     print(f"start:  {f'cold, because {plan.cold_because}' if plan.cold_because else 'warm'}")
@@ -129,6 +163,3 @@ def _print(plan: Plan, redact: Redactor) -> None:
     print(
         "\n".join(f"  {line}" for line in assignments(common) + [f"unset {n}" for n in plan.unset])
     )
-    if plan.request:
-        print(f"\nWhat backend={plan.backend} submits:\n\n{redact.text(plan.request)}")
-    print("\n" + "\n".join(plan.notes))

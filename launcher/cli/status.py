@@ -19,7 +19,7 @@ from launcher.worker.debug import swallow
 
 _FOR_THE_RANKS = 3
 _STATES_OF_AFFAIRS = (ev.Stall, ev.Waiting, ev.Stopping)
-_WHAT_ENDS_THEM = (ev.StallEnded, ev.AttemptStarted, ev.AttemptEnded, ev.Finished)
+_WHAT_ENDS_THEM = (ev.StallEnded, ev.AttemptStarted, ev.AttemptEnded, ev.Finished, ev.GangReady)
 
 
 def main(arguments: list[str]) -> int:
@@ -50,15 +50,15 @@ def main(arguments: list[str]) -> int:
 
 
 def _as_json(run: Run, progress: dict[str, Any]) -> dict[str, Any]:
-    attempt, is_running = run.latest_attempt(), run.state.name == "running"
+    is_running = run.state.name == "running"
     return {
         "format": 1,
         "run_dir": str(run.directory.path),
         "state": run.state.name,
         "detail": run.state.detail,
         "last_heard": run.last_heard(),
-        "attempts": sum(isinstance(event, ev.AttemptStarted) for event in run.events()),
-        "world_size": attempt.world_size if attempt else 0,
+        "attempts": len({e.attempt for e in run.events() if isinstance(e, ev.AttemptStarted)}),
+        "world_size": sum(each.world_size for each in run.latest_gangs()),
         "elapsed": run.elapsed(),
         "progress": progress,
         "stragglers": records.dump(account.current_stragglers(run.events()) if is_running else ()),
@@ -73,12 +73,13 @@ def _lines(run: Run, progress: dict[str, Any]) -> list[str]:
         lines.append(
             f"if its nodes are gone for good, `launch cancel --force {run.name}` gives it up"
         )
-    if attempt := run.latest_attempt():
+    for attempt in run.latest_gangs():
         hosts = render.hosts([node.host for node in attempt.nodes])
         size = "1 rank" if attempt.world_size == 1 else f"{attempt.world_size} ranks"
-        lines.append(f"attempt {attempt.attempt}, {size} on {hosts}")
-        if elapsed := run.elapsed():
-            lines[-1] += f"; {render.duration(elapsed)} elapsed"
+        gang = f"{attempt.gang}: " if attempt.gang else ""
+        lines.append(f"{gang}attempt {attempt.attempt}, {size} on {hosts}")
+    if run.latest_attempt() and (elapsed := run.elapsed()):
+        lines[-1] += f"; {render.duration(elapsed)} elapsed"
     if state.name != "running":
         return lines
     if run.routed and (unreached := run.routed.unreached()):
@@ -86,7 +87,8 @@ def _lines(run: Run, progress: dict[str, Any]) -> list[str]:
     if progress.get("steps"):
         lines.append(f"{progress['steps']:,} optimizer steps in this attempt")
     if progress.get("last_line"):
-        lines.append(f"rank {progress['rank']} last printed: {progress['last_line']}")
+        gang = f" of {progress['gang']}" if progress.get("gang") else ""
+        lines.append(f"rank {progress['rank']}{gang} last printed: {progress['last_line']}")
     for each in account.current_stragglers(run.events()):
         lines.append(f"straggler: {render.straggler(each, render.here())}")
     news = [e for e in run.events() if isinstance(e, _STATES_OF_AFFAIRS + _WHAT_ENDS_THEM)]
@@ -122,6 +124,7 @@ def _look(run: Run) -> Answer:
 
 def _progress(seen: Answer) -> dict[str, Any]:
     """Of the first rank that has printed anything."""
-    for view in sorted(seen.views, key=lambda view: not view.last_line)[:1]:
-        return {"rank": view.rank, "steps": view.steps, "last_line": view.last_line}
+    for view in sorted(seen.views, key=lambda view: (not view.last_line, not view.steps))[:1]:
+        gang = {"gang": view.gang} if view.gang else {}
+        return {"rank": view.rank, "steps": view.steps, "last_line": view.last_line, **gang}
     return {}

@@ -59,8 +59,8 @@ def run(sweep: SweepDir, claim: Claim, jobs: dict[int, Job]) -> int:
 
 def _as_trial(job: Job, number: int, sweep: SweepDir) -> Job:
     """The variable is in the config, so that a trial that is resumed alone still has it."""
-    env = job.config.job.env | {"LAUNCH_TRIAL": str(number + 1)}
-    config = dataclasses.replace(job.config, job=dataclasses.replace(job.config.job, env=env))
+    env = {"LAUNCH_TRIAL": str(number + 1)}
+    config = job.config.with_programs(lambda each: dataclasses.replace(each, env=each.env | env))
     return dataclasses.replace(job, config=config, sweep=str(sweep.path.absolute()))
 
 

@@ -1,5 +1,6 @@
 """`launch top`"""
 
+import itertools
 import json
 import os
 import statistics
@@ -97,17 +98,23 @@ def frame(run: Run, views: Sequence[RankView], height: int, width: int) -> Group
         Text(f"straggler: {render.straggler(each, render.here())}", "red") for each in slow[:2]
     ]
     room = max(1, height - sum(len(line) // width + 1 for line in head) - 3)
-    slow_ranks = {rank for each in slow for rank in each.ranks}
-    rows = overview.rows(views, slow_ranks)
+    slow_ranks = {(each.gang, rank) for each in slow for rank in each.ranks}
+    rows = []
+    for gang, own in itertools.groupby(views, lambda view: view.gang):
+        rows += overview.rows(list(own), {rank for name, rank in slow_ranks if name == gang})
     rest = sum(map(len, rows[room:]))
     foot = [Text(f"and {rest:,} more ranks; --json has them all", "dim")] if rest else []
     return Group(*head, _table(rows[:room], slow_ranks, width), *foot)
 
 
-def _table(rows: list[list[RankView]], slow: set[int], width: int) -> Table:
+def _table(rows: list[list[RankView]], slow: set[tuple[str, int]], width: int) -> Table:
     """Columns that would be empty are left out, and the last line gets what room is left."""
     columns = {
-        "ranks": [Text(_ranks(row), "bold red" if row[0].rank in slow else "") for row in rows],
+        "role": [Text(row[0].gang) for row in rows],
+        "ranks": [
+            Text(_ranks(row), "bold red" if (row[0].gang, row[0].rank) in slow else "")
+            for row in rows
+        ],
         "host": [Text(_hosts(row)) for row in rows],
         "state": [Text(row[0].state, _COLOURS.get(row[0].state, "bold red")) for row in rows],
         "line": [Text(_line(row[0])) for row in rows],

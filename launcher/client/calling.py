@@ -116,8 +116,11 @@ def pack(call: dict[str, Any]) -> Packed:
 
 def collect(run: RunDir, report: Report) -> dict[int, Any]:
     """By rank. A rank that called sys.exit(0), or ran on a node with another disk, has none."""
-    values = {}
-    for rank in report.ranks:
+    values: dict[int, Any] = {}
+    for number, rank in enumerate(report.ranks):
+        if rank.role:
+            values[number] = None
+            continue
         path = Path(run.attempt(report.attempts - 1), str(rank.rank), "result.pkl")
         try:
             with path.open("rb") as file:

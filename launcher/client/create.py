@@ -222,7 +222,7 @@ class Draft:
 
             write_archive(job.shipment, self.start.code_file)
         elif config.job.snapshot:
-            config = dataclasses.replace(config, job=code.snapshot(config.job, self.run.path))
+            config = code.snapshot(config, self.run.path)
         secret, plugins = os.environ.get("LAUNCH_SECRET", ""), {}
         if backend.remote:
             secret = secret or secrets.token_hex(32)

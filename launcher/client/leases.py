@@ -27,7 +27,7 @@ def _need(job: Job) -> _Need:
     node, _ = survey(config, installed(), os.environ)
     if not node.devices:  # CPUs, of which nobody can tell how many a trial will use
         return _Need(company=limit or 1)
-    count = node.processes * config.topology.devices_per_process
+    count = config.devices_for(node.processes)
     if count >= len(node.devices):
         return _Need()
     return _Need(tuple(device.id for device in node.devices), count, limit or len(node.devices))

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 from launcher.client.run import PAUSE, Run
 from launcher.client.waiting import waiting_for
-from launcher.errors import LaunchError
+from launcher.errors import LaunchError, suggest
 from launcher.model import protocol as p
+from launcher.model.events import AttemptEnded, AttemptStarted
 from launcher.model.live import Profile, RankView
 
 _FOR_A_DUMP = 60
@@ -34,18 +35,40 @@ def look(run: Run, patience: float) -> p.Answer | None:
         "the ranks to answer", run.say if patience >= _FOR_A_LOOK else lambda text: None
     ):
         answer = _ask(run, p.Look, patience)
-    if not (answer and (attempt := run.latest_attempt())):
+    if not (answer and run.latest_attempt()):
         return None
-    found = {view.rank: view for view in answer.views}
-    hosts = (node.host for node in attempt.nodes for _ in range(node.processes))
-    every = (found.get(n) or RankView(n, host, "unreachable") for n, host in enumerate(hosts))
+    found = {(view.gang, view.rank): view for view in answer.views}
+    every = (
+        found.get((each.gang, rank))
+        or RankView(rank, node.host, _absent(run, each), gang=each.gang)
+        for each in run.latest_gangs()
+        for rank, _, _, node in each.ranks()
+    )
     return dataclasses.replace(answer, views=tuple(every))
 
 
-def profiles(run: Run, ranks: Sequence[int], seconds: float) -> Sequence[Profile]:
-    ask = p.Look(seconds=seconds, ranks=tuple(ranks))
+def _absent(run: Run, started: AttemptStarted) -> str:
+    """The state of a rank that has not answered."""
+    for event in reversed(run.events() if started.gang else ()):
+        if isinstance(event, AttemptEnded) and event.gang == started.gang:
+            if event.attempt == started.attempt:
+                return "failed" if event.cause else "finished"
+    return "unreachable"
+
+
+def profiles(run: Run, ranks: Sequence[int], seconds: float, gang: str) -> Sequence[Profile]:
+    ask = p.Look(seconds=seconds, ranks=tuple(ranks), gang=gang)
     answer = run.request(ask, 2 * seconds + _FOR_A_DUMP)
     return answer.profiles if answer else ()
+
+
+def gangs_named(run: Run, role: str) -> list[str]:
+    """Those that the value of `--role` stands for: a role, or one replica as in `trainer.1`."""
+    names = dict.fromkeys(e.gang for e in run.events() if isinstance(e, AttemptStarted) and e.gang)
+    if found := [name for name in names if role in (name, name.partition(".")[0])]:
+        return found
+    hint = suggest(role, names) if names else "It has no roles, or has not started them yet."
+    raise LaunchError(f"{run.name} has no role {role}. {hint}")
 
 
 def dump(run: Run) -> p.Answer | None:

@@ -86,6 +86,7 @@ class Run:
         self.job_ended_at: float | None = None
         self._events: list[Event] = []
         self._attempt: AttemptStarted | None = None
+        self._gangs: dict[str, AttemptStarted] = {}
         self._offset = 0
 
     @classmethod
@@ -133,13 +134,20 @@ class Run:
         new, self._offset = self.directory.read_events(self._offset)
         self._events += new
         for event in new:
-            if isinstance(event, AttemptStarted):
-                self._attempt = event
+            if isinstance(event, AttemptStarted) and event.gang:
+                self._gangs[event.gang] = event
+            elif isinstance(event, AttemptStarted):
+                self._attempt, self._gangs = event, {}
         return self._events
 
     def latest_attempt(self) -> AttemptStarted | None:
         self.events()
         return self._attempt
+
+    def latest_gangs(self) -> list[AttemptStarted]:
+        """The latest attempt of each gang. A job without roles has one."""
+        self.events()
+        return list(self._gangs.values() or filter(None, [self._attempt]))
 
     def elapsed(self) -> float | None:
         return account.elapsed(self.events(), until=self.end_of_what_is_known())

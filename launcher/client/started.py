@@ -17,6 +17,7 @@ from launcher.errors import LaunchError
 from launcher.hookspecs import Backend
 from launcher.model import protocol as p
 from launcher.model.events import AttemptStarted
+from launcher.model.gangs import role_and_replica
 from launcher.model.job import OnThisMachine, Status, Submission
 from launcher.model.report import Report
 from launcher.node.guard import LocalNode
@@ -280,13 +281,17 @@ class StartedRun(Run):
 
     def discard_unwanted_logs(self) -> None:
         """A stream that is routed to the console alone has had a file too, in case of a failure."""
-        logs, own = self.job.config.logs, self.node.node if self.node else None
-        if logs.file == "all":
+        config, own = self.job.config, self.node.node if self.node else None
+        if all(part.config.logs.file == "all" for part in self.job.parts):
             return
         for event in self.events():
-            if isinstance(event, AttemptStarted):
-                for rank, local_rank, _, node in event.ranks():
-                    kept = streams_for(logs.file, rank if logs.by == "rank" else local_rank)
-                    for stream in STREAMS:
-                        if own in (None, node.id) and not kept & stream:
-                            self.directory.open_log(log_name(event.attempt, rank, stream)).remove()
+            if not isinstance(event, AttemptStarted):
+                continue
+            role = config.roles.get(role_and_replica(event.gang)[0])
+            logs = role.logs if role else config.logs
+            for rank, local_rank, _, node in event.ranks():
+                kept = streams_for(logs.file, rank if logs.by == "rank" else local_rank)
+                for stream in STREAMS:
+                    if own in (None, node.id) and not kept & stream:
+                        name = log_name(event.attempt, rank, stream, event.gang)
+                        self.directory.open_log(name).remove()

@@ -7,11 +7,12 @@ from typing import Any
 import yaml
 
 from launcher import command
+from launcher.config import roles
 from launcher.config.interpolate import escape
 from launcher.config.withheld import HEADER
 from launcher.model import records
 from launcher.model.job import Job
-from launcher.model.schema import GROUPS, Config
+from launcher.model.schema import GROUPS, Config, Program
 from launcher.model.values import REDACTED, placeholder
 from launcher.runs.redact import Redactor
 
@@ -22,12 +23,19 @@ def as_tree(config: Config) -> dict[str, Any]:
     """It has no secrets. When it is used, they come from the user's defaults or the environment,
     or else are asked for."""
     tree: dict[str, Any] = records.dump(config)
-    for group in GROUPS:
-        tree[group] |= tree[group].pop("extra")
+    parts = tree.pop("roles")
+    for each in (tree, *parts.values()):
+        for group in each.keys() & GROUPS:
+            each[group] |= each[group].pop("extra")
+    if parts:
+        tree["roles"] = {name: roles.as_tree(name, config, parts[name], tree) for name in parts}
     tree |= tree.pop("listeners")
     tree["run"] |= {"dir": None, "reopen": False}
     tree = dict(_escaped(Redactor(config, stand_in=_stand_in)(tree)))
     tree["logs"]["prefix"] = config.logs.prefix
+    for name, stored in tree.get("roles", {}).items():
+        if "prefix" in stored.get("logs", {}):
+            stored["logs"]["prefix"] = config.roles[name].logs.prefix
     return tree
 
 
@@ -49,10 +57,12 @@ def _escaped(value: Any) -> Any:
 
 
 def for_a_rerun(job: Job) -> str:
-    config, program = job.config, job.config.job
-    if not job.shipment and command.is_left_to_path(program.command[0], program.python):
-        config = dataclasses.replace(config, job=dataclasses.replace(program, python=None))
-    return as_yaml(config)
+    def as_it_was_asked_for(program: Program) -> Program:
+        if program.command and command.is_left_to_path(program.command[0], program.python):
+            return dataclasses.replace(program, python=None)
+        return program
+
+    return as_yaml(job.config if job.shipment else job.config.with_programs(as_it_was_asked_for))
 
 
 def as_yaml(config: Config) -> str:

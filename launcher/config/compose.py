@@ -13,23 +13,25 @@ from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.core.override_parser.types import OverrideType, ValueType
 
-from launcher.config import interpolate, places, sources, withheld, yamlfile
-from launcher.config.overrides import Override
+from launcher.config import interpolate, placement, places, roles, sources, withheld, yamlfile
+from launcher.config.overrides import Override, within_a_role
 from launcher.config.validate import Validator
 from launcher.errors import LaunchError
-from launcher.model import schema
+from launcher.model import gangs, schema
 from launcher.model.schema import GROUPS, Config
 from launcher.model.values import REDACTED
 from launcher.registry import Registry
 
 _LOCK = threading.Lock()  # the ANTLR parsers behind Hydra and OmegaConf share their caches
 _FREE_FORM = ("job.args", "job.env")
+_MAPPED_BY_RANK = ("logs.console", "logs.file")
 _DOT = "\x01"
 
 
 def _below(key: str, name: object) -> str:
     """Inside a plugin's mapping, a name may have dots of its own, as Kubernetes labels do."""
-    is_in_a_mapping = key.partition(".")[0] in GROUPS and "." in key
+    group, dot, _ = within_a_role(key).partition(".")
+    is_in_a_mapping = (group in GROUPS and dot) or key == "roles"
     return f"{key}.{str(name).replace('.', _DOT) if is_in_a_mapping else name}"
 
 
@@ -47,13 +49,14 @@ class Layers:
     """The values in which a file has `<redacted>`, and that nothing has replaced."""
 
     def set(self, key: str, value: Any, origin: str) -> None:
-        if key in GROUPS and isinstance(value, str):
+        inner = within_a_role(key)
+        if inner in GROUPS and isinstance(value, str):
             key = f"{key}.name"
-        if isinstance(value, dict) and key not in ("logs.console", "logs.file"):
+        if isinstance(value, dict) and inner not in _MAPPED_BY_RANK:
             for name, item in value.items():
                 self.set(_below(key, name), item, origin)
             return
-        if value is None and (key in schema.sections() or key in _FREE_FORM):
+        if value is None and inner in (*schema.sections(), *_FREE_FORM, "roles", "ready"):
             return  # a heading with everything under it commented out
         branch, name = self.branch(key)
         branch[name] = value
@@ -61,7 +64,9 @@ class Layers:
         self.lacking.pop(key, None)
 
     def branch(self, key: str) -> tuple[dict[str, Any], str]:
-        *parents, name = key.split(".", 2 if key.startswith(_FREE_FORM) else -1)
+        inner = within_a_role(key)
+        depth = 2 if inner == key else 4
+        *parents, name = key.split(".", depth if inner.startswith(_FREE_FORM) else -1)
         *parents, name = (part.replace(_DOT, ".") for part in (*parents, name))
         branch = self.tree
         for parent in parents:
@@ -72,7 +77,7 @@ class Layers:
 
     def add(self, document: yamlfile.Document, package: str = "") -> None:
         def walk(value: Any, key: str) -> None:
-            if isinstance(value, dict) and value and key not in ("logs.console", "logs.file"):
+            if isinstance(value, dict) and value and within_a_role(key) not in _MAPPED_BY_RANK:
                 for name, item in value.items():
                     walk(item, _below(key, name))
                 return
@@ -116,14 +121,24 @@ def compose(
             if layers.tree.get(name) is None:  # a heading with nothing under it
                 layers.tree.pop(name, None)
         validator = Validator(registry, layers.origins, layers.to_ask_for())
-        validator.check_keys(layers.tree)
+        validator.check_keys({k: v for k, v in layers.tree.items() if k != "roles"})
+        roles.check_keys(layers.tree.get("roles", {}), validator)
         tree = _resolve(_with_defaults(layers.tree), validator)
     if command:
         tree["job"]["command"] = list(command)
     config = validator.build(tree)
-    config = registry.backend(config.backend.name).complete(config, frozenset(layers.origins))
-    validator.check_together(config)
-    return config
+    backend, given = registry.backend(config.backend.name), frozenset(layers.origins)
+    completed = backend.complete(config, given)
+    validator.check_together(completed)
+    if not tree.get("roles"):
+        for reference in gangs.references(config.job):
+            raise validator.error("job", f"${{{reference}}} is for a job with roles. Leave it out.")
+        return completed
+    has_its_nodes = "topology.nodes" in given or completed.topology != config.topology
+    placed = placement.placed(roles.add_to(completed, tree, validator), has_its_nodes)
+    if placed.topology.nodes != completed.topology.nodes:  # which the backend may not have
+        return backend.complete(placed, given | {"topology.nodes"})
+    return placed
 
 
 def _merge(repository: sources.Repository, overrides: Sequence[Override]) -> Layers:
@@ -205,10 +220,14 @@ def _with_defaults(tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def _resolve(tree: dict[str, Any], validator: Validator) -> dict[str, Any]:
-    prefix = tree["logs"].pop("prefix")  # the console fills this one in
+    sections = [tree, *tree.get("roles", {}).values()]
+    # The console fills these in.
+    prefixes = [each.get("logs", {}).pop("prefix", None) for each in sections]
     try:
         tree = interpolate.resolve(tree)
     except interpolate.Unresolved as error:
         raise validator.error(error.key, f"cannot resolve {error.key}: {error}.") from None
-    tree["logs"]["prefix"] = prefix
+    for each, prefix in zip([tree, *tree.get("roles", {}).values()], prefixes, strict=True):
+        if prefix is not None or each is tree:
+            each["logs"]["prefix"] = prefix
     return tree

@@ -14,6 +14,7 @@ from launcher.model.values import PLACEHOLDER, PLACEHOLDERS, placeholder
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 _REFERENCE = re.compile(r"(?<!\\)\$\{([\w.-]+)\}")
+_OF_A_ROLE = re.compile(r"(?<!\\)((?:\\\\)*)\$\{((?:port|host|address|addresses|each):[\w.-]+)\}")
 
 
 class Unresolved(Exception):
@@ -29,6 +30,7 @@ def escape(text: str) -> str:
 
 
 def resolve(tree: dict[str, Any]) -> dict[str, Any]:
+    tree = dict(_with_placeholders(tree))
     leaves = dict(_leaves(tree, ""))
     pending = {key: leaf for key, leaf in leaves.items() if "${" in str(leaf)}
     if not pending:
@@ -51,6 +53,17 @@ def resolve(tree: dict[str, Any]) -> dict[str, Any]:
             problem = f"nothing is called {missing[1]}. {suggest(missing[1], [*scope, *leaves])}"
         raise Unresolved(key, f"{problem.rstrip('.')} (write \\${{ for a literal ${{)") from None
     return {key: resolved[key] for key in tree}
+
+
+def _with_placeholders(value: Any) -> Any:
+    """For ports and addresses. As resolvers of OmegaConf's, they would be a caller's too."""
+    if isinstance(value, dict):
+        return {key: _with_placeholders(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_placeholders(item) for item in value]
+    if isinstance(value, str):
+        return _OF_A_ROLE.sub(lambda m: m[1][::2] + placeholder(m[2]), value)
+    return value
 
 
 def _leaves(value: Any, key: str) -> list[tuple[str, Any]]:

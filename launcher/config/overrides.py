@@ -32,11 +32,16 @@ def _spelt(value: Any) -> str:
     )
 
 
+def within_a_role(key: str) -> str:
+    """For roles.trainer.job.args.lr, that is job.args.lr. Any other key stays as it is."""
+    return re.sub(r"^roles\.[^.]+\.", "", key)
+
+
 def is_override(word: str) -> bool:
     match = OVERRIDE.fullmatch(word)
     if not match or word.startswith("-") or (not match[1] and match[3] is None):
         return False
-    return match[2].startswith("job.args.") or not re.search("[/@+]", match[2])
+    return within_a_role(match[2]).startswith("job.args.") or not re.search("[/@+]", match[2])
 
 
 def expand(words: list[str], multirun: bool) -> list[list[Override]]:
@@ -56,7 +61,7 @@ def _parse(word: str, multirun: bool) -> list[Override]:
         return [Override(key, delete=True)]
     found = _values(raw, key)
     if len(found) != 1 and not multirun:
-        if key.startswith("job.args."):
+        if within_a_role(key).startswith("job.args."):
             raise LaunchError(
                 f"{word} has several values. Add --multirun to sweep over them, or quote them to "
                 f"pass them as one: \"{key}='{raw}'\"."

@@ -1,6 +1,9 @@
 """Check a merged tree against the schema and the plugins' options, and build the Config."""
 
+import contextlib
+import copy
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from launcher.config import withheld
@@ -10,7 +13,11 @@ from launcher.model import schema, values
 from launcher.model.schema import GROUPS, Config
 from launcher.registry import Registry
 
-_PER_RANK = ("job.command", "job.args", "job.env", "job.wrapper")
+_PER_RANK = ("job.command", "job.args", "job.env", "job.wrapper", "ready.command")
+
+
+class _Located(LaunchError):
+    """Its message already says where the fault is."""
 
 
 class Validator:
@@ -21,15 +28,35 @@ class Validator:
         self.registry = registry
         self.origins = origins
         self.lacking = lacking
+        self.role = ""
+
+    @contextlib.contextmanager
+    def for_role(self, name: str) -> Iterator["Validator"]:
+        """One that takes keys to be that role's. Errors say which role they are about."""
+        inner = copy.copy(self)
+        inner.role = name
+        try:
+            yield inner
+        except _Located:
+            raise
+        except LaunchError as error:
+            raise inner.error("job", str(error)) from None
+
+    def _spellings(self, key: str) -> list[str]:
+        """A role has a key from its own section, or else from the job's."""
+        return [f"roles.{self.role}.{key}", key] if self.role else [key]
 
     def origin(self, key: str) -> str:
-        key = key.partition("[")[0]
-        inside = (at for name, at in self.origins.items() if name.startswith(f"{key}."))
-        return self.origins.get(key) or next(inside, "")
+        for full in self._spellings(key.partition("[")[0]):
+            inside = [at for name, at in self.origins.items() if name.startswith(f"{full}.")]
+            if full in self.origins or inside:
+                return self.origins.get(full) or next(iter(inside), "")
+        return ""
 
     def error(self, key: str, message: str) -> LaunchError:
         origin = self.origin(key)
-        return LaunchError(f"{origin}: {message}" if origin else message)
+        message = f"in the role {self.role}, {message}" if self.role else message
+        return _Located(f"{origin}: {message}" if origin else message)
 
     def check_keys(self, tree: dict[str, Any]) -> None:
         sections = self.registry.sections()
@@ -76,9 +103,11 @@ class Validator:
         return Config(**built)
 
     def value(self, section: str, name: str, kind: type, value: Any) -> Any:
-        key = f"{section}.{name}"
+        key = f"{section}.{name}".lstrip(".")
         if "\\x00" in repr(value) and key not in _PER_RANK:
-            raise self.error(key, f"{key} cannot use the rank or run; {', '.join(_PER_RANK)} can.")
+            raise self.error(
+                key, f"{key} cannot use the rank or run; {', '.join(_PER_RANK[:-1])} can."
+            )
         self.refuse_withheld(key, value)
         try:
             return coerce(hints(kind)[name], value)
@@ -90,7 +119,7 @@ class Validator:
         if values.REDACTED not in repr(value):
             return
         for inner, stored in self.lacking.items():
-            if f"{inner}.".startswith(f"{key}."):
+            if any(f"{inner}.".startswith(f"{full}.") for full in self._spellings(key)):
                 problem = f"{inner} has a secret that was withheld from this file"
                 raise self.error(inner, f"{problem}. {withheld.how_to_give(inner, stored)}")
 
@@ -139,7 +168,7 @@ class Validator:
             if not re.fullmatch(r"[^=\0]+", name):
                 raise self.error(f"job.env.{name}", f"{name!r} cannot name a variable. Rename it.")
         for name in re.findall(r"\$\{(\w*)\}", config.logs.prefix):
-            known = ["rank", "local_rank", "node_rank", "host", "attempt"]
+            known = ["rank", "local_rank", "node_rank", "host", "attempt", "role", "replica"]
             if name not in known:
                 raise self.error(
                     "logs.prefix", f"logs.prefix has no {name}. {suggest(name, known)}"

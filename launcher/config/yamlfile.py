@@ -30,7 +30,10 @@ class Document:
 def scalar(word: str, key: str = "") -> Any:
     """Give unquoted text a type only where printing it again gives the same text. The value of an
     argument is a boolean in any case of letters, since it decides whether there is a flag."""
-    if re.fullmatch(r"(job\.)?args\..*[^\]]", key) and word.lower() in ("true", "false"):
+    if re.fullmatch(r"((roles\.[^.]+\.)?job\.)?args\..*[^\]]", key) and word.lower() in (
+        "true",
+        "false",
+    ):
         word = word.lower()
     if word in ("", "~", "null", "Null", "NULL"):
         return None

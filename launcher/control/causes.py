@@ -45,7 +45,12 @@ def lost(layout: Layout | None, nodes: Collection[str], hosts: Iterable[str], lo
             names.append(node.host)
     names = names or list(hosts)
     shown = ", ".join(names if len(names) <= 8 else [*names[:8], "..."])
-    who = f"{named(indices, 'node')} ({shown}; {named(ranks)})" if indices else shown
+    details = f"{shown}; {named(ranks)}" if ranks else shown
+    who = (
+        f"{named(indices, 'node')} ({details})"
+        if indices and not (layout and layout.gang)
+        else shown
+    )
     how = loss.how.replace("was lost", "were lost") if len(names) > 1 else loss.how
     return Cause(loss.kind, tuple(ranks), f"{who} {how}", hosts=tuple(names), advice=loss.advice)
 

@@ -112,7 +112,8 @@ class TellPlugins:
 
 @dataclass(frozen=True)
 class EmptyStore:
-    pass
+    port: int | None = None
+    """That of a gang's own, which is served from now on."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ class Advertise:
 class KeepEvidence:
     attempt: int
     ranks: list[RankEvidence]
+    gang: str = ""
 
 
 @dataclass(frozen=True)

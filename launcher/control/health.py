@@ -8,9 +8,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from launcher.control.cluster.members import Member, Members
-from launcher.control.gang.attempt import Attempt
 from launcher.control.journal import Journal
 from launcher.control.rules import Rules
+from launcher.control.stages import JobsAttempt
 from launcher.model import events
 from launcher.model.evidence import Cause
 from launcher.model.ledger import BadNode, Health
@@ -97,7 +97,7 @@ class BadNodes:
 
     # Crashes.
 
-    def hardware_failed(self, attempt: Attempt, cause: Cause) -> bool:
+    def hardware_failed(self, attempt: JobsAttempt, cause: Cause) -> bool:
         """Returns whether a node is left out for that."""
         node = attempt.only_node_of(cause.ranks)
         culprits = (rank for rank in attempt.evidence if rank.rank in cause.ranks)
@@ -109,7 +109,7 @@ class BadNodes:
             self._leave_out(BadNode(node.id, node.host, reason[:_LONGEST_REASON]))
         return self._can_be_replaced(node.id)
 
-    def crashed(self, attempt: Attempt, cause: Cause, lasted: float) -> None:
+    def crashed(self, attempt: JobsAttempt, cause: Cause, lasted: float) -> None:
         """Another attempt follows."""
         node, error = attempt.only_node_of(cause.ranks), _signature(cause)
         if cause.kind not in _CRASHES or error in self.health.errors_of_the_program:
@@ -129,19 +129,19 @@ class BadNodes:
             # A scheduler may take hours over another node, which an exception is not worth.
             self._leave_out(suspect)
 
-    def attempt_ended(self, attempt: Attempt, cause: Cause | None, has_succeeded: bool) -> None:
+    def attempt_ended(self, attempt: JobsAttempt, cause: Cause | None, has_succeeded: bool) -> None:
         for bad in self._on_trial(attempt):
             if cause and _signature(cause) == bad.error:
                 self._clear(bad)
             elif has_succeeded:
                 self._exclude(bad)
 
-    def attempt_goes_on(self, attempt: Attempt, lasted: float) -> None:
+    def attempt_goes_on(self, attempt: JobsAttempt, lasted: float) -> None:
         for bad in self._on_trial(attempt):
             if lasted > 2 * bad.lasted + _TRIAL:
                 self._exclude(bad)
 
-    def _on_trial(self, attempt: Attempt) -> list[BadNode]:
+    def _on_trial(self, attempt: JobsAttempt) -> list[BadNode]:
         suspects = (bad for bad in self.health.left_out if bad.error)
         return [b for b in suspects if all(node.id != b.node for node in attempt.layout.nodes)]
 

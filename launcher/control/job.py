@@ -11,11 +11,12 @@ from launcher.control.cluster.members import Member, Part
 from launcher.control.cluster.phases import Concluding, Deposed
 from launcher.control.effects import OWN, EmptyStore
 from launcher.control.gang.attempt import Attempt, Failed, Outgrown, Succeeded
+from launcher.control.gang.ensemble import Ensemble
 from launcher.control.muster import Muster
-from launcher.control.stages import MAY_FOLLOW, Idle, Over, Running, Stage, Starting
+from launcher.control.stages import MAY_FOLLOW, Idle, JobsAttempt, Over, Running, Stage, Starting
 from launcher.control.transitions import checked
 from launcher.diagnosis import render
-from launcher.model import events, records
+from launcher.model import events, gangs, records
 from launcher.model import messages as m
 from launcher.model.evidence import Cause, RankEvidence
 from launcher.model.ledger import Peer
@@ -42,7 +43,7 @@ class JobState:
         self.endings: list[RankEvidence] = []
 
     @property
-    def attempt(self) -> Attempt | None:
+    def attempt(self) -> JobsAttempt | None:
         return self.stage.attempt if isinstance(self.stage, Running) else None
 
     @property
@@ -89,6 +90,7 @@ class JobState:
         match message:
             case m.RanksStarted():
                 details = message.details | {"attempt": message.attempt, "host": member.host}
+                details["gang"] = message.gang
                 self.journal.tell(records.load_fields(events.RanksStarted, details), member)
             case m.Notice() if message.findings:
                 examined = events.Examined(host=member.host, findings=message.findings)
@@ -120,14 +122,15 @@ class JobState:
     def _debugger(self, member: Member, message: m.Debugger) -> None:
         if not (self.attempt and self.attempt.is_meant_by(message)):
             return
-        rank, state = message.rank, message.state
+        rank, state, gang = message.rank, message.state, message.gang
+        who = f"rank {rank} of {gang}" if gang else f"rank {rank}"
         self.attempt.hear(member, message)
         if state != "waiting":
-            paused = f"rank {rank} is in the debugger; timeouts are paused"
+            paused = f"{who} is in the debugger; timeouts are paused"
             text = paused if state == "active" else None
-            self.journal.tell(events.Debugger(rank=rank, state=state, message=text))
+            self.journal.tell(events.Debugger(rank=rank, state=state, gang=gang, message=text))
         if state == "quit":
-            summary = f"the debugger on rank {rank} was quit, or had no input"
+            summary = f"the debugger on {who} was quit, or had no input"
             self._stop_job(m.StopRequest("cancelled", summary, 1))
 
     def _asked_to_stop(self, member: Member, request: m.StopRequest) -> None:
@@ -190,26 +193,38 @@ class JobState:
         if self.request or not self.majority.has_roster_of(chosen):
             self.majority.amend(running=False, attempts=number)
             return stage.gathering
-        own, nodes = self.members.own, self.members.nodes(chosen)
-        store_host = self.store_host or self.members.addresses([own])[0]
-        layout = Layout(self.journal.run_id, number, nodes, store_host, own.hello.port)
+        layout = self._lay_out(number, chosen)
         if lead.started_at is None:
             lead.started_at = lead.clock
         for member in self.members:
             member.part = Part.SPARE
         for member in chosen:
             member.part = Part.ACTIVE
-        text = None
-        if self.rules.all_nodes > 1:
-            size = sum(node.processes for node in nodes)
-            text = f"attempt {number}: {size} ranks on {len(nodes)} nodes"
         self.effects.append(EmptyStore())
-        self.journal.tell(events.AttemptStarted.of(layout, text))
+        self.journal.tell(events.AttemptStarted.of(layout, self._announcement(layout)))
         start = m.Start(PackedLayout.of(layout), lead.now.real)
         self.effects.send_all(self.members.by_connection, start)
-        return Running(Attempt(self.rules, layout, chosen, self.journal, lead.clock))
+        given = self.rules, layout, chosen, self.journal, lead.clock
+        if self.rules.config.roles:
+            return Running(Ensemble(*given, self.muster.number_for_a_gang))
+        return Running(Attempt(*given))
 
-    def _enlist_a_spare(self, attempt: Attempt) -> None:
+    def _lay_out(self, number: int, chosen: list[Member]) -> Layout:
+        own, nodes, config = self.members.own, self.members.nodes(chosen), self.rules.config
+        if config.roles:
+            nodes = tuple(dataclasses.replace(node, processes=0) for node in nodes)
+        host = self.store_host or self.members.addresses([own])[0]
+        ports = gangs.store_ports(config, own.hello.node)
+        return Layout(self.journal.run_id, number, nodes, host, own.hello.port, ports)
+
+    def _announcement(self, layout: Layout) -> str | None:
+        if self.rules.all_nodes == 1:
+            return None
+        size = sum(node.processes for node in layout.nodes)
+        what = ", ".join(self.rules.config.roles) or f"{size} ranks"
+        return f"attempt {layout.attempt}: {what} on {len(layout.nodes)} nodes"
+
+    def _enlist_a_spare(self, attempt: JobsAttempt) -> None:
         """With an even number of nodes, a spare gets a vote. Two can then outlive either one. A
         single node needs two spares for that."""
         count, majority = len(attempt.layout.nodes), self.majority
@@ -222,7 +237,7 @@ class JobState:
         if majority.is_settled(self.lead.now) and not majority.has_roster_of(roster):
             self.muster.propose(roster)
 
-    def _run(self, attempt: Attempt, is_timed: bool) -> Stage | None:
+    def _run(self, attempt: JobsAttempt, is_timed: bool) -> Stage | None:
         now, clock = self.lead.now, self.lead.clock
         if is_timed:
             self._enlist_a_spare(attempt)
@@ -243,12 +258,17 @@ class JobState:
         self._tell_end(attempt, cause)
         return Over(Concluding(cause))
 
-    def _after_failure(self, attempt: Attempt | None, cause: Cause) -> Stage:
+    def _after_failure(self, attempt: JobsAttempt | None, cause: Cause) -> Stage:
         """There is no `attempt` if it ran under another coordinator."""
         lasted = self.lead.clock - attempt.began if attempt else restarts.EARLY
         nodes, bad_nodes, ledger = len(self.members.chosen()), self.bad_nodes, self.lead.ledger
         is_left_out = attempt is not None and bad_nodes.hardware_failed(attempt, cause)
-        decision = restarts.decide(self.rules, ledger.history, cause, lasted, nodes, is_left_out)
+        rules = self.rules
+        if cause.role and cause.kind != "node_lost":
+            rules = rules.of_role(cause.role)
+        decision = restarts.decide(rules, ledger.history, cause, lasted, nodes, is_left_out)
+        if attempt and isinstance(attempt.outcome, Failed) and not is_left_out:
+            decision = attempt.outcome.given_up or decision
         if bad_nodes.is_short_for_good and self.rules.replaces == "job":
             decision = restarts.TryAgain(ledger.history, 0, "going on with other nodes")
         if isinstance(decision, restarts.GiveUp):
@@ -265,7 +285,7 @@ class JobState:
         return self._gather_again(decision.delay)
 
     def _tell_end(
-        self, attempt: Attempt | None, cause: Cause | None, text: str | None = None
+        self, attempt: JobsAttempt | None, cause: Cause | None, text: str | None = None
     ) -> None:
         event = events.AttemptEnded(
             attempt=self.lead.ledger.attempts - 1, cause=cause, message=text

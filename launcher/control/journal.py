@@ -59,3 +59,20 @@ class Journal:
         self.noticed.add(text)
         self.tell(Notice(message=text, host=about.host if about else None), about)
         return True
+
+
+class GangJournal:
+    """The job's journal, for events that are about one gang."""
+
+    def __init__(self, journal: Journal, gang: str) -> None:
+        self.journal, self.gang = journal, gang
+
+    @property
+    def time(self) -> float:
+        return self.journal.time
+
+    def tell(self, event: Event) -> None:
+        if self.gang:
+            message = event.message and f"{self.gang}: {event.message}"
+            event = dataclasses.replace(event, gang=self.gang, message=message)
+        self.journal.tell(event)

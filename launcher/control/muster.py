@@ -24,13 +24,14 @@ class Muster:
         self.bad_nodes = BadNodes(lead.rules, lead.members, lead.journal)
         self.notes = list(lead.ledger.notes)
         self.last_cause = lead.ledger.last_cause
+        self.proposed_number: int | None = None
 
     @property
     def next_attempt(self) -> int:
         return max(self.lead.ledger.attempts, self.rules.first_attempt)
 
     def begin(self, is_first: bool, delay: float = 0) -> Gathering:
-        lead = self.lead
+        lead, self.proposed_number = self.lead, None
         return Gathering(self.rules, self.members, lead.journal, lead.now.awake, is_first, delay)
 
     def advance(self, stage: Gathering, is_timed: bool) -> Starting | Over | None:
@@ -48,6 +49,17 @@ class Muster:
         last = self.last_cause and dataclasses.replace(self.last_cause, stacks=(), waiting=())
         changes |= {"run_id": self.lead.journal.run_id, "notes": tuple(self.notes)}
         self.majority.propose(roster, changes | {"last_cause": last, "health": self.members.health})
+
+    def number_for_a_gang(self) -> int | None:
+        """For gangs that restart while the job goes on. Call it until the nodes have accepted one,
+        so that no later coordinator gives it out again."""
+        if self.proposed_number is None and self.majority.is_settled(self.lead.now):
+            self.proposed_number = self.next_attempt
+            self.propose(None, attempts=self.proposed_number + 1)
+        if not self.majority.is_settled(self.lead.now):
+            return None
+        number, self.proposed_number = self.proposed_number, None
+        return number
 
     def dismiss(self, member: Member) -> None:
         assert member.leaving

@@ -40,7 +40,7 @@ def decide(
         history = dataclasses.replace(history, replaced=history.replaced + 1)
         decision = TryAgain(history, 0, "going on when another node has taken its place")
     elif not is_lost or not rules.elastic:
-        decision = _by_policy(rules.config.restart, _record(history, cause, lasted), cause)
+        decision = by_policy(rules.config.restart, history, cause, lasted)
     if isinstance(decision, TryAgain) and rules.granted and nodes < rules.min_nodes:
         return GiveUp("not restarted: the scheduler gives a running job no other node")
     return decision
@@ -48,7 +48,7 @@ def decide(
 
 def allows_for_a_lost_node(rules: Rules, history: History) -> bool:
     lost = Cause("node_lost", (), "")
-    decision = _by_policy(rules.config.restart, _record(history, lost, EARLY), lost)
+    decision = by_policy(rules.config.restart, history, lost, EARLY)
     return history.replaced < rules.losses_allowed or isinstance(decision, TryAgain)
 
 
@@ -62,7 +62,9 @@ def _record(history: History, cause: Cause, lasted: float) -> History:
     )
 
 
-def _by_policy(policy: Restart, history: History, cause: Cause) -> Decision:
+def by_policy(policy: Restart, history: History, cause: Cause, lasted: float) -> Decision:
+    """`history` is that from before this failure."""
+    history = _record(history, cause, lasted)
     if not policy.max:
         return GiveUp(None)
     if history.failures > policy.max:

@@ -1,5 +1,6 @@
 """The config, as the state machines use it."""
 
+import dataclasses
 import functools
 import hashlib
 from dataclasses import dataclass
@@ -31,6 +32,11 @@ class Rules:
     health: Health = Health()
     """As it was when the job was requeued."""
     run_dir: str = ""
+
+    def of_role(self, name: str) -> "Rules":
+        """With its timeouts and its policy for restarts, on the whole job's nodes."""
+        config = dataclasses.replace(self.config.of_role(name), topology=self.config.topology)
+        return dataclasses.replace(self, config=config)
 
     @functools.cached_property
     def min_nodes(self) -> int:
@@ -65,8 +71,9 @@ class Rules:
 
     @functools.cached_property
     def tick(self) -> float:
-        limits = self.config.timeouts
-        clocks = (limits.heartbeat / 2, limits.stall, limits.hang, limits.silence, limits.job)
+        clocks = [self.heartbeat / 2, self.config.timeouts.job]
+        for limits in (self.config.timeouts, *(r.timeouts for r in self.config.roles.values())):
+            clocks += [limits.stall, limits.hang, limits.silence]
         return max(0.05, min([1, *(clock / 4 for clock in clocks if clock)]))
 
     @property
@@ -93,7 +100,11 @@ class Rules:
                 if key not in ("init", "settle", "check", "check_timeout"):
                     text = f"{value:g}" if isinstance(value, float) else str(value)
                     settings[f"{section}.{key}"] = text
-        return settings
+        shapes = (
+            f"{name} {role.nodes} {role.processes_per_node} {role.devices_per_node} {role.ports}"
+            for name, role in config.roles.items()
+        )
+        return settings | {"roles": "; ".join(shapes) or "unset"}
 
     @functools.cached_property
     def settings_digest(self) -> str:

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from launcher.control.cluster.gathering import Gathering
 from launcher.control.cluster.phases import Concluding, Deposed
 from launcher.control.gang.attempt import Attempt
+from launcher.control.gang.ensemble import Ensemble
 from launcher.control.transitions import Table
+
+JobsAttempt = Attempt | Ensemble
+"""That of its one gang, or that which holds those of its roles."""
 
 
 @dataclass
@@ -22,7 +26,7 @@ class Starting:
 
 @dataclass
 class Running:
-    attempt: Attempt
+    attempt: JobsAttempt
 
 
 @dataclass

@@ -74,9 +74,10 @@ def hosts(names: Sequence[str]) -> str:
 
 
 def straggler(slow: Straggler, cwd: str) -> str:
+    who = f"{named(slow.ranks)} of {slow.gang}" if slow.gang else named(slow.ranks)
     keeps = "keeps" if len(slow.ranks) == 1 else "keep"
     text = (
-        f"{named(slow.ranks)} on {hosts(slow.hosts)} {keeps} the others waiting, so that a step "
+        f"{who} on {hosts(slow.hosts)} {keeps} the others waiting, so that a step "
         f"takes {slow.slowdown - 1:.0%} longer"
     )
     if slow.location is None:
@@ -101,10 +102,17 @@ def _field(name: str, text: str, wrap: bool = True) -> list[str]:
     return [f"  {name if index == 0 else '':<9}{line}" for index, line in enumerate(lines)]
 
 
+def gang_of(cause: Cause) -> str:
+    """The role, with the replica if it has several."""
+    has_replicas = "." in cause.logs
+    return f"{cause.role}, replica {cause.replica}" if has_replicas else str(cause.role)
+
+
 def explain(cause: Cause, cwd: str, full: bool = False, stacks: int = 1) -> list[str]:
     """Everything after the headline, with files relative to `cwd`. Unless `full`, it fits on one
     screen."""
-    lines = _field("what", cause.summary)
+    lines = _field("role", gang_of(cause)) if cause.role else []
+    lines += _field("what", cause.summary)
     if cause.location:
         lines += _field("where", place(cause.location, cwd), wrap=False)
         if cause.source:
@@ -140,6 +148,8 @@ def explain(cause: Cause, cwd: str, full: bool = False, stacks: int = 1) -> list
             stack = ["  ...", *stack[-room:]]
         lines += _field("stack", named(group.ranks))
         lines += [f"{'':<11}{line if full else line[:200]}" for line in stack]
+    for index, line in enumerate(cause.last_lines.splitlines()):
+        lines += _field("" if index else "printed", line, wrap=False)
     if cause.advice:
         lines += _field("try", cause.advice.replace(cwd + os.sep, "") if cwd else cause.advice)
     lines += [line for note in cause.notes for line in _field("note", note)]
@@ -167,7 +177,9 @@ def verdict(report: Report, run_dir: str | os.PathLike[str], full: bool = False)
     kind = f" ({cause.kind})" if cause.kind != report.state else ""
     lines = [f"launch: {report.state}{tries}{kind}, exit code {report.exit_code}"]
     lines += explain(cause, here(), full) + notes
-    own = os.path.join(folder, f"attempt_{report.attempts - 1}", str((*cause.ranks, "")[0]))
+    own = os.path.join(
+        folder, cause.logs or f"attempt_{report.attempts - 1}", str((*cause.ranks, "")[0])
+    )
     lines += _field("logs", own if cause.ranks and os.path.isdir(own) else folder, wrap=False)
     if len(cause.stacks) > 1 and not full:
         lines += _field("", f"every stack: launch report --full {shlex.quote(folder)}", wrap=False)

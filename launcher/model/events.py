@@ -26,6 +26,8 @@ class Event(records.Tagged):
     run_id: str = ""
     message: str | None = None
     """What the console shows."""
+    gang: str = ""
+    """Set if it is about one gang of a job with roles, and not about the whole job."""
 
     def __init_subclass__(cls, kind: str = "") -> None:
         cls.kind = kind or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()
@@ -33,6 +35,8 @@ class Event(records.Tagged):
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: records.dump(value) for name, value in vars(self).items()}
+        if not self.gang:
+            del fields["gang"]
         return {"time": self.time, "event": self.kind, **fields}
 
     @classmethod
@@ -73,7 +77,7 @@ class Examined(Event):
 
 
 class Waiting(Event):
-    """There are too few nodes for an attempt."""
+    """There are too few nodes for an attempt, or a gang waits for another to be ready."""
 
 
 class Refused(Event):
@@ -162,6 +166,21 @@ class RanksReady(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class GangReady(Event):
+    """Those that come `after` it may start."""
+
+    attempt: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class GangFailed(Event):
+    """It will be restarted, and the rest of the job goes on."""
+
+    attempt: int
+    cause: Cause
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttemptEnded(Event):
     """It has a message only if another attempt follows."""
 
@@ -197,7 +216,7 @@ class AboutPace(Event):
 
     @property
     def straggler(self) -> Straggler:
-        return Straggler(self.ranks, self.hosts, self.slowdown, self.location)
+        return Straggler(self.ranks, self.hosts, self.slowdown, self.location, self.gang)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,6 +234,8 @@ class Dumped(Event):
     """That of the request."""
     attempt: int
     cause: Cause
+    others: tuple[Cause, ...] = ()
+    """With roles, `cause` is about the first gang, and these are about the rest."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -167,6 +167,14 @@ class RankEvidence:
     """Why its native frames and its child processes could not be read."""
     lacks: str = ""
     """Advice, if it has failed for want of a package, or of a file that was not sent."""
+    gang: str = ""
+    attempt: int = 0
+    """These and the following are set only in a job with roles."""
+    waits_for: str = ""
+    """A gang to which it is connected, while it waits on a socket."""
+    blocked: float = 0
+    """For how many seconds it has been doing that."""
+    last_lines: str = ""
 
     @property
     def own_trouble(self) -> Error | None:
@@ -210,3 +218,10 @@ class Cause:
     """Which line each rank was at, where one `location` does not tell the story."""
     notes: tuple[str, ...] = ()
     """What could not be seen."""
+    role: str | None = None
+    replica: int | None = None
+    """With roles: the gang that `ranks` are of."""
+    logs: str = ""
+    """That gang's folder in the run directory."""
+    last_lines: str = ""
+    """What it has printed, if that may say more than its stack."""

@@ -1,5 +1,6 @@
 """What passes between `launch` and a backend."""
 
+import dataclasses
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
@@ -9,13 +10,21 @@ from launcher.model.light import dataclass
 from launcher.model.program import AGENT_COMMAND, RECORD
 from launcher.model.report import Report
 from launcher.model.resource import Resource
-from launcher.model.schema import Config
+from launcher.model.schema import Config, Role
 from launcher.model.shipment import Shipment
 
 
 def shell_path(path: str) -> str:
     """Quoted for a shell, which still fills in a leading `~/`."""
     return f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path)
+
+
+@dataclass(frozen=True)
+class RoleFacts:
+    """As the fields of `Job` with these names."""
+
+    frameworks: tuple[str, ...] = ()
+    shebang: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,24 @@ class Job:
     """For `launch doctor`: each node says what it finds out about itself."""
     sweep: str = ""
     """The folder of the sweep that it is a trial of."""
+    roles: dict[str, RoleFacts] = field(default_factory=dict)
+    role: Role | None = None
+    """It is set only in what `of_role` returns."""
+
+    def of_role(self, name: str) -> "Job":
+        """That role, as a job of its own."""
+        return dataclasses.replace(
+            self,
+            config=self.config.of_role(name),
+            roles={},
+            role=self.config.roles[name],
+            **vars(self.roles[name]),
+        )
+
+    @property
+    def parts(self) -> list["Job"]:
+        """One for each program that it runs: its roles, or else itself."""
+        return [*map(self.of_role, self.roles)] or [self]
 
     @property
     def own_dir(self) -> str:

@@ -69,6 +69,7 @@ class Straggler:
     """A step takes this many times as long as it would if they kept up."""
     location: Location | None = None
     """Where they spend the extra time. None if no line stands out, as with a slow device."""
+    gang: str = ""
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class RankView:
     device_busy: float | None = None
     device_memory: int | None = None
     last_line: str = ""
+    gang: str = ""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,13 @@ from launcher.model.packed import PackedEvidence, PackedLayout
 from launcher.model.plan import Node
 from launcher.model.report import Report
 
+
+@dataclass(frozen=True, kw_only=True)
+class OfAGang:
+    gang: str = ""
+    """With roles, the job's attempt has one for each gang inside it. Empty for the job's own."""
+
+
 # Finding the coordinator.
 
 
@@ -166,7 +173,21 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Collect:
+class Prepare(OfAGang):
+    """Do all that can be done for a gang's attempt short of starting its ranks."""
+
+    attempt: int
+
+
+@dataclass(frozen=True)
+class Release(OfAGang):
+    """Start the ranks that were prepared for."""
+
+    attempt: int
+
+
+@dataclass(frozen=True)
+class Collect(OfAGang):
     attempt: int
     question: int
     in_full: bool = True
@@ -199,7 +220,7 @@ class StopRequest:
 
 
 @dataclass(frozen=True)
-class Stop:
+class Stop(OfAGang):
     attempt: int
     grace: float
     in_full: bool = True
@@ -247,14 +268,14 @@ class Restored:
 
 
 @dataclass(frozen=True)
-class RanksStarted:
+class RanksStarted(OfAGang):
     attempt: int
     details: dict[str, Any]
     """The fields of the event."""
 
 
 @dataclass(frozen=True)
-class Reading:
+class Reading(OfAGang):
     """Sent when it has changed."""
 
     attempt: int
@@ -270,50 +291,57 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class RanksReady:
+class RanksReady(OfAGang):
     """All of them have come as far as joining the job."""
 
     attempt: int
 
 
 @dataclass(frozen=True)
-class RanksPaced:
+class GangReady(OfAGang):
+    """From its first node: all that its role's `ready` asks for holds."""
+
+    attempt: int
+
+
+@dataclass(frozen=True)
+class RanksPaced(OfAGang):
     attempt: int
     paces: tuple[Pace, ...]
 
 
 @dataclass(frozen=True)
-class RankFailed:
+class RankFailed(OfAGang):
     attempt: int
 
 
 @dataclass(frozen=True)
-class RanksSucceeded:
+class RanksSucceeded(OfAGang):
     attempt: int
 
 
 @dataclass(frozen=True)
-class CannotPlan:
+class CannotPlan(OfAGang):
     attempt: int
     message: str
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Evidence(OfAGang):
     attempt: int
     question: int
     ranks: PackedEvidence
 
 
 @dataclass(frozen=True)
-class RanksEnded:
+class RanksEnded(OfAGang):
     attempt: int
     ranks: PackedEvidence
     notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Debugger:
+class Debugger(OfAGang):
     attempt: int
     rank: int
     state: str
@@ -346,7 +374,7 @@ class PassOn:
 
 
 @dataclass(frozen=True)
-class Look:
+class Look(OfAGang):
     """A request of `launch top` or `launch profile`, on its way to every node that has ranks."""
 
     id: str
@@ -377,7 +405,7 @@ class Crashed:
 
 AboutRanks = (
     Reading | RanksReady | RanksPaced | RankFailed | RanksSucceeded | CannotPlan | Evidence
-    | RanksEnded | Debugger
+    | RanksEnded | Debugger | GangReady
 )  # fmt: skip
 FromRanks = (
     AboutRanks | Checked | RanksStarted | Notice | DumpRequest | StopRequest | Kill
@@ -386,7 +414,7 @@ FromRanks = (
 """What the half of an agent that looks after ranks tells the half that talks to other nodes."""
 ForRanks = (
     Check | Restore | Start | Collect | Stop | Tick | Record | KeepFiles | Kill | PassOn | Look
-    | Seen
+    | Seen | Prepare | Release
 )  # fmt: skip
 Message = (
     FromRanks | ForRanks | Standing | Inquiry | Referral | Hello | Welcome | Refused | Propose

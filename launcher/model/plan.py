@@ -10,6 +10,11 @@ from launcher.model.schema import Config
 FORMAT = 1
 
 
+def attempt_folder(attempt: int, gang: str = "") -> str:
+    """Its path in the run directory."""
+    return f"attempt_{attempt}/{gang}" if gang else f"attempt_{attempt}"
+
+
 @dataclass(frozen=True)
 class Device:
     id: str
@@ -59,6 +64,8 @@ class Node:
     """By which the other nodes reach it."""
     interface: str = ""
     """The one that has that address."""
+    has_more_of: str = ""
+    """If this is a gang's share of a node: the accelerator whose other devices it must not see."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,13 @@ class Layout:
     nodes: tuple[Node, ...]
     store_host: str
     store_port: int
+    store_ports: dict[str, int] = field(default_factory=dict)
+    """With roles: that of each gang. The nodes then have no ranks but their gangs'."""
+    gang: str = ""
+    """Set, like the next two, in a gang's share of such a layout. See model/gangs.py."""
+    addresses: dict[str, str] = field(default_factory=dict)
+    others: dict[str, str] = field(default_factory=dict)
+    """The other gangs, by the numbers of their named ports."""
 
     def ranks_by_node(self) -> Iterator[tuple[Node, range]]:
         first = 0
@@ -98,6 +112,8 @@ class Slot:
     devices: tuple[Device, ...]
     record_dir: str = ""
     """Where the node keeps the attempts' logs and dumps, if that is not in `run_dir`."""
+    gang: str = ""
+    """With roles: the role's name, with `.N` added if it has several replicas."""
 
     @property
     def node(self) -> Node:
@@ -105,11 +121,11 @@ class Slot:
 
     @property
     def attempt_dir(self) -> str:
-        return f"{self.record_dir or self.run_dir}/attempt_{self.attempt}"
+        return f"{self.record_dir or self.run_dir}/{attempt_folder(self.attempt, self.gang)}"
 
     @property
     def rank_dir(self) -> str:
-        return f"{self.run_dir}/attempt_{self.attempt}/{self.rank}"
+        return f"{self.run_dir}/{attempt_folder(self.attempt, self.gang)}/{self.rank}"
 
     @property
     def log_dir(self) -> str:
@@ -160,6 +176,15 @@ class Plan:
     notes: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
     """The imports that warm start expects to make. Only `launch plan` looks ahead for these."""
+    gang: str = ""
+    ports: dict[str, int] = field(default_factory=dict)
+    """A gang's named ones."""
+    ready_command: tuple[str, ...] = ()
+    roles: dict[str, "Plan"] = field(default_factory=dict)
+    """That of each gang, by its name. `ranks` then has all of theirs."""
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **vars(self), "ranks": [vars(rank) for rank in self.ranks]}
+        found = {"format": FORMAT, **vars(self), "ranks": [vars(rank) for rank in self.ranks]}
+        found["roles"] = {name: plan.to_json() for name, plan in self.roles.items()}
+        only_with_roles = ("gang", "ports", "ready_command", "roles")
+        return {key: value for key, value in found.items() if value or key not in only_with_roles}

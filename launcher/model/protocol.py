@@ -94,6 +94,7 @@ class Look(Ask):
 
     seconds: float = 0
     ranks: tuple[int, ...] = ()
+    gang: str = ""
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,8 @@ class Answer:
     profiles: tuple[Profile, ...] = ()
     lag: Lag | None = None
     """Given with `views`, if the job's files are being copied between its nodes."""
+    others: tuple[Cause, ...] = ()
+    """See `events.Dumped`."""
 
 
 def is_standing(ask: Ask) -> bool:

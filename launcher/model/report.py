@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from dataclasses import field
 
 from launcher.model.evidence import Cause, RankEvidence
+from launcher.model.gangs import role_and_replica
 from launcher.model.light import dataclass
 from launcher.model.live import Straggler
+from launcher.model.plan import attempt_folder
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,10 @@ class RankResult:
     exit_code: int | None = None
     """As `subprocess` gives it: negative for a signal. None if it never ran, or was lost."""
     signal: str | None = None
+    role: str | None = None
+    replica: int | None = None
+    logs: str = ""
+    """With roles: its gang's folder in the run directory."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,17 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
+def _result(rank: RankEvidence) -> RankResult:
+    code = rank.exit_code
+    name = signal_name(-code) if code and code < 0 else None
+    if not rank.gang:
+        return RankResult(rank.rank, rank.host, rank.pid, code, name)
+    folder = attempt_folder(rank.attempt, rank.gang)
+    return RankResult(
+        rank.rank, rank.host, rank.pid, code, name, *role_and_replica(rank.gang), folder
+    )
+
+
 def make_report(
     cause: Cause | None,
     attempts: int,
@@ -66,16 +83,8 @@ def make_report(
     evidence: Iterable[RankEvidence] = (),
     notes: Iterable[str] = (),
 ) -> Report:
-    ranks = tuple(
-        RankResult(
-            rank.rank,
-            rank.host,
-            rank.pid,
-            rank.exit_code,
-            signal_name(-rank.exit_code) if rank.exit_code and rank.exit_code < 0 else None,
-        )
-        for rank in sorted(evidence, key=lambda rank: rank.rank)
-    )
+    """`evidence` is in the order of the ranks."""
+    ranks = tuple(map(_result, evidence))
     state = "succeeded" if cause is None else "cancelled" if cause.kind == "cancelled" else "failed"
     code = cause.exit_code if cause else 0
     return Report(state, code, attempts, ranks, cause, tuple(notes), run_id)

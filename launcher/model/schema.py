@@ -2,7 +2,10 @@
 
 import copy
 import dataclasses
+import itertools
 import re
+from collections import Counter
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from launcher.model import values
@@ -165,6 +168,9 @@ class Logs:
 @dataclass(frozen=True)
 class Restart:
     max: int = option(0, "How many times to restart all ranks after a failure.")
+    scope: Literal["job", "role", "replica"] = option(
+        "job", "With roles, what is restarted when a rank fails."
+    )
     kinds: list[Kind] = option([], "Restart only after these kinds of failure; empty means any.")
     exit_codes: list[int] = option([], "Restart only after these exit codes; empty means any.")
     repeats: Positive | None = option(
@@ -222,6 +228,68 @@ class StoreChoice(Choice):
 
 
 @dataclass(frozen=True)
+class Ready:
+    port: str | None = option(
+        None, "It is ready once this port takes connections: a name or number."
+    )
+    path: str | None = option(
+        None, "With `port`: once a GET of this path is answered without error."
+    )
+    log: str | None = option(None, "Once it has printed a line with this text.")
+    command: Annotated[list[str], _shell_or_words] = option(
+        [], "Once this command succeeds. It has the variables of the role's first rank."
+    )
+    timeout: Limit = option(None, "How long it may take; by default, `timeouts.init`.")
+
+    @property
+    def has_a_probe(self) -> bool:
+        return bool(self.port or self.log or self.command)
+
+
+ROLE_SECTIONS = (
+    "job", "topology", "accelerator", "framework", "timeouts", "logs", "restart", "flight_recorder",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Role:
+    service: bool = option(False, "It serves the others, and is stopped when they have finished.")
+    replicas: Positive = option(1, "How many copies to run, each a world of its own.")
+    ports: list[str] = option([], "Names for free ports, which `${port:NAME}` gives.")
+    after: list[str] = option([], "Roles that must be ready before this one starts.")
+    beside: str | None = option(
+        None, "Run on another role's first node, or on `ROLE.last` or `ROLE.every`."
+    )
+    own_nodes: bool = option(False, "Share nodes only with roles that ask to be `beside` it.")
+    ready: Ready = _section(Ready)
+    job: Program = _section(Program)
+    topology: Topology = _section(Topology)
+    accelerator: AcceleratorChoice = _section(AcceleratorChoice)
+    framework: Choice = _section(Choice)
+    timeouts: Timeouts = _section(Timeouts)
+    logs: Logs = _section(Logs)
+    restart: Restart = _section(Restart)
+    flight_recorder: FlightRecorder = _section(FlightRecorder)
+    nodes: tuple[tuple[int, ...], ...] = ()
+    """For each replica, the node ranks that it has been placed on."""
+
+    @property
+    def processes_per_node(self) -> int:
+        return int(self.topology.processes_per_node)
+
+    @property
+    def devices_per_node(self) -> int:
+        if self.accelerator.name == "cpu":
+            return 0
+        return self.processes_per_node * self.topology.devices_per_process
+
+    @property
+    def is_a_plain_server(self) -> bool:
+        """Such a program may make groups of its own, which torchrun's variables would confuse."""
+        return self.service and self.processes_per_node * self.topology.max_nodes == 1
+
+
+@dataclass(frozen=True)
 class Config:
     topology: Topology = _section(Topology)
     job: Program = _section(Program)
@@ -236,17 +304,44 @@ class Config:
     store: StoreChoice = _section(StoreChoice)
     listeners: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     """The keys that were set in each listener's section."""
+    roles: dict[str, Role] = dataclasses.field(default_factory=dict)
+
+    def of_role(self, name: str) -> "Config":
+        """As that role's ranks and plugins see it."""
+        role = self.roles[name]
+        own = {section: getattr(role, section) for section in ROLE_SECTIONS}
+        return dataclasses.replace(self, roles={}, **own)
+
+    @property
+    def programs(self) -> list[Program]:
+        """Those that are run: each role's, or else the job's own."""
+        return [role.job for role in self.roles.values()] or [self.job]
+
+    def with_programs(self, change: Callable[[Program], Program]) -> "Config":
+        """The job's own is changed too, which has no command if only its roles do."""
+        roles = {n: dataclasses.replace(r, job=change(r.job)) for n, r in self.roles.items()}
+        return dataclasses.replace(self, job=change(self.job), roles=roles)
+
+    def devices_for(self, processes: int) -> int:
+        """How many a node needs for that many ranks. With roles, it is what the fullest needs."""
+        if not self.roles:
+            return processes * self.topology.devices_per_process
+        needed = Counter[int]()
+        for role in self.roles.values():
+            for index in itertools.chain(*role.nodes):
+                needed[index] += role.devices_per_node
+        return max(needed.values())
 
 
 def keys(kind: Any) -> dict[str, "dataclasses.Field[Any]"]:
     """The config keys of a section, or of a plugin's options."""
     fields = dataclasses.fields(kind)
-    if issubclass(kind, Choice):
+    if issubclass(kind, Choice | Role):
         return {field.name: field for field in fields if field.metadata}
     return {field.name: field for field in fields}
 
 
 def sections() -> dict[str, Any]:
-    """Other than those of listeners."""
-    fields = (field for field in dataclasses.fields(Config) if field.name != "listeners")
+    """Other than `roles`, and those of listeners."""
+    fields = (f for f in dataclasses.fields(Config) if f.name not in ("listeners", "roles"))
     return {field.name: field.default_factory for field in fields}

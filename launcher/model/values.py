@@ -5,6 +5,7 @@ import math
 import re
 import shlex
 import signal
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from launcher.errors import suggest
@@ -14,10 +15,12 @@ MAX_PROCESSES_PER_NODE = 4096
 
 # What differs by rank or attempt cannot be resolved with the rest of the config. It is carried as
 # NUL name NUL: no argument or variable can hold a NUL, so no text of the user's looks like one.
-PLACEHOLDERS = ("rank", "local_rank", "node_rank", "world_size", "attempt", "run_dir", "run_id")
+PLACEHOLDERS = (
+    "rank", "local_rank", "node_rank", "world_size", "attempt", "run_dir", "run_id", "replica",
+)  # fmt: skip
 REDACTED = "<redacted>"
 """Stands for a secret in a stored file."""
-PLACEHOLDER = re.compile(r"\0(\w+)\0")
+PLACEHOLDER = re.compile(r"\0([\w:.-]+)\0")
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _AMOUNT = r"(\d+(?:\.\d+)?) ?(ms|min|s|m|h|d)"
@@ -33,6 +36,18 @@ def fill(template: str, values: dict[str, Any]) -> str:
     if "\0" not in template:
         return template
     return PLACEHOLDER.sub(lambda match: str(values[match[1]]), template)
+
+
+def fill_words(words: Iterable[str], values: dict[str, Any]) -> tuple[str, ...]:
+    """A word with an `each:` placeholder is repeated for each item of that one's list."""
+    filled = []
+    for word in words:
+        name = next((n for n in PLACEHOLDER.findall(word) if n.startswith("each:")), None)
+        if name is None:
+            filled.append(fill(word, values))
+        else:
+            filled += [fill(word, values | {name: item}) for item in values[name].split(",")]
+    return tuple(filled)
 
 
 def text(value: Any) -> str:

@@ -21,29 +21,26 @@ from launcher.errors import NO_MORE_PROCESSES, LaunchError
 from launcher.model import messages as m
 from launcher.model import protocol as p
 from launcher.model import records
+from launcher.model.gangs import gangs_of, layout_of
 from launcher.model.job import Job
 from launcher.model.packed import PackedEvidence
-from launcher.model.plan import Plan
+from launcher.model.plan import Layout, Plan
 from launcher.model.report import make_report
 from launcher.node import checks, describe, lease
 from launcher.node.files.disk import Disk
 from launcher.node.files.record import JobFiles
-from launcher.node.inspect.annotate import Annotator
+from launcher.node.gangs import Gangs, LocalGang
 from launcher.node.inspect.links import LinkListener
-from launcher.node.inspect.views import Viewer
 from launcher.node.lifeline import Lifeline
 from launcher.node.peers import driver
 from launcher.node.peers.tasks import TaskGroup, background_tasks
 from launcher.node.process import CRASHED, raise_descriptor_limit
 from launcher.node.ranks import tree
-from launcher.node.ranks.attempt import LocalAttempt, Surroundings
+from launcher.node.ranks.attempt import Surroundings
 from launcher.node.ranks.children import Children
 from launcher.node.requests import Requests
-from launcher.node.warm.template import Template
-from launcher.planning.plan import build_plan
 from launcher.registry import installed
 from launcher.runs import account
-from launcher.runs.directory import RunDir
 from launcher.runs.redact import Redactor
 from launcher.runs.start import Start
 
@@ -87,12 +84,10 @@ class Agent:
         self.disk = Disk(job, node, lambda text: self.tell(m.Notice(text)), self._moved)
         self.files = JobFiles(self.disk, Redactor(job.config))
         children = Children(limits)
-        self.template = Template(children, job, self.registry)
         listener = LinkListener(f"launch-{node}")
-        self.requests = Requests(job, node, backend, self.tell, lambda: self.attempt)
+        self.requests = Requests(job, node, backend, self.tell, lambda: self.gangs.attempts())
         self.surroundings = Surroundings(
             children,
-            self.template,
             listener,
             lifeline,
             self.disk,
@@ -102,10 +97,10 @@ class Agent:
         self.orders: asyncio.Queue[driver.ForAgent] = asyncio.Queue()
         self.driver_finished = asyncio.Event()
         self.bug: asyncio.Future[None] = self.loop.create_future()
-        self.attempt: LocalAttempt | None = None
-        self.viewer: Viewer | None = None
+        self.gangs = Gangs(node, self.surroundings, self.files)
+        self.layout: Layout | None = None
+        """That of the job's attempt, until we are told to stop that."""
         self.clock, self.ticked_at = 0.0, time.monotonic()
-        self.reading: m.Reading | None = None
 
         first = max(self.disk.run.attempt_folders(), default=-1) + 1
         first = max(first, job.first_attempt + placement.first_attempt)
@@ -147,7 +142,7 @@ class Agent:
                 tasks.create_task(self._watch_the_directory())
                 tasks.create_task(self._raise_a_bug())
                 ending = await self._obey(tasks)
-                self._close_template()
+                self.gangs.close_templates()
                 await self._end(ending)
         except Exception as error:
             self.driver.abandon(error)
@@ -194,8 +189,8 @@ class Agent:
                     self._carry_out(order, tasks)
                 case e.Say(text):
                     self.lifeline.say(text)
-                case e.KeepEvidence(attempt, ranks):
-                    self.files.keep_evidence(attempt, ranks)
+                case e.KeepEvidence(attempt, ranks, gang):
+                    self.files.keep_evidence(attempt, ranks, gang)
                 case e.Detached():
                     self.files.are_ours = self.files.has_a_coordinator = False
                     self.requests.answers.give_up("this node has lost touch with the job")
@@ -207,7 +202,6 @@ class Agent:
                     return effect
 
     def _carry_out(self, order: m.ForRanks, tasks: TaskGroup) -> None:
-        attempt = self.attempt
         match order:
             case m.Tick():
                 self._tick(order.clock)
@@ -219,103 +213,110 @@ class Agent:
                 self.files.are_ours = True
             case m.Check():
                 tasks.create_task(self._check(order))
-            case m.Look() if self.viewer:
-                tasks.create_task(self._look(order, self.viewer))
+            case m.Look() if self.layout or self.gangs.running:
+                tasks.create_task(self._look(order))
             case m.Seen():
                 self.requests.answers.hear_part(order)
             case m.Restore() if self.duty:
                 self.duty.lead(order)
             case m.Start():
                 self._start(order, tasks)
+            case m.Prepare():
+                self._prepare(order, tasks)
+            case m.Release() if gang := self.gangs.running.get(order.gang):
+                gang.attempt.is_released.set()
             case m.Collect():
-                tasks.create_task(self._collect(order))
-            case m.Stop() if attempt and attempt.stopping:
-                attempt.stopper.allow_only(order.grace)
+                tasks.create_task(self.gangs.collect(order))
+            case m.Stop() if order.gang:
+                self._stop_a_gang(order, tasks)
             case m.Stop():
-                if attempt:
-                    attempt.stopping = True
-                tasks.create_task(self._stop(order, attempt))
-            case m.Kill() if attempt:
-                attempt.stopper.kill()
-            case m.PassOn() if attempt:
-                attempt.pass_on(order.signal)
+                self._stop_the_attempt(order, tasks)
+            case m.Kill():
+                for attempt in self.gangs.attempts():
+                    attempt.stopper.kill()
+            case m.PassOn():
+                for attempt in self.gangs.attempts():
+                    attempt.pass_on(order.signal)
 
     def _tick(self, clock: float) -> None:
         # Ticks that have piled up while we were held up are not time in which we watched the ranks.
         now = time.monotonic()
         seconds = max(0, min(clock - self.clock, 2 * self.rules.tick, 2 * (now - self.ticked_at)))
         self.clock, self.ticked_at = clock, now
-        if self.attempt and (reading := self.attempt.tick(seconds)) != self.reading:
-            self.reading = reading
-            self.tell(reading)
+        self.gangs.tick(seconds)
 
     async def _check(self, order: m.Check) -> None:
         node, children = self.driver.hello.node, self.surroundings.children
         self.tell(await checks.check(self.job, node, order.attempt, children))
 
-    async def _look(self, order: m.Look, viewer: Viewer) -> None:
-        seen = await viewer.look(order)
+    async def _look(self, order: m.Look) -> None:
+        seen = await self.gangs.look(order)
         self.tell(dataclasses.replace(seen, lag=self.duty.lag) if self.duty else seen)
 
     def _start(self, order: m.Start, tasks: TaskGroup) -> None:
-        layout, job = order.layout.unpack(), self.job
-        index = [node.id for node in layout.nodes].index(self.node)
-        next_one = dataclasses.replace(layout, attempt=layout.attempt + 1)
-        try:
-            plan = build_plan(job, layout, self.registry, os.environ, index)
-            later = build_plan(job, next_one, self.registry, os.environ, index)
-        except LaunchError as error:
-            return self.tell(m.CannotPlan(layout.attempt, str(error)))
-        self.disk.path = job.run_dir
-        self.files.prepare(
-            layout.attempt, lambda: build_plan(job, layout, self.registry, os.environ)
-        )
-        node, dumps = layout.nodes[index], RunDir(job.run_dir).attempt(layout.attempt) / "dumps"
-        providers = self.registry.in_ranks(self.config, node.accelerator, job.frameworks)
-        annotate = Annotator(providers, node.host, job, plan, dumps)
-        self.attempt = LocalAttempt(job, plan, annotate, self.surroundings)
-        self.viewer = Viewer(self.attempt, node)
-        starting = self._start_ranks(self.attempt, later, index, len(layout.nodes))
-        self.attempt.starting = tasks.create_task(starting)
-        gc.collect()  # the last attempt
-
-    async def _start_ranks(
-        self, attempt: LocalAttempt, later: Plan, index: int, nodes: int
-    ) -> None:
+        layout = self.layout = order.layout.unpack()
+        self.disk.path = self.job.run_dir
+        self.gangs.endings.clear()
         if self.duty:
-            await self.duty.begin(attempt, index, nodes)
-        await attempt.start(later)
+            index = [node.id for node in layout.nodes].index(self.node)
+            self.duty.begin(self.gangs.ranks, index, len(layout.nodes))
+        if self.config.roles:
+            self.files.prepare(layout, None)
+        else:
+            self.gangs.start(self.job, layout, self._make_folders, tasks)
 
-    async def _collect(self, order: m.Collect) -> None:
-        found = []
-        if self.attempt:
-            found = await self.attempt.evidence(order, self.driver.clock_offset)
-        self.tell(
-            m.Evidence(order.attempt, order.question, PackedEvidence.of(found, order.in_full))
-        )
+    def _prepare(self, order: m.Prepare, tasks: TaskGroup) -> None:
+        assert self.layout
+        gang = next(each for each in gangs_of(self.config) if each.name == order.gang)
+        layout = layout_of(self.config, self.layout, gang, order.attempt)
+        self.gangs.start(self.job.of_role(gang.role), layout, self._make_folders, tasks)
 
-    async def _stop(self, order: m.Stop, attempt: LocalAttempt | None) -> None:
-        found, notes = [], []
-        if attempt:
-            name = order.request.signal if order.request else "TERM"
-            if order.grace < self.config.timeouts.shutdown:
-                attempt.stopper.allow_only(order.grace)
-            if order.request:
-                await attempt.note_where_ranks_are()
-            if self.duty:
-                await self.duty.before_the_signal()
-            await attempt.stop(signal.Signals[f"SIG{name}"])
-            found = await attempt.endings(self.driver.clock_offset)
-            if self.duty:
-                await self.duty.end(found)
-            notes = await attempt.close()
-            self.attempt = self.viewer = None
-            if url := attempt.plan.ranks[0].env.get("LAUNCH_STORE"):
-                store = self.registry.store(self.config.store.name)
-                self.disk.submit(lambda: store.clean_up(url))
-        self.tell(
-            m.RanksEnded(order.attempt, PackedEvidence.of(found, order.in_full), tuple(notes))
-        )
+    async def _make_folders(self, plan: Plan) -> None:
+        if self.duty:
+            await self.duty.make_folders(plan)
+
+    def _stop_a_gang(self, order: m.Stop, tasks: TaskGroup) -> None:
+        async def stop(gang: LocalGang) -> None:
+            self.tell(await self.gangs.stop(gang, order))
+
+        if (gang := self.gangs.running.get(order.gang)) is None:  # it could not be planned
+            self.tell(m.RanksEnded(order.attempt, PackedEvidence(), gang=order.gang))
+        elif gang.attempt.stopping:
+            gang.attempt.stopper.allow_only(order.grace)
+        else:
+            gang.attempt.stopping = True
+            tasks.create_task(stop(gang))
+
+    def _stop_the_attempt(self, order: m.Stop, tasks: TaskGroup) -> None:
+        """A second order can only shorten the time that the ranks get."""
+        for name, gang in self.gangs.running.items():
+            if name:
+                self._stop_a_gang(
+                    dataclasses.replace(order, attempt=gang.attempt.number, gang=name), tasks
+                )
+            elif gang.attempt.stopping:
+                gang.attempt.stopper.allow_only(order.grace)
+            else:
+                gang.attempt.stopping = True
+        if self.layout:
+            self.layout = None
+            tasks.create_task(self._end_the_attempt(order))
+
+    async def _end_the_attempt(self, order: m.Stop) -> None:
+        last_look = self.duty.before_the_signal if self.duty else None
+        if only_gang := self.gangs.running.get(""):
+            ended = await self.gangs.stop(only_gang, order, last_look)
+        else:
+            ended = m.RanksEnded(order.attempt, PackedEvidence())
+            if last_look:
+                await last_look()
+            await self.gangs.end_the_rest(order.grace)
+        if self.duty:
+            # A service that we have stopped was in the middle of no save.
+            services = {g.name for g in gangs_of(self.config) if self.config.roles[g.role].service}
+            endings = (each for name, each in self.gangs.endings.items() if name not in services)
+            await self.duty.end([rank for ranks in endings for rank in ranks])
+        self.tell(ended)
 
     # The run directory, and the end.
 
@@ -337,13 +338,6 @@ class Agent:
             self.disk.check()
             if looking.done():
                 looking = self.disk.submit(look)
-
-    def _close_template(self) -> None:
-        pid = self.template.pid
-        self.template.close()
-        with contextlib.suppress(ChildProcessError):
-            if pid:
-                os.waitpid(pid, 0)
 
     async def _end(self, ending: e.JobEnded | e.EndedAlone) -> None:
         self.lifeline.send(p.Over(ending.report))

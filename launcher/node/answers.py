@@ -51,10 +51,14 @@ class Answers:
         match event:
             case events.AttemptStarted():
                 self.has_ranks = True
-            case events.AttemptEnded():
+            case events.AttemptEnded() if not event.gang:
                 self.give_up("the attempt has ended")
             case events.Dumped():
-                self._close(p.Answer(event.id, attempt=event.attempt, cause=event.cause))
+                self._close(
+                    p.Answer(
+                        event.id, attempt=event.attempt, cause=event.cause, others=event.others
+                    )
+                )
 
     def give_up(self, why: str) -> None:
         self.has_ranks = False

@@ -34,7 +34,7 @@ async def _devices(job: Job, node: Node, attempt: int) -> Checked:
     config, accelerator = job.config, installed().accelerator(node.accelerator)
     if not config.accelerator.check_health:
         return Checked(attempt)
-    used = node.devices[: node.processes * config.topology.devices_per_process]
+    used = node.devices[: config.devices_for(node.processes)]
     limit = config.restart.check_timeout
     try:
         faults = await in_a_thread(lambda: list(accelerator.check_health(config, used)), limit)

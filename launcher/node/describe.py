@@ -12,14 +12,17 @@ from typing import Any
 from launcher.command import is_python
 from launcher.control.rules import Rules
 from launcher.errors import LaunchError
+from launcher.model import gangs
 from launcher.model.job import Job, Placement
 from launcher.model.messages import Hello, Notice
 from launcher.model.plan import Node
+from launcher.model.schema import Program
 from launcher.node import checks, ports
 from launcher.node.peers import addresses
 from launcher.node.peers.endpoint import Appointed, AtAddress, Endpoint, InFile
 from launcher.node.ranks import tree
 from launcher.planning.cautions import cautions
+from launcher.planning.plan import ports_needed
 from launcher.planning.survey import survey
 from launcher.registry import installed
 from launcher.runs import code
@@ -62,7 +65,7 @@ def arrival(job: Job, id: str, placement: Placement, rules: Rules, info: dict[st
     hello = Hello(
         node=node,
         settings=rules.shared_settings,
-        program=_digest_of_the_program(job),
+        program="".join(_digest_of(each, job.code_prefix) for each in config.programs),
         node_rank=None if is_spare else node_rank,
         problem=problem,
         address=config.topology.address,
@@ -86,16 +89,15 @@ def arrival(job: Job, id: str, placement: Placement, rules: Rules, info: dict[st
     return found
 
 
-def _digest_of_the_program(job: Job) -> str:
+def _digest_of(program: Program, code_prefix: str) -> str:
     """The same for nodes that run the same, though each may keep it and its Python elsewhere."""
-    program = job.config.job
-    words = [word.replace(job.code_prefix, "") for word in program.command]
+    words = [word.replace(code_prefix, "") for word in program.command]
     words[0] = "python" if is_python(words[0]) else os.path.basename(words[0])
     for index, word in enumerate(program.command):
         if word.endswith((".py", ".sh")):
             with contextlib.suppress(OSError, ValueError):
                 words[index] = hashlib.sha256(Path(program.cwd, word).read_bytes()).hexdigest()
-    args = {name: str(value).replace(job.code_prefix, "") for name, value in program.args.items()}
+    args = {name: str(value).replace(code_prefix, "") for name, value in program.args.items()}
     return hashlib.sha256(ascii((words, args)).encode()).hexdigest()
 
 
@@ -106,9 +108,11 @@ def _survey(job: Job, id: str) -> tuple[Node, list[str]]:
     tree.check_room(node.processes)
     accelerator = registry.accelerator(node.accelerator)
     accelerator.check(config)
-    accelerator.check_free(node.devices[: node.processes * config.topology.devices_per_process])
-    providers = registry.in_ranks(config, node.accelerator, job.frameworks)
-    held = {each.name: ports.reserve(each.ports(config, node.processes)) for each in providers}
+    accelerator.check_free(node.devices[: config.devices_for(node.processes)])
+    held = {
+        key: (ports.choose if key.endswith(gangs.NAMED) else ports.reserve)(count)
+        for key, count in ports_needed(job, node, registry).items()
+    }
     notes += filter(None, [code.drift(config.job, job.code)])
     return dataclasses.replace(node, id=id, ports=held), notes
 

@@ -6,10 +6,12 @@ to anyone who asks for a free one, yet lets a server that names the port listen 
 
 import contextlib
 import os
+import random
 import socket
 
 from launcher.errors import LaunchError
 
+_NEVER_HANDED_OUT = range(20000, 29000)  # nor torchrun's, nor Kubernetes' node ports
 _held: list[socket.socket] = []  # for as long as the agent lives
 
 
@@ -41,3 +43,25 @@ def reserve(count: int) -> tuple[int, ...]:
             _held.extend(block)
             return tuple(range(first, first + count))
     raise LaunchError(f"{socket.gethostname()} has no {count} free ports in a row. Free some.")
+
+
+def choose(count: int) -> tuple[int, ...]:
+    """For programs that may not set SO_REUSEADDR, and so could not use a port that is held.
+
+    These are below the range from which the kernel hands out ports, so they stay free while their
+    server is down. A socket that is named after each keeps other jobs from choosing it.
+    """
+    found: list[int] = []
+    for port in random.SystemRandom().sample(_NEVER_HANDED_OUT, min(count * 100, 5000)):
+        if len(found) == count:
+            break
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            claim = stack.enter_context(socket.socket(socket.AF_UNIX))
+            claim.bind(f"\0launch-port-{port}")
+            _hold(port).close()
+            stack.pop_all()
+            _held.append(claim)
+            found.append(port)
+    if len(found) < count:
+        raise LaunchError(f"{socket.gethostname()} has no {count} free ports. Free some.")
+    return tuple(found)

@@ -29,10 +29,10 @@ class Requests:
         node: str,
         backend: Backend,
         tell: Callable[[m.FromRanks], None],
-        attempt: Callable[[], LocalAttempt | None],
+        attempts: Callable[[], list[LocalAttempt]],
     ) -> None:
         self.job, self.node, self.backend = job, node, backend
-        self.tell, self.attempt = tell, attempt
+        self.tell, self.attempts = tell, attempts
         self.answers = Answers()
         self.is_one_of_many = job.config.topology.all_nodes > 1
         self.signals = {*SIGNALS, *_OF_A_TERMINAL}
@@ -73,7 +73,7 @@ class Requests:
             case p.Dump():
                 self.tell(m.DumpRequest(ask.id))
             case p.Look():
-                self.tell(m.Look(ask.id, self.node, ask.seconds, ask.ranks))
+                self.tell(m.Look(ask.id, self.node, ask.seconds, ask.ranks, gang=ask.gang))
 
     def warn(self) -> None:
         """The scheduler has said that it will stop the job soon."""
@@ -81,21 +81,21 @@ class Requests:
             self.asking = asyncio.create_task(self._ask_the_scheduler(None, False))
 
     def _on_signal(self, number: int) -> None:
-        attempt = self.attempt()
         if signal.Signals(number).name.removeprefix("SIG") in self.job.config.job.stop_signals:
-            self._on_stop_signal(number)
-        elif attempt and number == signal.SIGWINCH:
-            attempt.resize()
-        elif attempt:
-            attempt.pass_on(number)
+            return self._on_stop_signal(number)
+        for attempt in self.attempts():
+            if number == signal.SIGWINCH:
+                attempt.resize()
+            else:
+                attempt.pass_on(number)
 
     def _on_stop_signal(self, number: int) -> None:
         if self.asking or (self.is_stopping and number != signal.SIGINT):
             return
-        attempt = self.attempt()
+        attempts = self.attempts()
         # At a shutdown or a preemption, TERM goes to every process at once.
         may_have_reached_ranks = number == signal.SIGTERM and (
-            attempt is None or attempt.may_have_obeyed_a_signal
+            not attempts or any(each.may_have_obeyed_a_signal for each in attempts)
         )
         if self.backend.remote:
             asking = self._ask_the_scheduler(number, may_have_reached_ranks)
@@ -150,13 +150,13 @@ class Requests:
         if not self.is_stopping:
             self._cancel(signal.SIGINT, "cancelled by SIGINT", "job")
         self.tell(m.Kill())
-        if attempt := self.attempt():
+        for attempt in self.attempts():
             attempt.stopper.kill()
 
     def _stop(self, request: m.StopRequest) -> None:
         self.is_stopping = True
         self.tell(request)
-        if attempt := self.attempt():
+        for attempt in self.attempts():
             attempt.stopper.cancel()
 
 

@@ -60,7 +60,9 @@ class Service:
         yield from self.agent.answers()
         attempts = self.run.attempt_folders()
         if not (has_ended or events or self.told_at is None):
-            attempts = [n for n in attempts if (self.run.attempt(n) / "dumps").is_dir()][-1:]
+            # Any after the job's latest are those of gangs that were restarted.
+            of_the_job = [n for n in attempts if (self.run.attempt(n) / "dumps").is_dir()]
+            attempts = [n for n in attempts if of_the_job and n >= of_the_job[-1]]
         for attempt in attempts:
             for name in fetched.names(self.run, attempt):
                 with swallow(FileNotFoundError, PermissionError):

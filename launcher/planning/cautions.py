@@ -15,6 +15,8 @@ def not_observed(ranks: str, reason: str) -> str:
 
 def cautions(job: Job, registry: Registry) -> list[str]:
     """Lines for the console, and for `launch plan`."""
+    if job.roles:
+        return list(dict.fromkeys(line for part in job.parts for line in cautions(part, registry)))
     found = [*filter(None, [deaf_python(job), None if job.shipment else _other_environment(job)])]
     if not job.config.job.observe:
         found += _left_undone(job)

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from launcher import command, interpreter, uv_run
+from launcher.model.gangs import role_and_replica
 from launcher.model.job import Job
 from launcher.model.plan import Plan
 from launcher.planning import uv, warm
@@ -29,6 +30,15 @@ class Explainer:
 
     def plan(self, job: Job) -> Plan:
         plan, lines = preview(job, self.registry), cautions(job, self.registry)
+        parts = {
+            name: self._explained(job.of_role(role_and_replica(name)[0]), part)
+            for name, part in plan.roles.items()
+        }
+        plan = dataclasses.replace(plan, roles=parts) if parts else self._explained(job, plan)
+        return dataclasses.replace(plan, notes=(*remarks([job], os.environ), *lines, *plan.notes))
+
+    def _explained(self, job: Job, plan: Plan) -> Plan:
+        lines = []
         used = sorted(imports(job.config.job).intersection(job.frameworks))
         if plan.cold_because is None and not job.shipment:
             try:
@@ -37,7 +47,7 @@ class Explainer:
                 plan = dataclasses.replace(plan, cold_because=str(reason))
         if plan.cold_because and job.config.job.observe and job.config.job.warm_start != "false":
             lines += [warm.imported_by_each_rank(name, plan.cold_because) for name in used]
-        return dataclasses.replace(plan, notes=(*remarks([job], os.environ), *lines, *plan.notes))
+        return dataclasses.replace(plan, notes=(*lines, *plan.notes))
 
     def _with_warm_start(self, job: Job, plan: Plan, used: list[str]) -> Plan:
         """`used` are frameworks that the program is already known to import."""

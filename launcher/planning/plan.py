@@ -1,18 +1,28 @@
 """The pure function from a job and a layout to a plan."""
 
+import dataclasses
 import json
 import os
+import re
 import zlib
 from collections.abc import Mapping
 
 from launcher import command
 from launcher.errors import LaunchError
 from launcher.hookspecs import Provider
+from launcher.model import gangs
+from launcher.model.gangs import role_and_replica
 from launcher.model.job import Job
 from launcher.model.plan import Device, Layout, Node, Plan, RankPlan, Slot
-from launcher.model.values import MAX_WORLD_SIZE, fill
+from launcher.model.values import MAX_WORLD_SIZE, fill, fill_words
 from launcher.planning import boot
 from launcher.registry import Registry
+
+_OF_A_WORLD = re.compile(
+    r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+|"
+    r"LAUNCH_(TORCH_)?STORE"
+)
+"""The variables that tell a program which group to join."""
 
 
 def build_plan(
@@ -27,13 +37,20 @@ def build_plan(
     if world_size > MAX_WORLD_SIZE:
         raise LaunchError(f"{world_size:,} ranks is past the limit of {MAX_WORLD_SIZE:,}.")
     words = command.assemble(config.job)
+    is_a_plain_server = job.role is not None and job.role.is_a_plain_server
+    probe = job.role.ready.command if job.role else []
     unset = tuple(name for name, value in config.job.env.items() if value is None)
     users = {name: value for name, value in config.job.env.items() if value is not None}
     inherited = {name: value for name, value in environ.items() if name not in unset}
+    if is_a_plain_server:
+        unset += tuple(k for k in environ if _OF_A_WORLD.fullmatch(k) and k not in users)
     python = command.as_python(words, config.job.python, job.shebang)
-    ranks, first = [], 0
+    ranks, first, ready_command = [], 0, tuple[str, ...]()
     for node_rank, node in enumerate(layout.nodes):
         providers = registry.in_ranks(config, node.accelerator, job.frameworks)
+        confined = {}
+        if node.has_more_of:
+            confined = registry.accelerator(node.has_more_of).confine([d.id for d in node.devices])
         for local_rank in range(node.processes if only_node in (None, node_rank) else 0):
             own = _devices(job, node, local_rank, registry)
             names = {
@@ -44,8 +61,10 @@ def build_plan(
                 "attempt": layout.attempt,
                 "run_dir": job.files_dir or job.run_dir,
                 "run_id": layout.run_id,
+                "replica": role_and_replica(layout.gang)[1],
+                **layout.addresses,
             }
-            given = {name: fill(value, names) for name, value in users.items()}
+            given = {name: fill(value, names) for name, value in users.items()} | confined
             slot = Slot(
                 config=config,
                 run_id=layout.run_id,
@@ -61,9 +80,13 @@ def build_plan(
                 local_rank=local_rank,
                 node_rank=node_rank,
                 devices=own,
+                gang=layout.gang,
             )
             env = _rank_env(slot, providers, given, registry, unbuffered="-u" in words[1:2])
             env["LAUNCH_STORE"] = registry.store(config.store.name).url(slot)
+            if is_a_plain_server:
+                env = {k: v for k, v in env.items() if k in given or not _OF_A_WORLD.fullmatch(k)}
+            ready_command = ready_command or fill_words(probe, names)
             near = {cpu for device in own for cpu in device.cpus}
             ranks.append(
                 RankPlan(
@@ -71,7 +94,7 @@ def build_plan(
                     local_rank=local_rank,
                     node=node_rank,
                     devices=tuple(int(d.id) if d.id.isdecimal() else d.id for d in own),
-                    command=tuple(fill(word, names) for word in (*config.job.wrapper, *words)),
+                    command=fill_words((*config.job.wrapper, *words), names),
                     env={name: value for name, value in env.items() if name not in unset},
                     cpus=tuple(sorted(near)) if config.accelerator.bind_cpus else (),
                 )
@@ -91,7 +114,32 @@ def build_plan(
         python=python.python if python else None,
         cold_because=command.why_cold(config.job, job.shebang),
         unset=unset,
+        gang=layout.gang,
+        ready_command=ready_command,
+        ports={
+            name.removeprefix("port:"): int(number)
+            for name, number in layout.addresses.items()
+            if name.startswith("port:") and "." not in name
+        },
     )
+
+
+def ports_needed(job: Job, node: Node, registry: Registry) -> dict[str, int]:
+    """How many a node needs for each key of `Node.ports`."""
+    if not job.roles:
+        providers = registry.in_ranks(job.config, node.accelerator, job.frameworks)
+        return {each.name: each.ports(job.config, node.processes) for each in providers}
+    found: dict[str, int] = {}
+    for gang in gangs.gangs_of(job.config):
+        role = job.config.roles[gang.role]
+        accelerator = node.accelerator if role.devices_per_node else "cpu"
+        share = dataclasses.replace(
+            node, accelerator=accelerator, processes=role.processes_per_node
+        )
+        needed = ports_needed(job.of_role(gang.role), share, registry)
+        needed |= {gangs.STORE: 1, gangs.NAMED: len(role.ports)}
+        found |= {gangs.ports_key(gang.name, owner): count for owner, count in needed.items()}
+    return found
 
 
 def _devices(job: Job, node: Node, local_rank: int, registry: Registry) -> tuple[Device, ...]:
@@ -109,6 +157,7 @@ def _rank_env(
     registry: Registry,
     unbuffered: bool,
 ) -> dict[str, str]:
+    role, replica = role_and_replica(slot.gang)
     numbers = {
         "RANK": slot.rank,
         "LOCAL_RANK": slot.local_rank,
@@ -118,7 +167,7 @@ def _rank_env(
         "GROUP_WORLD_SIZE": len(slot.nodes),
         "ROLE_RANK": slot.rank,
         "ROLE_WORLD_SIZE": slot.world_size,
-        "ROLE_NAME": "default",
+        "ROLE_NAME": role or "default",
         "MASTER_ADDR": slot.store_host,
         "MASTER_PORT": slot.store_port,
         "TORCHELASTIC_RESTART_COUNT": slot.attempt,
@@ -134,6 +183,8 @@ def _rank_env(
         "LAUNCH_LOG_DIR": slot.log_dir,
         "LAUNCH_ACCELERATOR": slot.node.accelerator,
     }
+    if role:
+        numbers |= {"LAUNCH_ROLE": role, "LAUNCH_REPLICA": replica}
     is_observed = slot.config.job.observe
     # Forked ranks share their template's seed. One seed makes cold ones agree with them.
     hash_seed = zlib.crc32(os.fsencode(slot.run_id)) or 1

@@ -1,20 +1,22 @@
 """Settle what a config leaves open by looking at this machine, and refuse what cannot run."""
 
+import contextlib
 import dataclasses
 import os
 import re
 import shutil
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from launcher import command, uv_run
 from launcher.errors import LaunchError, suggest
-from launcher.model import values
-from launcher.model.job import Job
+from launcher.model import gangs, values
+from launcher.model.job import Job, RoleFacts
 from launcher.model.plan import Layout, Plan
-from launcher.model.schema import Config, Program, StoreChoice
+from launcher.model.schema import ROLE_SECTIONS, Config, Program, StoreChoice
 from launcher.planning import uv
-from launcher.planning.plan import build_plan
+from launcher.planning.plan import build_plan, ports_needed
 from launcher.planning.survey import imagine, lacks_devices, survey
 from launcher.registry import Registry
 
@@ -34,24 +36,33 @@ def prepare(config: Config, registry: Registry, modules: frozenset[str] = frozen
     the program is known to import, should it not exist yet."""
     backend = registry.backend(config.backend.name)
     code_limit = backend.code_limit(config)
-    program = _named(config.job, needs_cwd=code_limit != 0)
-    config = dataclasses.replace(config, job=program, store=_store(config))
-    if config.framework.name == "auto":
-        modules |= imports(config.job)
-        names = registry.providers["framework"]
-        frameworks = tuple(name for name in names if registry.framework(name).detect(modules))
-    else:
-        frameworks = (config.framework.name,)
+    if not config.programs[0].command:
+        raise LaunchError(
+            "there is nothing to run. Put a command after `--`, as in `launch -- train.py`, or "
+            "try `launch +recipe=hello`."
+        )
+    name = _name(config)
+    config = config.with_programs(lambda each: _located(each, name, needs_cwd=code_limit != 0))
+    config = dataclasses.replace(config, store=_store(config))
+    roles = {
+        name: RoleFacts(
+            _frameworks(config.of_role(name), registry, modules, role.is_a_plain_server)
+        )
+        for name, role in config.roles.items()
+    }
+    frameworks = tuple(dict.fromkeys(name for each in roles.values() for name in each.frameworks))
+    frameworks = frameworks if roles else _frameworks(config, registry, modules)
     run_id = config.run.id or STAND_IN_ID
     run_dir = _absolute(config.run.dir or os.path.join(config.run.root, STAND_IN_ID))
-    job = Job(config, run_id, run_dir, frameworks)
+    job = Job(config, run_id, run_dir, frameworks, roles=roles)
     if code_limit is None:
-        job = settle(job, registry, is_elsewhere=backend.remote or bool(program.wrapper))
+        job = settle(job, registry, is_elsewhere=backend.remote)
     else:
         from launcher.shipping import code
 
         _check(job, registry)
-        shipment = code.choose(program, code_limit, modules | imports(program))
+        modules = modules.union(*map(imports, config.programs))
+        shipment = code.choose(config.programs[0], code_limit, modules, config.programs[1:])
         job = dataclasses.replace(job, shipment=shipment)
     if config.accelerator.name == "auto":
         return job
@@ -59,9 +70,47 @@ def prepare(config: Config, registry: Registry, modules: frozenset[str] = frozen
     return dataclasses.replace(job, resource=resource)
 
 
+def _frameworks(
+    config: Config, registry: Registry, modules: frozenset[str], joins_no_group: bool = False
+) -> tuple[str, ...]:
+    if config.framework.name != "auto":
+        return (config.framework.name,)
+    if joins_no_group:
+        return ()
+    modules |= imports(config.job)
+    names = registry.providers["framework"]
+    return tuple(name for name in names if registry.framework(name).detect(modules))
+
+
+@contextlib.contextmanager
+def about_role(name: str) -> Iterator[None]:
+    try:
+        yield
+    except LaunchError as error:
+        raise LaunchError(f"in the role {name}, {error}") from None
+
+
+def _settle_roles(job: Job, registry: Registry, is_elsewhere: bool) -> Job:
+    roles, facts = dict(job.config.roles), {}
+    for name in roles:
+        with about_role(name):
+            part = settle(job.of_role(name), registry, is_elsewhere)
+        own = {section: getattr(part.config, section) for section in ROLE_SECTIONS}
+        roles[name] = dataclasses.replace(roles[name], **own)
+        facts[name] = RoleFacts(part.frameworks, part.shebang)
+    program = _with_python(job.config.job, is_elsewhere)
+    config = dataclasses.replace(job.config, job=program, roles=roles)
+    job = dataclasses.replace(job, config=config, roles=facts)
+    _check(job, registry)
+    return job
+
+
 def settle(job: Job, registry: Registry, is_elsewhere: bool = False) -> Job:
     """The part that depends on the ranks' Python. `is_elsewhere`: that may exist only where they
     run, in a container for instance."""
+    if job.roles:
+        return _settle_roles(job, registry, is_elsewhere)
+    is_elsewhere |= bool(job.config.job.wrapper) and not job.code_prefix
     if not os.path.isdir(job.config.job.cwd):
         raise _no_such_cwd(job.config.job.cwd)
     program = _with_env_files(_with_python(job.config.job, is_elsewhere))
@@ -82,7 +131,7 @@ def _check(job: Job, registry: Registry) -> None:
     chosen = [registry.backend(config.backend.name), registry.store(config.store.name)]
     for provider in (
         *chosen,
-        *map(registry.framework, job.frameworks),
+        *map(registry.framework, () if job.roles else job.frameworks),
         *registry.listeners.values(),
     ):
         provider.check(config)
@@ -107,28 +156,53 @@ def preview(job: Job, registry: Registry, to_run: bool = False) -> Plan:
     elif count > 1:
         host = "node0"
     ports, free = {}, STAND_IN_PORT + 1
-    for provider in registry.in_ranks(config, node.accelerator, job.frameworks):
-        needed = provider.ports(config, node.processes)
-        ports[provider.name], free = tuple(range(free, free + needed)), free + needed
+    for key, needed in ports_needed(job, node, registry).items():
+        ports[key], free = tuple(range(free, free + needed)), free + needed
     node = dataclasses.replace(node, id="NODE_ID", ports=ports, interface="lo")
     nodes = tuple(
         dataclasses.replace(node, host=f"node{i}", address=f"node{i}", interface="")
         for i in range(count)
     )
     layout = Layout(job.run_id, 0, nodes if count > 1 else (node,), host, port)
+    layout = dataclasses.replace(layout, store_ports=gangs.store_ports(config, node))
     notes.append("The run's id, free ports and other nodes' names are filled in when it starts.")
     planned = job
     if job.shipment:
         notes.append("Each node chooses its own Python, and decides what to preload.")
-        program = dataclasses.replace(config.job, python=config.job.python or "python3")
-        planned = dataclasses.replace(job, config=dataclasses.replace(config, job=program))
-    plan = build_plan(planned, layout, registry, {} if job.shipment else os.environ)
+        planned = dataclasses.replace(job, config=config.with_programs(_with_some_python))
+    environ = {} if job.shipment else os.environ
+    plan = (_plan_of_roles if job.roles else build_plan)(planned, layout, registry, environ)
     return dataclasses.replace(plan, request=backend.render_request([job]).text, notes=tuple(notes))
+
+
+def _with_some_python(program: Program) -> Program:
+    return dataclasses.replace(program, python=program.python or "python3")
+
+
+def _plan_of_roles(job: Job, whole: Layout, registry: Registry, environ: Mapping[str, str]) -> Plan:
+    plans = {}
+    for gang in gangs.gangs_of(job.config):
+        layout = gangs.layout_of(job.config, whole, gang, whole.attempt)
+        with about_role(gang.role):
+            plans[gang.name] = build_plan(job.of_role(gang.role), layout, registry, environ)
+    ranks = tuple(rank for plan in plans.values() for rank in plan.ranks)
+    return Plan(
+        len(ranks),
+        ranks,
+        whole.run_id,
+        hosts=tuple(node.host for node in whole.nodes),
+        backend=job.config.backend.name,
+        accelerator=whole.nodes[0].accelerator,
+        frameworks=job.frameworks,
+        store=job.config.store.name,
+        cwd=job.config.job.cwd,
+        roles=plans,
+    )
 
 
 def check_runnable(job: Job, registry: Registry) -> None:
     """What `launch plan` can do without, and a run cannot."""
-    config, program = job.config, job.config.job
+    config = job.config
     remote = registry.backend(config.backend.name).remote
     if config.topology.all_nodes > 1 and not (config.store.endpoint or remote):
         topology = config.topology
@@ -138,7 +212,7 @@ def check_runnable(job: Job, registry: Registry) -> None:
             "with store.endpoint=HOST:PORT, or add a backend: slurm, ssh or kubernetes."
         )
     if not job.shipment or job.shipment.roots:
-        check_program(program, is_here=not remote)
+        check_programs(config, is_here=not remote)
     # One node's plan shows up everything that a plugin would refuse.
     if remote or config.topology.all_nodes == 1:
         preview(job, registry, to_run=True)
@@ -146,7 +220,15 @@ def check_runnable(job: Job, registry: Registry) -> None:
         survey(config, registry, os.environ)
 
 
-def check_program(program: Program, is_here: bool) -> None:
+def check_programs(config: Config, is_here: bool) -> None:
+    for name, role in config.roles.items():
+        with about_role(name):
+            _check_program(role.job, is_here)
+    if not config.roles:
+        _check_program(config.job, is_here)
+
+
+def _check_program(program: Program, is_here: bool) -> None:
     words = command.assemble(program)
     python = command.as_python(words, str(program.python))
     # A whole path may be one in an image, or on another machine.
@@ -184,16 +266,18 @@ def _no_such_cwd(cwd: str) -> LaunchError:
     return LaunchError(f"job.cwd is {cwd}, which is not a folder. Create it, or name another.")
 
 
-def _named(program: Program, needs_cwd: bool) -> Program:
-    if not program.command:
-        raise LaunchError(
-            "there is nothing to run. Put a command after `--`, as in `launch -- train.py`, or "
-            "try `launch +recipe=hello`."
-        )
+def _name(config: Config) -> str:
+    if config.job.name:
+        return config.job.name
+    if config.roles:
+        return next(name for name, role in config.roles.items() if not role.service)
+    return values.PLACEHOLDER.sub("", _program_name(config.job.command))
+
+
+def _located(program: Program, name: str, needs_cwd: bool) -> Program:
     cwd = _absolute(program.cwd) if needs_cwd or program.cwd[:1] != "~" else program.cwd
     if needs_cwd and not os.path.isdir(cwd):
         raise _no_such_cwd(cwd)
-    name = program.name or values.PLACEHOLDER.sub("", _program_name(program.command))
     return dataclasses.replace(program, name=name, cwd=cwd)
 
 
@@ -232,7 +316,7 @@ def _with_python(program: Program, is_elsewhere: bool) -> Program:
         source = "job.python" if program.python else "PYTHON_EXEC"
         raise LaunchError(f"{source} is {asked}, which is not a program. Give a Python's path.")
     python, words = os.path.abspath(found) if found else python, list(program.command)
-    if program.python and command.is_python(words[0]) and "/" not in words[0]:
+    if program.python and words and command.is_python(words[0]) and "/" not in words[0]:
         words[0] = python
     return dataclasses.replace(program, command=words, python=python)
 

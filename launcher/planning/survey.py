@@ -48,7 +48,7 @@ def imagine(
     count = config.accelerator.count
     if count is None:
         each = topology.processes_per_node
-        count = (each if isinstance(each, int) else 1) * topology.devices_per_process
+        count = config.devices_for(each if isinstance(each, int) else 1)
     if count > MAX_PROCESSES_PER_NODE * 16:
         raise LaunchError(f"no node has {count:,} devices. Lower accelerator.count.")
     return fit(
@@ -80,13 +80,33 @@ def _discover(
     raise LaunchError("no accelerator plugin found a device. Reinstall rank-launcher.")
 
 
+def _too_few_for_the_roles(
+    config: Config, accelerator: Accelerator, inventory: Inventory, host: str
+) -> LaunchError:
+    shares = [
+        f"{name} {f'{role.replicas} x ' * (role.replicas > 1)}{role.devices_per_node}"
+        for name, role in config.roles.items()
+        if role.devices_per_node
+    ]
+    why = f" ({inventory.missing})" if inventory.missing else ""
+    return LaunchError(
+        f"the roles need {config.devices_for(0)} {accelerator.unit}s on a node "
+        f"({', '.join(shares)}), and {host} has {len(inventory.devices)}{why}. A role that needs "
+        "none can have `accelerator: cpu`. Set accelerator.count to use more nodes."
+    )
+
+
 def fit(
     config: Config, accelerator: Accelerator, inventory: Inventory, host: str
 ) -> tuple[Node, list[str]]:
     each, wanted = config.topology.devices_per_process, config.topology.processes_per_node
     have, notices = len(inventory.devices), []
     processes = wanted if isinstance(wanted, int) else max(1, have // each)
-    if not accelerator.shared and processes * each > have:
+    needed = config.devices_for(processes)
+    if config.roles and not accelerator.shared and needed > have:
+        if not have or config.accelerator.shortage == "error":
+            raise _too_few_for_the_roles(config, accelerator, inventory, host)
+    elif not accelerator.shared and needed > have:
         policy = config.accelerator.shortage
         problem = (
             f"{processes} x {each} = {processes * each} {accelerator.unit}s are needed on each "

@@ -24,6 +24,7 @@ class Attached:
             run.feed, console, job.config.logs, node, prefixes=prefixes, terminal=job.terminal
         )
         self.follower.offset, self.follower.label = run.offset, label
+        self.follower.of_roles = {name: role.logs for name, role in job.config.roles.items()}
         run.say = self.follower.messages.append
         self.run, self.bar = run, Bar(console, label)
         self.over = threading.Event()

@@ -3,10 +3,11 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from launcher.model import events as ev
+from launcher.model.gangs import role_and_replica
 from launcher.model.schema import Logs
 from launcher.present.console import Console
 from launcher.present.screen import Screen
@@ -22,10 +23,10 @@ class Tail:
     """How far one log has been shown."""
 
     def __init__(
-        self, feed: Feed, log: str, rank: int, stream: int, prefix: bytes, wanted: bool
+        self, feed: Feed, log: str, rank: int, stream: int, prefix: bytes, wanted: bool, gang: str
     ) -> None:
         self.feed, self.log, self.rank, self.stream = feed, log, rank, stream
-        self.prefix, self.wanted = prefix, wanted
+        self.prefix, self.wanted, self.gang = prefix, wanted, gang
         self.shown = self.scanned = self.size = self.written_at = self.skipped = 0
         self.grew_at = 0.0
         self.in_bar = self.behind = False
@@ -103,15 +104,18 @@ class Follower:
         self.offset = 0
         self.gapped: set[str] = set()
         self.tails: list[Tail] = []
-        self.debugged: int | None = None
+        self.debugged: tuple[str, int] | None = None
+        """Its gang and its rank."""
+        self.of_roles: dict[str, Logs] = {}
+        self.only_gangs: Collection[str] | None = None
         self.only_attempt: int | None = None
         self.first_attempt: int | None = None
         """Until it has started, events are skipped."""
         self.label = ""
         """Goes before each line, on a console that other followers write to as well."""
-        self.last_lines_of: int | None = None
+        self.last_lines_of: Collection[tuple[int, str]] = ()
         self.last_lines = 0
-        """Of that attempt, only so many of the lines that each log has already are shown."""
+        """Of those attempts and gangs, only so many of each log's lines so far are shown."""
 
     @property
     def behind(self) -> bool:
@@ -133,7 +137,7 @@ class Follower:
                     continue
                 self.first_attempt = None
             if isinstance(event, ev.AttemptStarted | ev.AttemptEnded):
-                self._drain()
+                self._drain(event.gang)
             elif event.message:
                 self._show()
             self._apply(event)
@@ -148,43 +152,52 @@ class Follower:
 
     def _apply(self, event: ev.Event) -> None:
         if isinstance(event, ev.AttemptStarted):
-            self.tails = self._tails(event) if self.only_attempt in (None, event.attempt) else []
+            self.tails = [tail for tail in self.tails if event.gang not in ("", tail.gang)]
+            is_asked_for = self.only_gangs is None or event.gang in self.only_gangs
+            if is_asked_for and self.only_attempt in (None, event.attempt):
+                self.tails += self._tails(event)
         if self.narrate and event.message:
             self.console.say(f"{self.label}launch: {event.message}")
-        if isinstance(event, ev.Debugger) and any(tail.rank == event.rank for tail in self.tails):
+        if isinstance(event, ev.Debugger) and self._tails_of((event.gang, event.rank)):
             if event.state == "active":
-                self.debugged = event.rank
+                self.debugged = event.gang, event.rank
             else:
                 self._show()
                 self.debugged = None
 
+    def _tails_of(self, rank: tuple[str, int]) -> list[Tail]:
+        return [tail for tail in self.tails if (tail.gang, tail.rank) == rank]
+
     def _tails(self, event: ev.AttemptStarted) -> list[Tail]:
-        tails, attempt = [], event.attempt
+        tails, attempt, gang = [], event.attempt, event.gang
+        logs = self.of_roles.get(role_and_replica(gang)[0], self.logs)
         for rank, local_rank, node_rank, node in event.ranks():
             if self.node not in (None, node.id):
                 continue
             names = {"rank": rank, "local_rank": local_rank, "node_rank": node_rank}
-            text = self.label + prefix_for(self.logs, **names, host=node.host, attempt=attempt)
+            text = self.label + prefix_for(logs, gang, **names, host=node.host, attempt=attempt)
             for stream in STREAMS:
                 prefix = os.fsencode(self.prefixes(rank, stream) if self.prefixes else text)
-                wanted = bool(route(self.logs, rank, local_rank) & stream)
-                log = log_name(attempt, rank, stream)
-                tail = Tail(self.feed, log, rank, stream, prefix, wanted)
+                wanted = bool(route(logs, rank, local_rank) & stream)
+                log = log_name(attempt, rank, stream, gang)
+                tail = Tail(self.feed, log, rank, stream, prefix, wanted, gang)
                 if wanted and stream in self.terminal:
                     tail.log, tail.is_copy = str(terminal_copy(Path(log))), True
-                if wanted and attempt == self.last_lines_of:
+                if wanted and (attempt, gang) in self.last_lines_of:
                     tail.shown = self.feed.run.open_log(log).start_of_last(self.last_lines)
                 tails.append(tail)
         return tails
 
-    def _show(self, final: bool = False) -> bool:
+    def _show(self, final: bool = False, gang: str = "") -> bool:
+        """With a `gang`, only that one's lines."""
         debugging = self.debugged is not None  # the other ranks' lines then wait in their files
-        if debugging:
-            tails = [tail for tail in self.tails if tail.rank == self.debugged]
+        if self.debugged is not None:
+            tails = self._tails_of(self.debugged)
         else:
             tails = [tail for tail in self.tails if tail.wanted]
         # In a pipe, showing half a line risks another rank's line landing in the middle of it.
-        live = len({tail.rank for tail in tails}) == 1 and not self.label
+        live = len({(tail.gang, tail.rank) for tail in tails}) == 1 and not self.label
+        tails = [tail for tail in tails if gang in ("", tail.gang)]
         shown = False
         for tail in tails:
             tail.look()
@@ -199,17 +212,23 @@ class Follower:
                 self.console.say(f"launch: logs.max_size has dropped earlier lines of {tail.log}")
         return shown
 
-    def _drain(self) -> None:
-        """Show the rest of an attempt that has ended."""
-        self.debugged = None
-        while self._show(final=True):
+    def _drain(self, gang: str = "") -> None:
+        """Show the rest of an attempt that has ended: that gang's, or else the whole job's."""
+        ended = [tail for tail in self.tails if gang in ("", tail.gang)]
+        if gang and not ended:
+            return
+        debugged, self.debugged = self.debugged, None
+        while self._show(final=True, gang=gang):
             pass
+        if debugged and gang not in ("", debugged[0]):
+            self.debugged = debugged
         if self.console.screen:
-            self.console.screen.finish()
+            self.console.screen.finish(ended if gang else None)
         if self.logs.prefix or len(self.tails) > 2:  # one bare rank's output is passed on as it is
             for stream in STREAMS:
                 self.console.end_line(stream)
-        for tail in self.tails:
+        for tail in ended:
             if tail.is_copy:
                 self.feed.discard(tail.log)
-        self.tails = [tail for tail in self.tails if not self.feed.finished_with(tail.log)]
+        done = {tail for tail in ended if self.feed.finished_with(tail.log)}
+        self.tails = [tail for tail in self.tails if tail not in done]

@@ -11,9 +11,10 @@ from launcher.diagnosis import positions, render
 from launcher.model import records
 from launcher.model.events import AttemptStarted
 from launcher.model.evidence import Operation, RankEvidence
-from launcher.model.report import Report
+from launcher.model.plan import attempt_folder
+from launcher.model.report import RankResult, Report
 from launcher.runs import account
-from launcher.runs.directory import STREAMS, RunDir, log_name
+from launcher.runs.directory import STREAMS, RunDir
 from launcher.runs.files import read_json
 from launcher.runs.log import Log
 from launcher.runs.redact import Redactor
@@ -39,10 +40,10 @@ def _coloured(text: str) -> list[tuple[str, str]]:
     return [run for run in (*runs, (styled.plain[at:], "")) if run[0]]
 
 
-def _about(run: RunDir, attempt: int) -> dict[str, str]:
+def _about(run: RunDir, folder: str) -> dict[str, str]:
     """The command, the date and the duration, as far as the run directory has them."""
     about = {}
-    if ranks := (read_json(run.attempt(attempt) / "plan.json") or {}).get("ranks"):
+    if ranks := (read_json(run.path / folder / "plan.json") or {}).get("ranks"):
         about["command"] = shlex.join(ranks[0]["command"])
     events = run.read_events()[0]
     started = next((each.time for each in events if isinstance(each, AttemptStarted)), None)
@@ -97,26 +98,26 @@ def _pictures(ranks: list[RankEvidence]) -> list[dict[str, Any]]:
 
 
 def build(run: RunDir, report: Report) -> str:
-    attempt = max(report.attempts - 1, 0)
-    stored = read_json(run.attempt(attempt) / "evidence.json") or {"ranks": []}
-    culprits = set(report.cause.ranks[:16] if report.cause else ())
+    cause, last = report.cause, attempt_folder(max(report.attempts - 1, 0))
+    folder = (cause and cause.logs) or next((rank.logs for rank in report.ranks), "") or last
+    stored = read_json(run.path / folder / "evidence.json") or {"ranks": []}
+    culprits = set(cause.ranks[:16] if cause else ())
     usual = max(256, min(8192, 2_000_000 // (len(report.ranks) or 1)))
     redact = Redactor()
 
-    def log(rank: int, stream: int) -> list[tuple[str, str]]:
-        size = 16384 if rank in culprits else usual
-        return _coloured(redact.text(_tail(run.open_log(log_name(attempt, rank, stream)), size)))
+    def log(rank: RankResult, name: str) -> list[tuple[str, str]]:
+        own = rank.logs or last
+        size = 16384 if rank.rank in culprits and own == folder else usual
+        return _coloured(redact.text(_tail(run.open_log(f"{own}/{rank.rank}/{name}"), size)))
 
+    role = {"role": render.gang_of(cause)} if cause and cause.role else {}
     data = records.dump(report) | {
-        "about": _about(run, attempt),
+        "about": role | _about(run, folder),
         "timeline": _timeline(run),
         "slow": [render.straggler(each, "") for each in report.stragglers],
         "spent": render.time_spent(report) if report.time else "",
         "pictures": _pictures([records.load(RankEvidence, rank) for rank in stored["ranks"]]),
-        "logs": {
-            rank.rank: {name: log(rank.rank, stream) for stream, name in STREAMS.items()}
-            for rank in report.ranks
-        },
+        "logs": [{name: log(rank, name) for name in STREAMS.values()} for rank in report.ranks],
     }
     for part in ("waiting", "places", "stacks") if report.cause else ():
         for group in data["cause"][part]:

@@ -2,7 +2,7 @@
 lines, such as progress bars, are redrawn in place."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from launcher.runs.transcript import Transcript, encode
@@ -60,10 +60,10 @@ class Screen:
             self.put(data)
             self.open_line = None if data.endswith(b"\n") else key
 
-    def finish(self) -> None:
+    def finish(self, only: Collection[object] | None = None) -> None:
         """The streams have ended, so what they last showed stays."""
-        sources, self.sources = self.sources, {}
-        for key, source in sources.items():
+        for key in [key for key in self.sources if only is None or key in only]:
+            source = self.sources.pop(key)
             self._scroll(key, source, source.transcript.finish())
         self._put(self._erase_live_rows() + self._close_line())
 

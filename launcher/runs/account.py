@@ -48,19 +48,19 @@ def stragglers(events: Iterable[Event]) -> tuple[Straggler, ...]:
     found: dict[object, Straggler] = {}
     for event in events:
         if isinstance(event, ev.AboutPace):
-            found[event.ranks, event.hosts, event.location] = event.straggler
+            found[event.gang, event.ranks, event.hosts, event.location] = event.straggler
     return tuple(sorted(found.values(), key=lambda each: -each.slowdown))
 
 
 def current_stragglers(events: Iterable[Event]) -> tuple[Straggler, ...]:
-    begun: dict[tuple[int, ...], Event] = {}
+    begun: dict[object, Event] = {}
     for event in events:
         match event:
             case ev.StragglerBegan():
-                begun[event.ranks] = event
+                begun[event.gang, event.ranks] = event
             case ev.StragglerEnded():
-                begun.pop(event.ranks, None)
-            case ev.AttemptStarted():
+                begun.pop((event.gang, event.ranks), None)
+            case ev.AttemptStarted() if not event.gang:
                 begun.clear()
     return stragglers(begun.values())
 
@@ -113,7 +113,7 @@ def _changes(events: Sequence[Event], info: dict[str, Any]) -> Iterator[tuple[fl
                 phase = "running"
             case ev.Stall():
                 moment, phase = moment - event.seconds, "stalled"
-            case ev.AttemptEnded():
+            case ev.AttemptEnded() if not event.gang:
                 moment = event.stopped_at or moment
                 if event.stalled_for and phase != "stalled":
                     phase = "stalled"
@@ -130,15 +130,15 @@ def _changes(events: Sequence[Event], info: dict[str, Any]) -> Iterator[tuple[fl
 
 
 def _slow_times(events: Iterable[Event]) -> Iterator[Span]:
-    begun: dict[tuple[int, ...], ev.StragglerBegan] = {}
+    begun: dict[object, ev.StragglerBegan] = {}
     for event in events:
         match event:
             case ev.StragglerBegan():
-                begun[event.ranks] = event
-            case ev.StragglerEnded() if event.ranks in begun:
-                since = begun.pop(event.ranks).since
+                begun[event.gang, event.ranks] = event
+            case ev.StragglerEnded() if (event.gang, event.ranks) in begun:
+                since = begun.pop((event.gang, event.ranks)).since
                 yield Span("running", since, event.time, 1 - 1 / event.slowdown)
-            case ev.AttemptEnded():  # under another coordinator
+            case ev.AttemptEnded() if not event.gang:  # under another coordinator
                 for first in begun.values():
                     yield Span("running", first.since, event.time, 1 - 1 / first.slowdown)
                 begun.clear()

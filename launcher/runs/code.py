@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher import git
 from launcher.errors import LaunchError
-from launcher.model.schema import Program
+from launcher.model.schema import Config, Program
 from launcher.runs import catalog, removal
 from launcher.runs.directory import RunDir
 from launcher.runs.files import is_a_real_folder
@@ -81,15 +81,18 @@ def _copy(root: Path, run_dir: Path, copy: Path) -> None:
             target.symlink_to(path)
 
 
-def snapshot(program: Program, run_dir: Path) -> Program:
-    """The program as it runs from the copy. A run that is resumed has its copy already."""
-    root, run = checkout(program), RunDir(run_dir)
+def snapshot(config: Config, run_dir: Path) -> Config:
+    """The job as it runs from the copy. A run that is resumed has its copy already."""
+    root, run = checkout(config.job), RunDir(run_dir)
     copy = run_dir / "code"
     if "code" in removal.found_there(run):  # the user's own
         copy = run.own / "code"
     if not (copy.exists() and run.attempts()):
         _copy(root, run_dir, copy)
+    return config.with_programs(lambda program: _in_the_copy(program, root, copy))
 
+
+def _in_the_copy(program: Program, root: Path, copy: Path) -> Program:
     def moved(word: str) -> str:
         inside = os.path.isabs(word) and Path(word).is_relative_to(root)
         return str(copy / Path(word).relative_to(root)) if inside else word

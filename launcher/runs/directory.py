@@ -17,6 +17,7 @@ from typing import Any
 from launcher.errors import LaunchError
 from launcher.model import events
 from launcher.model.events import Event
+from launcher.model.plan import attempt_folder
 from launcher.model.program import RECORD
 from launcher.runs.files import FORMAT, as_json, read_json, write_file
 from launcher.runs.log import Log
@@ -28,9 +29,9 @@ SOURCE, FOUND = "source.json", "found.json"
 _ENOUGH_TO_RECOGNISE = 4096
 
 
-def log_name(attempt: int, rank: int, stream: int) -> str:
+def log_name(attempt: int, rank: int, stream: int, gang: str = "") -> str:
     """Its path in the run directory."""
-    return f"attempt_{attempt}/{rank}/{STREAMS[stream]}"
+    return f"{attempt_folder(attempt, gang)}/{rank}/{STREAMS[stream]}"
 
 
 def terminal_copy(log: Path) -> Path:
@@ -68,8 +69,8 @@ class RunDir:
 
     # Attempts and their logs.
 
-    def attempt(self, number: int) -> Path:
-        return self.path / f"attempt_{number}"
+    def attempt(self, number: int, gang: str = "") -> Path:
+        return self.path / attempt_folder(number, gang)
 
     def attempts(self) -> list[int]:
         """The numbers of those that the run has started."""
@@ -81,8 +82,8 @@ class RunDir:
         suffixes = (path.name.removeprefix("attempt_") for path in self.path.glob("attempt_*"))
         return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
 
-    def log(self, attempt: int, rank: int, stream: int) -> Path:
-        return self.path / log_name(attempt, rank, stream)
+    def log(self, attempt: int, rank: int, stream: int, gang: str = "") -> Path:
+        return self.path / log_name(attempt, rank, stream, gang)
 
     @functools.cached_property
     def log_limit(self) -> int | None:

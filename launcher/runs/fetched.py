@@ -8,7 +8,10 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 
+from launcher.model import gangs
+from launcher.model.plan import attempt_folder
 from launcher.model.protocol import Held
 from launcher.runs.directory import RunDir
 from launcher.runs.files import names_in
@@ -16,7 +19,7 @@ from launcher.runs.log import OLDER
 
 _OF_AN_ATTEMPT = r"(plan|evidence|versions)\.json|filtered_\w+\.log|dumps/\w[\w.-]*"
 _OF_A_RANK = r"\d+/(std(out|err)\.log|c10d\.jsonl|error\.json|result\.pkl)"
-_OURS = re.compile(rf"attempt_\d+/({_OF_AN_ATTEMPT}|{_OF_A_RANK})", re.ASCII)
+_OURS = re.compile(rf"attempt_\d+/({gangs.NAME}/)?({_OF_AN_ATTEMPT}|{_OF_A_RANK})", re.ASCII)
 _ON_EVERY_NODE = ("plan.json", "versions.json")
 _FIRST_RANKS = 128
 
@@ -39,20 +42,32 @@ def is_written_by_us(name: str) -> bool:
 def speaks_of_all_ranks(run: RunDir, attempt: int) -> bool:
     """Whether this node sends what lists every rank, such as the plan. Only the first few do, since
     a copy from each node would grow with the square of the job."""
-    inside = names_in(run.attempt(attempt))
-    return any(name.isdecimal() and int(name) < _FIRST_RANKS for name in inside)
+    return _has_a_first_rank(run.attempt(attempt)) or bool(_gangs_in(run.attempt(attempt)))
+
+
+def _has_a_first_rank(folder: Path) -> bool:
+    return any(name.isdecimal() and int(name) < _FIRST_RANKS for name in names_in(folder))
+
+
+def _gangs_in(folder: Path) -> list[str]:
+    named = (
+        name for name in names_in(folder) if name != "dumps" and re.fullmatch(gangs.NAME, name)
+    )
+    return [name for name in named if (folder / name).is_dir()]
 
 
 def names(run: RunDir, attempt: int) -> Iterator[str]:
     """Those of one attempt that a node sends."""
-    folder = run.attempt(attempt)
-    for entry in names_in(folder):
-        if entry == "plan.json" and not speaks_of_all_ranks(run, attempt):
-            continue
-        below = [f"{entry}/{name}" for name in names_in(folder / entry)]
-        for name in (f"{folder.name}/{each}" for each in below or [entry]):
-            if _OURS.fullmatch(name) and os.path.isfile(run.path / name):
-                yield name
+    for gang in ("", *_gangs_in(run.attempt(attempt))):
+        folder, path = run.attempt(attempt, gang), attempt_folder(attempt, gang)
+        for entry in names_in(folder):
+            if entry == "plan.json" and not _has_a_first_rank(folder):
+                continue
+            is_gone_into = entry == "dumps" or entry.isdecimal()
+            below = [f"{entry}/{name}" for name in names_in(folder / entry)] if is_gone_into else []
+            for name in (f"{path}/{each}" for each in below or [entry]):
+                if _OURS.fullmatch(name) and os.path.isfile(run.path / name):
+                    yield name
 
 
 def held(run: RunDir, name: str, stored_as: str | None = None) -> Held | None:

@@ -179,11 +179,17 @@ def _in_the_config(config: Config) -> Iterator[_Named]:
         parts.append(getattr(config, group).extra)
     for part in parts:
         yield from _in_a_value(part)
+    for name, role in config.roles.items():
+        yield from _in_the_config(config.of_role(name))
+        yield from _in_a_value(role.ready.command)
 
 
 def _after_cues(config: Config) -> Iterator[str]:
     """In a command, the cue and the secret can be separate words."""
-    for words in (config.job.command, config.job.wrapper, config.restart.check):
+    commands = [config.restart.check, *(role.ready.command for role in config.roles.values())]
+    for program in (config.job, *config.programs):
+        commands += [program.command, program.wrapper]
+    for words in commands:
         for found in _AFTER_A_CUE.finditer(" ".join(words)):
             yield found[0].removeprefix(found[1])
 

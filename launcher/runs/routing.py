@@ -3,6 +3,7 @@
 import string
 
 from launcher.model import values
+from launcher.model.gangs import role_and_replica
 from launcher.model.schema import Logs
 
 
@@ -15,6 +16,8 @@ def route(logs: Logs, rank: int, local_rank: int) -> int:
     return streams_for(logs.console, rank if logs.by == "rank" else local_rank)
 
 
-def prefix_for(logs: Logs, **names: object) -> str:
+def prefix_for(logs: Logs, gang: str = "", **names: object) -> str:
     """`names` are rank, local_rank, node_rank, host and attempt."""
-    return string.Template(logs.prefix).safe_substitute(names)
+    role, replica = role_and_replica(gang)
+    template = f"[{gang} ${{rank}}] " if gang and logs.prefix == Logs().prefix else logs.prefix
+    return string.Template(template).safe_substitute(names, role=role, replica=replica)

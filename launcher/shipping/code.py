@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -26,9 +27,15 @@ _selections: dict[_Sources, Selection] = {}
 """The trials of a sweep all get the files as they were for the first."""
 
 
-def choose(program: Program, megabytes: float, modules: frozenset[str] = frozenset()) -> Shipment:
+def choose(
+    program: Program,
+    megabytes: float,
+    modules: frozenset[str] = frozenset(),
+    others: Sequence[Program] = (),
+) -> Shipment:
     """The checkout around job.cwd, the script's folder if that is elsewhere, and job.send. With
     no checkout and no script, it is job.cwd. `modules` are those that the program imports.
+    `others` are the programs of further roles, whose files go too.
 
     Raises LaunchError if they hold more than `megabytes`.
     """
@@ -38,12 +45,14 @@ def choose(program: Program, megabytes: float, modules: frozenset[str] = frozens
         )
     if not megabytes:
         return Shipment(sys.executable, tuple(program.command))
-    script, asked_for = _script(program), _asked_for(program)
-    roots, listed = _roots(program, script, asked_for), (*filter(None, [script]), *asked_for)
+    programs = [program, *others]
+    roots = _roots([folder for each in programs for folder in _folders(each)])
+    wanted = (path for each in programs for path in (_script(each), *_asked_for(each)))
+    listed = tuple(dict.fromkeys(filter(None, wanted)))
     selection = _selections.get((roots, listed))
     if selection is None or selection.size > megabytes * 1e6:
         selection = _selections[roots, listed] = gather(roots, listed, megabytes)
-    named, outside = _named_paths(program, selection)
+    named, outside = _named_paths(programs, selection)
     return Shipment(
         python=sys.executable,
         command=tuple(program.command),
@@ -138,15 +147,19 @@ def _asked_for(program: Program) -> list[str]:
     return found
 
 
-def _roots(program: Program, script: str | None, asked_for: list[str]) -> tuple[str, ...]:
-    """None is inside an earlier one, unless that is the home folder, which is not gone through."""
-    folders = [_checkout(program.cwd)]
+def _folders(program: Program) -> list[str | None]:
+    folders, script = [_checkout(program.cwd)], _script(program)
     if script:  # Python imports from beside the file itself, if the script is a link
         folders += [os.path.dirname(script), os.path.dirname(os.path.realpath(script))]
     else:  # `launcher.run` puts its caller's own folder first
         folders += [program.cwd, (program.env.get("PYTHONPATH") or "").split(os.pathsep)[0]]
+    return [*folders, *_asked_for(program)]
+
+
+def _roots(folders: Sequence[str | None]) -> tuple[str, ...]:
+    """None is inside an earlier one, unless that is the home folder, which is not gone through."""
     roots: list[str] = []
-    for folder in (*folders, *asked_for):
+    for folder in folders:
         if folder and os.path.isabs(folder) and os.path.isdir(folder) and folder not in roots:
             real = Path(os.path.realpath(folder))
             projects = (os.path.realpath(root) for root in roots if not holds_home(root))
@@ -164,17 +177,17 @@ def _checkout(folder: str) -> str | None:
 
 
 def _named_paths(
-    program: Program, selection: Selection
+    programs: Sequence[Program], selection: Selection
 ) -> tuple[tuple[NamedPath, ...], tuple[LeftOut, ...]]:
     """The paths of the job's that lead into the project, and those that lead elsewhere on this
     machine. A relative one needs no change, since the ranks run in the copy."""
     named: dict[str, NamedPath] = {}
     outside: dict[str, LeftOut] = {}
 
-    def note(written: str, is_for_code: bool) -> str | None:
+    def note(cwd: str, written: str, is_for_code: bool) -> str | None:
         # What follows a placeholder differs from rank to rank, so it names nothing that was sent.
         known, placeholder, _ = written.partition("\0")
-        path = os.path.join(program.cwd, known)
+        path = os.path.join(cwd, known)
         exists = bool(known) and not placeholder and os.path.lexists(path)
         if not exists and (paths.is_a_list(written) or not os.path.isabs(written)):
             return None
@@ -192,6 +205,7 @@ def _named_paths(
             outside[written] = LeftOut(os.path.normpath(path), "outside")
         return written
 
-    paths.changed(program, note)
+    for program in programs:
+        paths.changed(program, functools.partial(note, program.cwd))
     named.pop(sys.executable, None)  # a node puts its own in its place
     return tuple(named.values()), tuple(outside.values())

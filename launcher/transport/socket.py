@@ -25,7 +25,7 @@ from launcher.transport.link import Link
 from launcher.worker.debug import swallow
 from launcher.worker.kernel import memory_file
 
-_MESSAGES, _WAKE, _RELEASE = b"messages", b"wake", b"release"
+_MESSAGES, _WAKE, _RELEASE = b"messages", b"wake", b"release "
 _LOG = b"log "
 
 
@@ -49,9 +49,9 @@ class AgentEnd:
         """`name` is its path in the run directory, `log` its spool, and `source` what fills it."""
         self._pass(_LOG + name.encode(), [log] if source is None else [log, source])
 
-    def release_logs(self) -> None:
-        """The logs that have been shared are complete."""
-        self._pass(_RELEASE)
+    def release_logs(self, folder: str) -> None:
+        """The logs in that folder of the run directory are complete."""
+        self._pass(_RELEASE + folder.encode())
 
 
 @dataclass
@@ -141,20 +141,20 @@ class SocketLink(Link, Feed):
         elif what.startswith(_LOG) and descriptors and len(self.logs) < self.most:
             log = SharedLog(descriptors.pop(0), descriptors.pop() if descriptors else None)
             self.logs[what.removeprefix(_LOG).decode()] = log
-        elif what == _RELEASE:
-            self._release()
+        elif what.startswith(_RELEASE):
+            self._release(what.removeprefix(_RELEASE).decode())
         for descriptor in descriptors:
             os.close(descriptor)
 
-    def _release(self) -> None:
+    def _release(self, folder: str) -> None:
         """A console that is a whole attempt behind has to make do with the files."""
         for name, log in list(self.logs.items()):
             if log.is_complete:
                 self._forget(name)
-                continue
-            if log.source is not None:
-                os.close(log.source)
-            log.source, log.is_complete = None, True
+            elif name.startswith(f"{folder}/"):
+                if log.source is not None:
+                    os.close(log.source)
+                log.source, log.is_complete = None, True
 
     def _forget(self, name: str) -> None:
         log = self.logs.pop(name)

@@ -264,9 +264,7 @@ def _resources(job: Job, options: Options) -> Object:
     processes = (
         topology.processes_per_node if isinstance(topology.processes_per_node, int) else None
     )
-    devices = job.config.accelerator.count or (
-        processes and processes * topology.devices_per_process
-    )
+    devices = job.config.accelerator.count or (processes and job.config.devices_for(processes))
     if job.resource.not_on_kubernetes:
         raise LaunchError(job.resource.not_on_kubernetes)
     if job.resource.lacking and "nodeSelector" not in options.patch.get("spec", options.patch):

@@ -59,7 +59,8 @@ def _gres(job: Job, options: Options) -> str | None:
             "with processes_per_node=auto, Slurm must be told how many GPUs to give each node. "
             "Set accelerator.count or backend.gpus."
         )
-    return f"{job.resource.slurm}:{processes * job.config.topology.devices_per_process}"
+    count = job.config.devices_for(processes)
+    return f"{job.resource.slurm}:{count}" if count else None
 
 
 def has_one_cpu_for_each_rank(config: Config, options: Options) -> bool:

@@ -16,6 +16,7 @@ from launcher.files import contents, listing, merge, names
 from launcher.files.contents import Stamp
 from launcher.files.stream import Refusal
 from launcher.model import file_protocol as f
+from launcher.model import gangs
 from launcher.model.files import RUN, Version
 from launcher.model.program import RECORD
 from launcher.runs import fetched, removal
@@ -25,8 +26,10 @@ from launcher.shipping.credentials import looks_like_a_credential
 
 _DISK = "home"
 _NOT_THE_JOBS = (RECORD, names.SET_ASIDE, "code", "code-elsewhere", ".gitignore", *HIDDEN)
-_OURS_IN_AN_ATTEMPT = re.compile(r"attempt_\d+/(dumps|report\.json|config\.yaml|.*\.log\.end)")
-_AN_ATTEMPTS_FOLDER = re.compile(r"attempt_\d+(/\d+)?")
+_OURS_IN_AN_ATTEMPT = re.compile(
+    rf"attempt_\d+/({gangs.NAME}/)?(dumps|report\.json|config\.yaml|.*\.log\.end)"
+)
+_AN_ATTEMPTS_FOLDER = re.compile(rf"attempt_\d+(/{gangs.NAME})?(/\d+)?")
 _MOST_REFUSALS = 3
 
 
@@ -90,7 +93,8 @@ class Push:
         for found in listing.walk(str(self.run.path), RUN, is_skipped):
             target = names.shown(found[0])
             is_the_users = target.partition("/")[0] in before and found[2].st_mtime < created
-            if not (target in known or is_the_users or _AN_ATTEMPTS_FOLDER.fullmatch(target)):
+            is_ours = _AN_ATTEMPTS_FOLDER.fullmatch(target) and os.path.isdir(found[1])
+            if not (target in known or is_the_users or is_ours):
                 versions.append(self._own_version(target, found))
         return versions
 

@@ -11,29 +11,34 @@ from launcher.control.causes import Loss
 from launcher.control.cluster.members import Member
 from launcher.control.effects import Effects, KeepEvidence, Moment
 from launcher.control.gang.pace import Paces
-from launcher.control.gang.stalls import Stalls
-from launcher.control.journal import Journal
+from launcher.control.gang.stalls import Stall, Stalls
+from launcher.control.journal import GangJournal, Journal
+from launcher.control.restarts import GiveUp
 from launcher.control.rules import Rules
 from launcher.diagnosis import quiet, verdict, waits
 from launcher.model import events
 from launcher.model.evidence import OUR_BUG, Cause, RankEvidence
+from launcher.model.gangs import role_and_replica
 from launcher.model.messages import (
     AboutRanks,
     CannotPlan,
     Collect,
     Debugger,
     Evidence,
+    GangReady,
     Look,
+    Prepare,
     RankFailed,
     RanksEnded,
     RanksPaced,
     RanksReady,
     RanksSucceeded,
     Reading,
+    Release,
     Stop,
     StopRequest,
 )
-from launcher.model.plan import Layout, Node
+from launcher.model.plan import Layout, Node, attempt_folder
 
 # After a failure, how long to let things develop before any rank is signalled.
 _FOR_THE_SAME_ERROR = 0.5  # which other ranks may be about to raise
@@ -51,6 +56,8 @@ class Succeeded:
 @dataclass(frozen=True)
 class Failed:
     cause: Cause
+    given_up: GiveUp | None = None
+    """Set if a role has used up its own restarts, so that the job must not try again."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +77,12 @@ class Outgrown:
     """Another node has come, and there is room for it."""
 
 
-Outcome = Succeeded | Failed | CouldNotStart | Interrupted | Outgrown
+@dataclass(frozen=True)
+class Stopped:
+    """For the sake of another gang, or because the job no longer needs it."""
+
+
+Outcome = Succeeded | Failed | CouldNotStart | Interrupted | Outgrown | Stopped
 
 
 class _Topic(enum.Enum):
@@ -79,6 +91,7 @@ class _Topic(enum.Enum):
     STALL = enum.auto()
     DUMP = enum.auto()
     TIME_LIMIT = enum.auto()
+    CLOSER_LOOK = enum.auto()
 
 
 @dataclass
@@ -95,17 +108,17 @@ class Attempt:
         self, rules: Rules, layout: Layout, members: list[Member], journal: Journal, clock: float
     ) -> None:
         self.rules, self.limits, self.layout = rules, rules.config.timeouts, layout
-        self.journal = journal
+        self.journal = GangJournal(journal, layout.gang)
         self.effects: Effects = journal.effects
-        self.number, self.began = layout.attempt, clock
+        self.number, self.began, self.clock = layout.attempt, clock, clock
         world_size = sum(node.processes for node in layout.nodes)
         self.is_small = world_size <= _IN_FULL_UP_TO
         self.present = {member.id: member for member in members}
         self.working = set(self.present)
         """The nodes whose ranks have not all succeeded."""
         self.losses: dict[str, Loss] = {}
-        self.stalls = Stalls(rules, journal, world_size)
-        self.paces = Paces(layout, journal, rules.cwd)
+        self.stalls = Stalls(rules, self.journal, world_size)
+        self.paces = Paces(layout, self.journal, rules.cwd)
         self.unready = set(self.present)
         self.paused: set[str] = set()
         self.has_failed = False
@@ -123,6 +136,16 @@ class Attempt:
         """Before that, if it hung."""
         self.stopping: set[str] = set()
         self.endings: dict[int, RankEvidence] = {}
+        # The rest is for an `Ensemble`.
+        self.is_ready = False
+        self.blocked: list[RankEvidence] = []
+        """Ranks that have waited long for one other gang, until `weigh_the_wait` is called."""
+        self.dumped: Cause | None = None
+        self.has_looked = False
+
+    @property
+    def lasted(self) -> float:
+        return self.clock - self.began
 
     @property
     def is_over(self) -> bool:
@@ -163,6 +186,8 @@ class Attempt:
                 self.unready.remove(member.id)
                 if not self.unready:
                     self.journal.tell(events.RanksReady(attempt=self.number))
+            case GangReady():
+                self.is_ready = True
             case RanksPaced():
                 self.paces.hear(message.paces)
             case RankFailed():
@@ -211,6 +236,32 @@ class Attempt:
         if is_well and len(self.working) == len(self.layout.nodes):
             self._end(Outgrown())
 
+    def stop(self) -> None:
+        self._end(Stopped())
+
+    def send(self, order: Prepare | Release | Stop) -> None:
+        order = dataclasses.replace(order, gang=self.layout.gang)
+        self.effects.send_all((each.connection for each in self.present.values()), order)
+
+    def closer_look(self) -> list[RankEvidence] | None:
+        """Call it until it returns where the ranks are now."""
+        has_looked, self.has_looked = self.has_looked, False
+        if not (has_looked or self.question or self.outcome):
+            self._ask(_Topic.CLOSER_LOOK)
+        return self.evidence if has_looked else None
+
+    def weigh_the_wait(self, cause: Cause | None, clock: float) -> Cause | None:
+        """`cause` is what holds the other gang up. Tell of it, or return it if it is a hang."""
+        seconds, self.blocked = min(rank.blocked for rank in self.blocked), []
+        return self.stalls.weigh(Stall(cause, seconds, True) if cause else None, clock)
+
+    def labelled(self, cause: Cause) -> Cause:
+        if not self.layout.gang or cause.role:
+            return cause
+        role, replica = role_and_replica(self.layout.gang)
+        logs = attempt_folder(self.number, self.layout.gang)
+        return dataclasses.replace(cause, role=role, replica=replica, logs=logs)
+
     # Deciding.
 
     def advance(self, now: Moment, clock: float) -> None:
@@ -218,6 +269,7 @@ class Attempt:
         awake = now.awake
         if self.outcome:
             return
+        self.clock = clock
         self.paces.advance(now)
         if self.request and self.request.kind != "timeout":
             return self._end(Interrupted(self.request))
@@ -241,7 +293,7 @@ class Attempt:
             self._ask(_Topic.DUMP)
         elif self.stalls.has_news and self.stalls.are_silent(self.working):
             self._ask(_Topic.SILENCE)
-        elif self.stalls.is_due(self.working, clock):
+        elif not self.blocked and self.stalls.is_due(self.working, clock):
             self._ask(_Topic.STALL)
 
     def on_tick(self, clock: float) -> None:
@@ -253,8 +305,7 @@ class Attempt:
             self.outcome, self.question, self.stopping = outcome, None, set(self.present)
             self.stopped_at = self.stopped_at or self.journal.time
             self.paused.clear()
-            stop = Stop(self.number, self.limits.shutdown, self.is_small, self.request)
-            self.effects.send_all((each.connection for each in self.present.values()), stop)
+            self.send(Stop(self.number, self.limits.shutdown, self.is_small, self.request))
 
     def _lost(self) -> Cause:
         return causes.lost(self.layout, self.losses.keys(), (), next(iter(self.losses.values())))
@@ -269,7 +320,9 @@ class Attempt:
         connections = (
             each.connection for each in self.present.values() if each.id in question.awaited
         )
-        order = Collect(self.number, question.number, in_full, inspect, on_request)
+        order = Collect(
+            self.number, question.number, in_full, inspect, on_request, gang=self.layout.gang
+        )
         self.effects.send_all(connections, order)
 
     def _suspects(self, topic: _Topic, cause: Cause | None, clock: float) -> Sequence[int]:
@@ -277,6 +330,8 @@ class Attempt:
         if topic is _Topic.FAILURE:
             kinds = ("hang",) if self.is_small else ("hang", "mismatch")
             return cause.ranks if cause and cause.kind in kinds else ()
+        if topic is _Topic.STALL and self._waiting_for_another():
+            return ()  # being inspected would wake them
         stall = self.stalls.find(cause, self.evidence, self.working, clock)
         if topic is _Topic.STALL:
             is_told = stall and (self.stalls.is_news(stall) or self.stalls.is_a_hang(stall))
@@ -286,6 +341,13 @@ class Attempt:
             *(stall.cause.ranks if stall else ()),
             *(running if topic is _Topic.DUMP or not stall else ()),
         ]
+
+    def _waiting_for_another(self) -> list[RankEvidence]:
+        """Those that wait for the same gang as the one that has waited longest."""
+        waiting = [r for r in self.evidence if r.waits_for and r.blocked >= self.stalls.limit]
+        longest = max(waiting, key=lambda rank: rank.blocked, default=None)
+        found = (rank for rank in waiting if longest and rank.waits_for == longest.waits_for)
+        return sorted(found, key=lambda rank: rank.rank)
 
     def _answered(self, question: _Question, awake: float, clock: float) -> None:
         self.question = None
@@ -309,6 +371,10 @@ class Attempt:
             self._tell_dump(cause, clock)
         elif self.has_failed or self.losses or not self.working:
             return  # which has happened meanwhile, and comes first
+        elif question.topic is _Topic.CLOSER_LOOK:
+            self.has_looked = True
+        elif question.topic is _Topic.STALL and self._waiting_for_another():
+            self.blocked = self._waiting_for_another()
         elif question.topic is _Topic.STALL:
             stall = self.stalls.find(cause, self.evidence, self.working, clock)
             if hang := self.stalls.weigh(stall, clock):
@@ -347,12 +413,19 @@ class Attempt:
     def close(self, now: Moment, request: StopRequest | None) -> Cause | None:
         """Once it is over: put the last of it on record, and return its `cause`."""
         if cause := self.cause(request):
-            self.effects.append(KeepEvidence(self.number, self.evidence or self.final_evidence()))
+            self._keep(self.evidence or self.final_evidence())
         self.paces.finish(now)
         return cause
 
     def cause(self, request: StopRequest | None) -> Cause | None:
         """Why an attempt that is over did not succeed. `request` is any that has come by now."""
+        cause = self._cause(request)
+        return cause and self.labelled(cause)
+
+    def _keep(self, evidence: list[RankEvidence]) -> None:
+        self.effects.append(KeepEvidence(self.number, evidence, self.layout.gang))
+
+    def _cause(self, request: StopRequest | None) -> Cause | None:
         all_left = bool(self.losses) and set(self.losses.values()) == {causes.LEFT}
         match self.outcome:
             case Failed(cause) if request and all_left and cause.kind == "node_lost":
@@ -394,14 +467,15 @@ class Attempt:
 
     def final_evidence(self) -> list[RankEvidence]:
         """How each rank ended. Of a lost node's ranks, only their host is known."""
+        gang = self.layout.gang
         return [
-            self.endings.get(rank) or RankEvidence(rank, node.host)
+            self.endings.get(rank) or RankEvidence(rank, node.host, gang=gang, attempt=self.number)
             for node, ranks in self.layout.ranks_by_node()
             for rank in ranks
         ]
 
     def _tell_dump(self, cause: Cause | None, clock: float) -> None:
-        self.effects.append(KeepEvidence(self.number, self.evidence))
+        self._keep(self.evidence)
         stall = self.stalls.find(cause, self.evidence, self.working, clock)
         if stall and (
             stall.seconds >= self.stalls.limit
@@ -413,4 +487,6 @@ class Attempt:
         else:
             cause = quiet.running_well(self.evidence)
         request = self.dumps_wanted.pop(0)
-        self.journal.tell(events.Dumped(id=request, attempt=self.number, cause=cause))
+        self.dumped = cause
+        if not self.layout.gang:
+            self.journal.tell(events.Dumped(id=request, attempt=self.number, cause=cause))

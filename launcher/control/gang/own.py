@@ -36,6 +36,8 @@ class OwnRanks:
             self.effects.append(Say(text))
 
     def hear(self, message: m.FromRanks) -> None:
+        if isinstance(message, m.OfAGang) and message.gang:
+            return
         if isinstance(message, m.RanksEnded) and message.attempt == self.running:
             self.running = None
         if isinstance(message, m.RanksSucceeded) and message.attempt == self.running:

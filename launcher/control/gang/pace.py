@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from launcher.control.effects import Moment
-from launcher.control.journal import Journal
+from launcher.control.journal import GangJournal
 from launcher.diagnosis import render, stragglers
 from launcher.model import events
 from launcher.model.evidence import Location
@@ -29,7 +29,7 @@ class _Episode:
 
 
 class Paces:
-    def __init__(self, layout: Layout, journal: Journal, cwd: str) -> None:
+    def __init__(self, layout: Layout, journal: GangJournal, cwd: str) -> None:
         self.attempt, self.journal, self.cwd = layout.attempt, journal, cwd
         self.hosts = {rank: node.host for node, ranks in layout.ranks_by_node() for rank in ranks}
         self.paces: dict[int, Pace] = {}

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from launcher.control.journal import Journal
+from launcher.control.journal import GangJournal
 from launcher.control.rules import Rules
 from launcher.diagnosis import quiet, render
 from launcher.model import events
@@ -24,7 +24,7 @@ class Stall:
 class Stalls:
     """Times are on the job's own clock."""
 
-    def __init__(self, rules: Rules, journal: Journal, world_size: int) -> None:
+    def __init__(self, rules: Rules, journal: GangJournal, world_size: int) -> None:
         self.rules, self.limits, self.journal = rules, rules.config.timeouts, journal
         self.world_size = world_size
         self.limit = min(filter(None, (self.limits.stall, self.limits.hang)), default=_NEVER)
@@ -105,9 +105,9 @@ class Stalls:
         return stall.may_end_the_job and stall.seconds >= (self.limits.hang or _NEVER)
 
     def is_news(self, stall: Stall) -> bool:
-        told = self.told and (self.told.kind, self.told.ranks)
+        told = self.told and (self.told.kind, self.told.ranks, self.told.role)
         is_long = stall.seconds >= (self.limits.stall or _NEVER)
-        return is_long and told != (stall.cause.kind, stall.cause.ranks)
+        return is_long and told != (stall.cause.kind, stall.cause.ranks, stall.cause.role)
 
     def weigh(self, stall: Stall | None, clock: float) -> Cause | None:
         """Tell of a stall. Returns the cause if it has become a hang."""

@@ -15,6 +15,7 @@ from launcher.model import messages as m
 from launcher.model.evidence import RankEvidence
 from launcher.model.files import FilePeer, Lag
 from launcher.model.job import Job, Placement
+from launcher.model.plan import Plan
 from launcher.model.values import endpoint
 from launcher.node.files import server
 from launcher.node.files.activity import Ranks, Watcher
@@ -26,7 +27,7 @@ from launcher.node.files.stash import Ending
 from launcher.node.files.workspace import Workspace
 from launcher.node.ranks import tree
 from launcher.node.ranks.aside import in_a_thread
-from launcher.node.ranks.attempt import LocalAttempt
+from launcher.node.ranks.rank import Rank
 from launcher.runs.directory import RunDir
 from launcher.store.base import StoreError
 from launcher.store.listen import listen
@@ -112,7 +113,10 @@ class Duty:
 
     def _circumstances(self, order: m.Restore) -> Circumstances:
         job, rules, config = self.job, self.rules, self.job.config
-        may_restart = bool(config.restart.max or rules.survives_nodes or rules.replacements)
+        policies = [config.restart, *(role.restart for role in config.roles.values())]
+        may_restart = bool(
+            any(each.max for each in policies) or rules.survives_nodes or rules.replacements
+        )
         created = self.workspace.run.info().get("created", 0)
         return Circumstances(
             start=job.resumed,
@@ -128,26 +132,32 @@ class Duty:
 
     # With ranks of its own.
 
-    async def begin(self, attempt: LocalAttempt, node_rank: int, nodes: int) -> None:
-        """Before any of the attempt's ranks is started."""
+    def begin(self, running: Callable[[], list[Rank]], node_rank: int, nodes: int) -> None:
+        """For each of the job's attempts. Await `make_folders` before starting any rank."""
         member = self.member
         ranks = Ranks(
             lambda: [process.pid for process in tree.descendants()],
-            lambda: self._who_is_saving(attempt),
-            lambda: any(rank.exit_code or rank.has_raised for rank in attempt.ranks),
+            lambda: self._who_is_saving(running),
+            lambda: any(rank.exit_code or rank.has_raised for rank in running()),
         )
 
         def begin() -> None:
             with member.changing:
-                for rank in attempt.ranks:
-                    os.makedirs(rank.plan.env["LAUNCH_RANK_DIR"], exist_ok=True)
                 member.rank, member.lag = node_rank, None
                 member.watcher = watcher = Watcher(self.workspace, ranks, nodes > 1)
                 member.stash.store_ending(self.node, Ending(rank=node_rank, host=member.host))
             self._in_a_thread(lambda: self._keep_looking(watcher), "activity")
 
         self.beginning = asyncio.ensure_future(self._soon(begin, None))
-        await asyncio.shield(self.beginning)
+
+    async def make_folders(self, plan: Plan) -> None:
+        def make() -> None:
+            for rank in plan.ranks:
+                os.makedirs(rank.env["LAUNCH_RANK_DIR"], exist_ok=True)
+
+        if self.beginning:
+            await asyncio.shield(self.beginning)
+        await self._soon(make, None)
 
     def _keep_looking(self, watcher: Watcher) -> None:
         """The coordinator's surveys do the same, if it makes rounds."""
@@ -158,12 +168,15 @@ class Duty:
                     pause = max(_BETWEEN_LOOKS, watcher.look().took / _SHARE_OF_A_CORE)
             last = watcher.looked_at
 
-    def _who_is_saving(self, attempt: LocalAttempt) -> dict[int, bool]:
+    def _who_is_saving(self, running: Callable[[], list[Rank]]) -> dict[int, bool]:
         async def ask() -> dict[int, bool]:
-            links = {r.plan.rank: r.link for r in attempt.ranks if r.link and r.link.open}
-            seen = await asyncio.gather(*(link.glance(_FOR_A_GLANCE) for link in links.values()))
-            pairs = zip(links, seen, strict=True)
-            return {rank: bool(each.get("is_saving")) for rank, each in pairs if each}
+            links = [(r.plan.rank, r.link) for r in running() if r.link and r.link.open]
+            seen = await asyncio.gather(*(link.glance(_FOR_A_GLANCE) for _, link in links))
+            saving: dict[int, bool] = {}
+            for (rank, _), each in zip(links, seen, strict=True):
+                if each:  # several gangs may have a rank of that number
+                    saving[rank] = saving.get(rank, False) or bool(each.get("is_saving"))
+            return saving
 
         with contextlib.suppress(RuntimeError, CancelledError):  # the loop has ended
             return asyncio.run_coroutine_threadsafe(ask(), self.loop).result()

@@ -16,8 +16,8 @@ _INSTALLED = re.compile(r"([^-]+)-([^-]+).*\.(?:dist|egg)-info")
 
 
 class Findings:
-    def __init__(self, disk: Disk, attempt: int) -> None:
-        self.disk, self.folder = disk, disk.run.attempt(attempt)
+    def __init__(self, disk: Disk, attempt: int, gang: str) -> None:
+        self.disk, self.folder = disk, disk.run.attempt(attempt, gang)
         self.unwritten: dict[str, str] = {}
 
     def keep_dump(self, name: str, text: str) -> None:

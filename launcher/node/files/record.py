@@ -7,7 +7,7 @@ from launcher.model import protocol as p
 from launcher.model import records
 from launcher.model.events import Event
 from launcher.model.evidence import RankEvidence
-from launcher.model.plan import Plan
+from launcher.model.plan import Layout, Plan
 from launcher.node.files.disk import Disk
 from launcher.runs import account
 from launcher.runs.files import write_json
@@ -29,15 +29,17 @@ class JobFiles:
         if self.are_ours:
             self.disk.submit(lambda: self.disk.append_event(event))
 
-    def prepare(self, attempt: int, whole_plan: Callable[[], Plan]) -> None:
-        folder = self.run.attempt(attempt)
+    def prepare(self, layout: Layout, whole_plan: Callable[[], Plan] | None) -> None:
+        """`whole_plan` is given unless the layout has no ranks of its own."""
+        folder = self.run.attempt(layout.attempt, layout.gang)
         self.disk.submit(lambda: (folder / "dumps").mkdir(parents=True, exist_ok=True))
-        if self.are_ours:
+        if whole_plan and (self.are_ours or layout.gang):  # the writer may not be one of a gang's
             plan = self.redact(whole_plan().to_json())
             self.disk.submit(lambda: write_json(folder / "plan.json", plan))
 
-    def keep_evidence(self, attempt: int, ranks: list[RankEvidence]) -> None:
-        path = self.run.attempt(attempt) / "evidence.json"
+    def keep_evidence(self, attempt: int, ranks: list[RankEvidence], gang: str) -> None:
+        path = self.run.attempt(attempt, gang) / "evidence.json"
+        self.disk.submit(lambda: path.parent.mkdir(parents=True, exist_ok=True))
         self.disk.submit(lambda: write_json(path, {"ranks": records.dump(ranks)}))
 
     def answer(self, answer: p.Answer) -> None:

@@ -1,6 +1,7 @@
 """Turn a job, as the client sees it, into one that runs this node's Python and copy of the code."""
 
 import dataclasses
+import functools
 import os
 import re
 import sys
@@ -22,11 +23,12 @@ from launcher.worker import relocation
 
 def settle(job: Job, shipment: Shipment) -> Job:
     """Do here what the client does for a job on its own machine."""
-    registry, program = installed(), _as_here(job, shipment)
-    job = dataclasses.replace(job, config=dataclasses.replace(job.config, job=program))
+    registry = installed()
+    config = job.config.with_programs(functools.partial(_as_here, job, shipment))
+    job = dataclasses.replace(job, config=config)
     try:
         job = prepare.settle(job, registry)
-        prepare.check_program(job.config.job, is_here=True)
+        prepare.check_programs(job.config, is_here=True)
     except LaunchError as error:
         raise LaunchError(str(error).replace(job.code_prefix, "")) from None
     node, _ = survey(job.config, registry, os.environ)
@@ -34,13 +36,15 @@ def settle(job: Job, shipment: Shipment) -> Job:
     return job
 
 
-def _as_here(job: Job, shipment: Shipment) -> Program:
+def _as_here(job: Job, shipment: Shipment, program: Program) -> Program:
     """With this node's Python, and its copy of each path that was sent whole."""
     prefix = job.code_prefix
     copies = {each.written: prefix + each.sent_as for each in shipment.named if each.sent_as}
-    program = paths.changed(job.config.job, lambda text, is_for_code: copies.get(text))
+    program = paths.changed(program, lambda text, is_for_code: copies.get(text))
     command, env = list(program.command), dict(program.env)
-    if command[0] == shipment.python:
+    # We run in the job's Python. A role may have another.
+    python = sys.executable if program.python == job.config.job.python else program.python
+    if command[:1] == [shipment.python]:
         command[0] = sys.executable
     if shipment.roots:
         env[relocation.VARIABLE] = _where_imports_lead(job, shipment)
@@ -48,7 +52,7 @@ def _as_here(job: Job, shipment: Shipment) -> Program:
         earlier = env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [earlier, str(copy / "lib")]))
     cwd = os.path.expanduser(prefix + program.cwd)
-    return dataclasses.replace(program, command=command, env=env, python=sys.executable, cwd=cwd)
+    return dataclasses.replace(program, command=command, env=env, python=python, cwd=cwd)
 
 
 def _where_imports_lead(job: Job, shipment: Shipment) -> str:

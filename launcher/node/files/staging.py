@@ -84,7 +84,8 @@ def _set_up_once(start: Start, job: Job, workspace: Workspace, archive: IO[bytes
     old_code = earlier.take_over(workspace, job.earlier_folders) if job.resumed else None
     if job.code_prefix:
         lines = code.unpack(archive, workspace.code, old_code)
-        os.makedirs(job.code_prefix + job.config.job.cwd, exist_ok=True)
+        for program in (job.config.job, *job.config.programs):
+            os.makedirs(job.code_prefix + program.cwd, exist_ok=True)
         archive.seek(0)
         with workspace.archive.open("wb") as kept:
             shutil.copyfileobj(archive, kept)

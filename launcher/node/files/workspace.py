@@ -21,6 +21,7 @@ from collections.abc import Iterator
 
 from launcher.files import listing
 from launcher.files.listing import Found
+from launcher.model import gangs
 from launcher.model.files import ASIDE, CODE, ELSEWHERE, RUN
 from launcher.model.program import NODES_RECORDS, RECORD
 from launcher.node.files.code import SentFiles
@@ -28,7 +29,7 @@ from launcher.runs import fetched
 from launcher.runs.directory import RunDir
 from launcher.runs.files import write_file
 
-_RANKS_FOLDER = re.compile(rf"{RUN}/attempt_\d+(/\d+|/dumps)?")
+_RANKS_FOLDER = re.compile(rf"{RUN}/attempt_\d+(/{gangs.NAME})?(/\d+)?")
 _CACHE_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 
 

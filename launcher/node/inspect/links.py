@@ -169,7 +169,8 @@ class LinkListener:
     """Accepts observers on an abstract Unix socket, from our own user only."""
 
     def __init__(self, name: str) -> None:
-        self.on_hello: Callable[[Link, str], None] = lambda link, folder: link.close()
+        self.takers: dict[str, Callable[[Link], None]] = {}
+        """By the folder of each rank that may be running."""
         self.sock = socket.socket(socket.AF_UNIX)
         self.sock.setblocking(False)
         if sys.platform == "linux":
@@ -180,8 +181,11 @@ class LinkListener:
     def accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                link = Link(self.sock.accept()[0], lambda link, folder: self.on_hello(link, folder))
+                link = Link(self.sock.accept()[0], self._hello)
                 if link.uid == os.geteuid():
                     link.read()
                 else:
                     link.close()
+
+    def _hello(self, link: Link, folder: str) -> None:
+        self.takers.get(os.path.normpath(folder), Link.close)(link)

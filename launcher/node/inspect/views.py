@@ -108,6 +108,7 @@ class Viewer:
             device_busy=sum(busy) / len(busy) if busy else None,
             device_memory=sum(memory) if memory else None,
             last_line=_last_line(rank),
+            gang=self.attempt.plan.gang,
         )
 
     async def _profile(self, rank: Rank, seconds: float) -> Profile:

@@ -22,6 +22,7 @@ from launcher.errors import LaunchError
 from launcher.model import messages as m
 from launcher.model.evidence import Cause
 from launcher.model.report import make_report
+from launcher.model.values import is_loopback
 from launcher.node.peers.channel import Channel
 from launcher.node.peers.connections import Connections
 from launcher.node.peers.endpoint import Endpoint, Hosting, host_alone
@@ -29,6 +30,7 @@ from launcher.node.peers.listeners import Listeners
 from launcher.node.peers.meeting import meet
 from launcher.node.peers.tasks import TaskGroup, background_tasks
 from launcher.registry import installed
+from launcher.store.listen import listen
 from launcher.store.server import StoreServer
 
 ForAgent = e.Order | e.Say | e.KeepEvidence | e.Detached | e.JobEnded | e.EndedAlone
@@ -52,6 +54,7 @@ class Driver:
         self.loop = asyncio.new_event_loop()
         self.state: NodeState | None = None
         self.server: StoreServer | None = None
+        self.gangs_stores: dict[int, StoreServer] = {}
         self.inputs: deque[e.Input] = deque()
         self.awake, self.last_look = 0.0, time.monotonic()
         self.wake_at = float("inf")
@@ -109,8 +112,8 @@ class Driver:
                 raise
             if self.state is None:
                 meeting.cancel()
-            if self.server:
-                self.server.close()
+            for server in filter(None, [self.server, *self.gangs_stores.values()]):
+                server.close()
             self.agent.deliver(ending)
             await self.connections.close_all()
             await self.listeners.close()
@@ -203,9 +206,8 @@ class Driver:
                 self.connections.close(connection)
             case e.TellPlugins(event):
                 self.listeners.hear(event.to_json())
-            case e.EmptyStore():
-                assert self.server
-                self.server.reset()
+            case e.EmptyStore(port):
+                self._store_at(port).reset()
             case e.Advertise():
                 self._advertise()
             case e.JobEnded() | e.EndedAlone():
@@ -214,6 +216,14 @@ class Driver:
                 if isinstance(effect, e.Order) and isinstance(effect.message, m.Stop):
                     self._enforce(effect.message)
                 self.agent.deliver(effect)
+
+    def _store_at(self, port: int | None) -> StoreServer:
+        """A gang's is open to those that the job's own is."""
+        assert self.server
+        if port is not None and port not in self.gangs_stores:
+            host = self.server.listener.getsockname()[0]
+            self.gangs_stores[port] = StoreServer(listen(host if is_loopback(host) else None, port))
+        return self.server if port is None else self.gangs_stores[port]
 
     def _advertise(self) -> None:
         assert self.state

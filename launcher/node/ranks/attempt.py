@@ -1,6 +1,7 @@
 """One attempt on one node, from starting its ranks to the last stray process."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import os
@@ -12,14 +13,17 @@ from typing import Any
 
 import psutil
 
+from launcher.diagnosis.roles import waits_on_a_socket
 from launcher.errors import NO_MORE_PROCESSES
 from launcher.model import messages as m
 from launcher.model.evidence import RankEvidence
+from launcher.model.gangs import role_and_replica
 from launcher.model.job import Job
-from launcher.model.plan import Plan, RankPlan
+from launcher.model.plan import Layout, Plan, RankPlan, attempt_folder
 from launcher.node.files.disk import Disk
 from launcher.node.files.findings import Findings
 from launcher.node.inspect.annotate import Annotator
+from launcher.node.inspect.blocked import Blockage
 from launcher.node.inspect.links import Link, LinkListener
 from launcher.node.inspect.pace import PaceReporter
 from launcher.node.inspect.spy import Spy
@@ -54,7 +58,6 @@ class Surroundings:
     """The parts of an agent that outlast an attempt."""
 
     children: Children
-    template: Template
     listener: LinkListener
     lifeline: Lifeline
     disk: Disk
@@ -63,14 +66,28 @@ class Surroundings:
 
 
 class LocalAttempt:
-    def __init__(self, job: Job, plan: Plan, annotate: Annotator, agent: Surroundings) -> None:
+    def __init__(
+        self,
+        job: Job,
+        layout: Layout,
+        plan: Plan,
+        annotate: Annotator,
+        agent: Surroundings,
+        template: Template,
+        processes_of: Callable[["LocalAttempt"], list[psutil.Process]],
+    ) -> None:
         self.job, self.config, self.plan, self.annotate = job, job.config, plan, annotate
-        self.children, self.template, self.listener = agent.children, agent.template, agent.listener
-        self.lifeline, self.disk, self.tell = agent.lifeline, agent.disk, agent.tell
-        self.number = plan.attempt
+        self.children, self.template, self.listener = agent.children, template, agent.listener
+        self.lifeline, self.disk, self._tell = agent.lifeline, agent.disk, agent.tell
+        self.number, self._processes = plan.attempt, functools.partial(processes_of, self)
+        hidden = (*plan.unset, *_PRIVATE)
+        self.inherited = {name: value for name, value in os.environ.items() if name not in hidden}
         self.ranks = [Rank(each, plan.world_size, self._pumps(each)) for each in plan.ranks]
-        self.by_folder = {str(rank.folder): rank for rank in self.ranks}
-        self.findings = Findings(self.disk, self.number)
+        self.blockages = {rank: Blockage(layout.others) for rank in self.ranks if layout.others}
+        self.is_released = asyncio.Event()
+        if not plan.gang:
+            self.is_released.set()
+        self.findings = Findings(self.disk, self.number, plan.gang)
         self.paces = PaceReporter(
             plan.world_size,
             agent.clock_offset,
@@ -98,11 +115,21 @@ class LocalAttempt:
         self.suspended: list[psutil.Process] = []
         self.silent = 0.0
         self.printed = 0
-        self.listener.on_hello = self._hello
+        for rank in self.ranks:
+            self.listener.takers[str(rank.folder)] = functools.partial(self._hello, rank)
         for pump in (pump for rank in self.ranks for pump in rank.pumps):
             for log in pump.logs():
                 name = str(log.path.relative_to(job.run_dir))
                 self.lifeline.share_log(name, log.spool, pump.reader if log is pump.log else None)
+
+    def tell(self, message: m.FromRanks) -> None:
+        if gang := self.plan.gang:
+            if isinstance(message, m.OfAGang):
+                message = dataclasses.replace(message, gang=gang)
+            elif isinstance(message, m.Notice):
+                text = f"{role_and_replica(gang)[0]}: {message.message}"
+                message = dataclasses.replace(message, message=text)
+        self._tell(message)
 
     # Starting.
 
@@ -110,14 +137,16 @@ class LocalAttempt:
         logs = self.config.logs
         pumps: list[Pump] = []
         for stream in STREAMS:
-            path = RunDir(self.job.run_dir).log(self.number, rank.rank, stream)
+            path = RunDir(self.job.run_dir).log(self.number, rank.rank, stream, self.plan.gang)
             if (
                 stream in self.job.terminal
                 and routing.route(logs, rank.rank, rank.local_rank) & stream
             ):
                 names = {"rank": rank.rank, "local_rank": rank.local_rank, "node_rank": rank.node}
                 host, attempt = self.plan.hosts[rank.node], self.plan.attempt
-                margin = len(routing.prefix_for(logs, **names, host=host, attempt=attempt))
+                margin = len(
+                    routing.prefix_for(logs, self.plan.gang, **names, host=host, attempt=attempt)
+                )
                 pump = TerminalPump(path, self.disk, logs.max_size, stream, margin)
                 if pump.refused:
                     self._caution(pump.refused)
@@ -128,9 +157,11 @@ class LocalAttempt:
 
     async def start(self, later: Plan) -> None:
         await self.disk.call(lambda: None)  # by then, the ranks' folders have been made
-        plan = self.plan
-        hidden = (*plan.unset, *_PRIVATE)
-        inherited = {name: value for name, value in os.environ.items() if name not in hidden}
+        plan, inherited = self.plan, self.inherited
+        if plan.cold_because is None and not self.is_released.is_set():
+            with contextlib.suppress(Cold):  # which the real start will find again, and say
+                await self.template.start(plan, later, self.ranks, inherited, None)
+        await self.is_released.wait()
         how: dict[str, Any] = {"warm": False}
         if plan.cold_because is None:
             how = await self._start_warm(later, inherited)
@@ -184,12 +215,9 @@ class LocalAttempt:
 
     # What the ranks do.
 
-    def _hello(self, link: Link, folder: str) -> None:
-        if rank := self.by_folder.get(str(Path(folder))):
-            rank.links.add(link)
-            link.on_message = lambda message: self._heard(rank, link, message)
-        else:
-            link.close()
+    def _hello(self, rank: Rank, link: Link) -> None:
+        rank.links.add(link)
+        link.on_message = lambda message: self._heard(rank, link, message)
 
     def _heard(self, rank: Rank, link: Link, message: dict[str, Any]) -> None:
         rank.links.hear(link, message)
@@ -266,10 +294,12 @@ class LocalAttempt:
         for line in self.unobserved.tick(seconds if self._has_started() else 0):
             self._caution(line)
         self._look_for_term_handlers()
-        if not (limits.stall or limits.hang or limits.silence):
+        if not (self.is_released.is_set() and (limits.stall or limits.hang or limits.silence)):
             return m.Reading(self.number, paused)
         for rank in self.ranks:
             rank.tick(0 if paused else seconds)
+        for rank, blockage in self.blockages.items():
+            blockage.tick(rank.python_process, 0 if paused else seconds)
         printed = sum(pump.moved for rank in self.ranks for pump in rank.pumps)
         printed += self.template.progress
         # Ranks that wait for the template's imports count as silent, as they would if cold.
@@ -280,6 +310,7 @@ class LocalAttempt:
             if all(any(map(tree.is_stopped, rank.targets())) for rank in running):
                 self.silent = 0  # suspended, not frozen
         waited = max((rank.waited for rank in running), default=0)
+        waited = max([waited, *(each.seconds for each in self.blockages.values())])
         silent = self.silent if limits.silence else 0
         is_idle = limits.stall is not None and self.silent >= limits.stall
         finished = sum(rank.has_finished for rank in self.ranks)
@@ -309,9 +340,18 @@ class LocalAttempt:
                 found = await rank.inspect(found, spy, wanted.index(rank) < _MOST_NATIVE_STACKS)
             return found if found.pid else dataclasses.replace(found, stack=importing)
 
-        return [
-            self.annotate(each, offset) for each in await asyncio.gather(*map(about, self.ranks))
-        ]
+        found = await asyncio.gather(*map(about, self.ranks))
+        return [self._annotated(*pair, offset) for pair in zip(self.ranks, found, strict=True)]
+
+    def _annotated(self, rank: Rank, found: RankEvidence, offset: float) -> RankEvidence:
+        found = self.annotate(found, offset)
+        if not self.plan.gang:
+            return found
+        blockage = self.blockages.get(rank)
+        if blockage and blockage.gang and waits_on_a_socket(found.stack):
+            found = dataclasses.replace(found, waits_for=blockage.gang, blocked=blockage.seconds)
+        said = rank.last_lines() if rank.plan.local_rank == 0 else ""
+        return dataclasses.replace(found, gang=self.plan.gang, attempt=self.number, last_lines=said)
 
     async def note_where_ranks_are(self) -> None:
         await asyncio.gather(
@@ -319,7 +359,7 @@ class LocalAttempt:
         )
 
     async def endings(self, offset: float) -> list[RankEvidence]:
-        return [self.annotate(await rank.evidence(None, 0), offset) for rank in self.ranks]
+        return [self._annotated(each, await each.evidence(None, 0), offset) for each in self.ranks]
 
     # Signals.
 
@@ -360,10 +400,6 @@ class LocalAttempt:
 
     # Ending.
 
-    def _processes(self) -> list[psutil.Process]:
-        found = tree.descendants([self.template.pid or 0])
-        return [process for process in found if process not in self.children.abandoned]
-
     def _only_delays_a_restart(self, rank: Rank) -> bool:
         """Whether a rank raised only because a peer had gone, and has nothing left to save. Had it
         noticed a moment later, it would have been signalled like the others. What remains of its
@@ -383,11 +419,14 @@ class LocalAttempt:
         self.resume()
         for line in self.unobserved.at_end():
             self._caution(line)
+        if self.job.role and self.job.role.service:
+            self.stopper.cancel()  # what it has left in the background is the service itself
         await self.stopper.stop(number)
 
     async def close(self) -> list[str]:
         """Close the ranks' logs. Returns notes for the report."""
         for rank in self.ranks:
+            del self.listener.takers[str(rank.folder)]
             rank.close()
         for stream, patterns in enumerate(
             (self.config.logs.filter_stdout, self.config.logs.filter_stderr)
@@ -396,7 +435,7 @@ class LocalAttempt:
                 log = rank.pumps[stream].log.target
                 self.disk.submit(functools.partial(self._filter, log, rank.plan.rank, patterns))
         await self.disk.catch_up()
-        self.lifeline.release_logs()
+        self.lifeline.release_logs(attempt_folder(self.number, self.plan.gang))
         lost = sum(pump.log.lost for rank in self.ranks for pump in rank.pumps)
         return [f"{lost:,} bytes of output could not be written: {self.disk.error}"] if lost else []
 

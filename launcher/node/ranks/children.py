@@ -12,7 +12,7 @@ import resource
 import signal
 import subprocess
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +31,9 @@ class Children:
         self.limits = limits
         self.watchers: dict[int, Callable[[int], None]] = {}
         self.last_looks: dict[int, Callable[[], None]] = {}
-        self.unclaimed: dict[int, int] | None = None
-        """Exits that nobody watches, kept while the template forks ranks whose ids we await."""
+        self.unclaimed: dict[int, int] = {}
+        """Exits that nobody watches, kept while a template forks ranks whose ids we await."""
+        self.forks = 0
         self.abandoned: set[psutil.Process] = set()
         """Those that KILL has not ended. No later attempt waits for them."""
         self.of_plugins: weakref.WeakValueDictionary[int, subprocess.Popen[Any]]
@@ -67,7 +68,7 @@ class Children:
         code = os.waitstatus_to_exitcode(status)
         if pid in self.watchers:
             self.watchers.pop(pid)(code)
-        elif self.unclaimed is not None:
+        elif self.forks:
             self.unclaimed[pid] = code
         return True
 
@@ -87,6 +88,16 @@ class Children:
         popen = self.of_plugins.get(pid)
         return popen is not None and popen.returncode is None
 
+    @contextlib.contextmanager
+    def expecting_forks(self) -> Iterator[None]:
+        self.forks += 1
+        try:
+            yield
+        finally:
+            self.forks -= 1
+            if not self.forks:
+                self.unclaimed.clear()
+
     def watch(
         self,
         pid: int,
@@ -95,7 +106,7 @@ class Children:
     ) -> None:
         """Call `on_exit` with a child's exit code. `last_look` is called just before that, while
         /proc still shows the child, unless it has been collected already."""
-        if self.unclaimed and pid in self.unclaimed:
+        if pid in self.unclaimed:
             on_exit(self.unclaimed.pop(pid))
             return
         self.watchers[pid] = on_exit

@@ -26,6 +26,7 @@ from launcher.worker.debug import swallow
 
 _LASTING = ("joined", "left_at", "error", "exit_stack", "is_blind", "has_finished")
 """The parts of a snapshot that do not go out of date."""
+_LAST_LINES = 5
 _HANDLER_COUNTS_FOR = 3
 """Seconds. It spans two ticks, since the last may find a Python that is exiting, and has already
 reset its handlers."""
@@ -138,6 +139,16 @@ class Rank:
         if self.link and self.link.open and self.link.process and self.link.process not in found:
             found.append(self.link.process)
         return found
+
+    @property
+    def python_process(self) -> psutil.Process | None:
+        return self.link.process if self.running and self.link and self.link.open else None
+
+    def last_lines(self) -> str:
+        """Of the stream that it has written to last, after those of the other."""
+        said = {pump: pump.last_words().splitlines()[-_LAST_LINES:] for pump in self.pumps}
+        in_order = sorted(self.pumps, key=lambda pump: pump.log.grew_at)
+        return "\n".join([line[:200] for pump in in_order for line in said[pump]][-_LAST_LINES:])
 
     def tick(self, seconds: float) -> None:
         clocks = [link.tick(seconds) for link in self.links.all() if link.open]

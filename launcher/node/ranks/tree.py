@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -43,6 +43,30 @@ def descendants(spare: Collection[int] = ()) -> list[psutil.Process]:
             if not ours and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
                 found.append(process)
     return found
+
+
+def family(
+    processes: Sequence[psutil.Process], marks: Mapping[str, str], sessions: Collection[int]
+) -> list[psutil.Process]:
+    """Those that descend from a child of ours which has these variables, since an orphan keeps
+    them. A program that sets its title wipes them out, and is then known by its session."""
+    children: dict[int, list[psutil.Process]] = {}
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            children.setdefault(process.ppid(), []).append(process)
+    found = [each for each in children.get(os.getpid(), ()) if _has(each, marks, sessions)]
+    for process in found:  # which grows meanwhile
+        found += children.get(process.pid, ())
+    return found
+
+
+def _has(process: psutil.Process, marks: Mapping[str, str], sessions: Collection[int]) -> bool:
+    with contextlib.suppress(psutil.Error, OSError):
+        if marks.keys() <= (variables := process.environ()).keys():
+            return marks.items() <= variables.items()
+    with contextlib.suppress(OSError):
+        return os.getsid(process.pid) in sessions
+    return False
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> None:

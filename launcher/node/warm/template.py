@@ -57,10 +57,10 @@ class Template:
         later: Plan,
         ranks: Sequence[Rank],
         inherited: Mapping[str, str],
-        started: Callable[[Rank, int], None],
+        started: Callable[[Rank, int], None] | None,
     ) -> None:
-        """Fork the ranks, or raise Cold. `later` is the next attempt's plan, which shows what will
-        not stay the same."""
+        """Fork the ranks, or raise Cold. Without `started`, only get ready to. `later` is the next
+        attempt's plan, which shows what will not stay the same."""
         shared = Shared.of(plan, later, inherited)
         if run := uv_run.parse(plan.ranks[0].command):
             try:
@@ -81,6 +81,8 @@ class Template:
                 if self.link is None:
                     fresh = True
                     await self._prepare(recipe, todo)
+                if started is None:
+                    return
                 await self._fork(todo[:_BATCH], recipe, started)
                 del todo[:_BATCH]
             except (OSError, EOFError) as error:
@@ -169,8 +171,7 @@ class Template:
             gate, opener = os.pipe()
             for fd in (gate, opener):
                 stack.callback(os.close, fd)
-            self.children.unclaimed = {}
-            stack.callback(setattr, self.children, "unclaimed", None)
+            stack.enter_context(self.children.expecting_forks())
             outputs = [fd for rank in ranks for fd in rank.output]
             socket.send_fds(self.link, [b"fork"], [file, gate, *outputs])
             for rank, pid in zip(ranks, (await self._receive())["pids"], strict=True):
@@ -194,6 +195,13 @@ class Template:
         if self.output:
             self.output.show()
         self.close()
+
+    def close_and_wait(self) -> None:
+        pid = self.pid
+        self.close()
+        with contextlib.suppress(ChildProcessError):
+            if pid:
+                os.waitpid(pid, 0)
 
     def close(self) -> None:
         self.uv.close()

@@ -1,0 +1,112 @@
+"""Decide on which nodes each replica of each role runs. This is pure."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from launcher.errors import LaunchError
+from launcher.model.schema import Config, Role
+
+
+@dataclass
+class _Node:
+    devices: int = 0
+    processes: int = 0
+    is_reserved: bool = False
+
+
+class _NoRoom(Exception):
+    """For the role that is its argument."""
+
+
+def placed(config: Config, has_its_nodes: bool) -> Config:
+    """With each role's `nodes`, and with a topology that describes a node which could be any of
+    the job's. Unless it `has_its_nodes`, the job gets the fewest on which the roles fit."""
+    roles, capacity = config.roles, config.accelerator.count
+    _check_that_each_fits(roles, capacity)
+    fewest = config.topology.max_nodes
+    most = sum(role.replicas * role.topology.max_nodes for role in roles.values())
+    for count in range(fewest, max(fewest, most) + 1):
+        nodes = [_Node() for _ in range(count)]
+        try:
+            roles = _place_all(config.roles, nodes, capacity)
+            break
+        except _NoRoom as no_room:
+            if has_its_nodes or count >= most:
+                raise _too_few(str(no_room), count, capacity) from None
+    topology = dataclasses.replace(
+        config.topology,
+        nodes=str(len(nodes)),
+        processes_per_node=max(node.processes for node in nodes),
+        devices_per_process=1,
+    )
+    return dataclasses.replace(config, topology=topology, roles=roles)
+
+
+def _check_that_each_fits(roles: Mapping[str, Role], capacity: int | None) -> None:
+    for name, role in roles.items():
+        if capacity is not None and role.devices_per_node > capacity:
+            raise LaunchError(
+                f"the role {name} needs {role.devices_per_node} devices on a node, and "
+                f"accelerator.count is {capacity}. Give it fewer processes and more nodes."
+            )
+
+
+def _too_few(role: str, count: int, capacity: int | None) -> LaunchError:
+    nodes = "1 node" if count == 1 else f"{count} nodes"
+    size = "" if capacity is None else f" of {capacity} devices"
+    return LaunchError(
+        f"there is no room for the role {role} on {nodes}{size}. Give the job more nodes, or ask "
+        "for fewer devices. A role that needs none can have `accelerator: cpu`."
+    )
+
+
+def _place_all(
+    roles: Mapping[str, Role], nodes: list[_Node], capacity: int | None
+) -> dict[str, Role]:
+    """The most demanding go first. A role that sits beside another follows that one at once."""
+    done: dict[str, Role] = {}
+
+    def place(name: str, given: tuple[int, ...]) -> None:
+        role = roles[name]
+        chosen = tuple(_take(name, role, nodes, capacity, given) for _ in range(role.replicas))
+        topology = dataclasses.replace(role.topology, nodes=str(len(chosen[0])))
+        done[name] = dataclasses.replace(role, nodes=chosen, topology=topology)
+        used = tuple(dict.fromkeys(index for replica in chosen for index in replica))
+        for other in roles:
+            target, _, which = (roles[other].beside or "").partition(".")
+            if target == name:
+                place(other, {"every": used, "last": used[-1:]}.get(which, used[:1]))
+
+    def demands(name: str) -> tuple[bool, int, int]:
+        role = roles[name]
+        return role.own_nodes, role.devices_per_node, role.topology.max_nodes
+
+    for name in sorted(roles, key=demands, reverse=True):
+        if not roles[name].beside:
+            place(name, ())
+    return {name: done[name] for name in roles}
+
+
+def _take(
+    name: str, role: Role, nodes: list[_Node], capacity: int | None, given: tuple[int, ...]
+) -> tuple[int, ...]:
+    """The nodes for one replica: those that are `given`, or else the emptiest."""
+
+    def has_room(node: _Node) -> bool:
+        return capacity is None or node.devices + role.devices_per_node <= capacity
+
+    def is_open(node: _Node) -> bool:
+        return not (node.is_reserved or (role.own_nodes and node.processes))
+
+    free = [index for index, node in enumerate(nodes) if has_room(node) and is_open(node)]
+    free.sort(key=lambda index: (nodes[index].devices, nodes[index].processes))
+    chosen = given or tuple(sorted(free[: role.topology.max_nodes]))
+    is_enough = bool(given) or len(chosen) == role.topology.max_nodes
+    if not is_enough or not all(has_room(nodes[index]) for index in chosen):
+        raise _NoRoom(name)
+    for index in chosen:
+        nodes[index].devices += role.devices_per_node
+        nodes[index].processes += role.processes_per_node
+        nodes[index].is_reserved |= role.own_nodes
+    return chosen

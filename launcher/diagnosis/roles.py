@@ -1,0 +1,92 @@
+"""Verdicts that concern more than one role: who failed first, and who waits for whom."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from launcher.diagnosis import describe, quiet, threads
+from launcher.model.evidence import Cause, Frame, Location, RankEvidence
+from launcher.worker.ranges import named
+
+_OF_A_CONNECTION = re.compile(
+    r"Connect\w*Error|ConnectionRefused|ConnectionReset|RemoteDisconnected|RemoteProtocolError|"
+    r"ServerDisconnected|IncompleteRead|BrokenPipe|ChunkedEncodingError|URLError|RpcError|"
+    r"Connection (refused|reset|closed|aborted)"
+)
+_WAITS_ON_A_SOCKET = re.compile(
+    r"/(socket|ssl|selectors)\.py$|/httpcore\w*/_backends/|/grpc/_channel\.py$|/zmq/sugar/|"
+    r"/multiprocessing/connection\.py$"
+)
+_RECEIVES = re.compile(r"\.recv(_into|from|msg)?\(")
+_AWAITS_WORK = re.compile(r"/selectors\.py$|/asyncio/|/uvloop/")
+
+
+def is_an_echo(cause: Cause, ranks: Sequence[RankEvidence]) -> bool:
+    """Whether the failure may only follow from another role's, with which it was talking."""
+    errors = [rank.error for rank in ranks if rank.rank in cause.ranks and rank.error]
+    texts = ("\n".join([each.type, each.message, *each.causes]) for each in errors)
+    return bool(errors) and all(map(_OF_A_CONNECTION.search, texts))
+
+
+def failed_at(cause: Cause, ranks: Sequence[RankEvidence]) -> float | None:
+    """On the coordinator's clock."""
+    culprits = (rank for rank in ranks if rank.rank in cause.ranks)
+    times = (rank.error.time if rank.error else rank.ended_at for rank in culprits)
+    return min(filter(None, times), default=None)
+
+
+def waits_on_a_socket(stack: Sequence[Frame]) -> bool:
+    python = [frame for frame in stack if not frame.library]
+    return any(_WAITS_ON_A_SOCKET.search(f.file) or _RECEIVES.search(f.source) for f in python[-1:])
+
+
+def held_up(gang: str, waiting: Sequence[RankEvidence], ranks: Sequence[RankEvidence]) -> Cause:
+    """`waiting` are ranks of `gang` that wait for an answer from the gang that has `ranks`."""
+    other, numbers = waiting[0].waits_for, [rank.rank for rank in waiting]
+    waits = "waits" if len(numbers) == 1 else "wait"
+    summary = (
+        f"{other} does not answer {gang}, whose {named(numbers)} {waits} on a connection to it"
+    )
+    if line := describe.line(waiting[0]):
+        summary += f" at {line.rpartition('/')[2]}"
+    advice = f"Look at what {other} is doing at that line. If it is only slow, raise the timeout."
+    return _where_it_stands("hang", ranks, summary, advice)
+
+
+def not_ready(gang: str, seconds: float, awaited: str, ranks: Sequence[RankEvidence]) -> Cause:
+    summary = f"{gang} was not ready after {seconds:g} s: it is ready when {awaited}"
+    advice = "Check its `ready` against what it does. If it is only slow, raise its ready.timeout."
+    return _where_it_stands("start_failed", ranks, summary, advice)
+
+
+def left_early(gang: str, ranks: Sequence[RankEvidence]) -> Cause:
+    summary = f"{gang} is a service, and exited with code 0 before the other roles had finished"
+    advice = "Keep it in the foreground. If it is meant to end, leave `service` out."
+    cause = quiet.about("early_exit", ranks, ranks, summary, advice)
+    return dataclasses.replace(cause, last_lines=_last_lines(ranks))
+
+
+def _where_it_stands(kind: str, ranks: Sequence[RankEvidence], summary: str, advice: str) -> Cause:
+    """A server's main thread mostly waits for requests, and another one is stuck with its work."""
+    ranks = sorted(ranks, key=lambda rank: rank.rank)
+    cause = quiet.about(kind, ranks, ranks, summary, advice)
+    cause = dataclasses.replace(cause, last_lines=_last_lines(ranks))
+    main = [stack for rank in ranks for stack in [describe.frames(rank)] if _is_at_work(stack)]
+    others = [
+        thread.stack for rank in ranks for thread in rank.threads if _is_at_work(thread.stack)
+    ]
+    places = Counter(filter(None, map(threads.place, main or others)))
+    for place, _ in places.most_common(1):
+        location = Location(place.file, place.line, place.function)
+        return dataclasses.replace(cause, location=location, source=place.source)
+    return cause
+
+
+def _is_at_work(stack: Sequence[Frame]) -> bool:
+    python = [frame for frame in stack if not frame.library]
+    return bool(threads.place(python)) and not _AWAITS_WORK.search(python[-1].file)
+
+
+def _last_lines(ranks: Sequence[RankEvidence]) -> str:
+    return next((rank.last_lines for rank in ranks if rank.last_lines), "")
