@@ -22,6 +22,7 @@ from clusters import kubernetes, slurm, ssh
 from control import agents, coordinator
 from daily import runs, spare, sweep
 from files import copying, fetching
+from roles import roles
 from following import following
 from measure import (
     LAUNCH,
@@ -316,6 +317,7 @@ def main() -> None:
         slurm,
         ssh,
         kubernetes,
+        roles,
         fetching,
         copying,
         pytest,

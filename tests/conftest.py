@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 from clusters import Kubernetes, SshHosts
@@ -161,3 +162,19 @@ def _kubernetes():
 def kube(_kubernetes, launch, monkeypatch):
     with _kubernetes.used_by(launch, monkeypatch) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def memory_limit(launch):
+    """Words that go before a command, to give it 300 MB."""
+    lines = Path("/proc/self/cgroup").read_text().split()
+    own = [line.split(":")[2] for line in lines if ":memory:" in line]
+    cgroup = Path(f"/sys/fs/cgroup/memory{own[0] if own else '/absent'}", f"launch-{launch.mark}")
+    try:
+        cgroup.mkdir()
+    except OSError:
+        pytest.skip("needs a v1 memory cgroup that can be written")
+    (cgroup / "memory.limit_in_bytes").write_text("300M")
+    yield ["sh", "-c", f'echo $$ >{cgroup}/cgroup.procs; exec "$@"', "-"]
+    wait_until(lambda: not (cgroup / "cgroup.procs").read_text())
+    cgroup.rmdir()

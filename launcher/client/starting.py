@@ -65,7 +65,10 @@ def start(
             if backend.remote:
                 del drafts[0]  # whatever goes wrong now, the job exists and has to stay findable
                 _store_handle(draft, submission)
-            recording = sources.record(draft.job, asked.config.job)
+            words = [word for program in asked.config.programs for word in program.command]
+            recording = sources.record(
+                draft.job, dataclasses.replace(asked.config.job, command=words)
+            )
             run = StartedRun(draft, submission, recording, guards_here)
             if not backend.remote:
                 del drafts[0]

@@ -1,5 +1,6 @@
 """On a real Slurm: a controller and three nodes, each in its own namespaces."""
 
+from roles import check_across_nodes
 import contextlib
 import json
 import os
@@ -88,6 +89,10 @@ def test_a_fault_on_the_second_node(launch, fault, kind):
     )
     assert run.blame == (kind, [1]) and run.cause["hosts"] == ["node2"]
     assert run.cause["location"]["line"] == line_of(FAULTS, f"# {fault}")
+
+
+def test_roles_divide_one_allocation(launch):
+    check_across_nodes(launch, ["backend=slurm"])
 
 
 def test_text_stays_text_and_the_plan_is_the_script(launch):

@@ -217,26 +217,10 @@ def test_errors_that_are_got_over_end_nothing(launch):
     assert launch("--", "sh", "-c", f"{sys.executable} -c 1/0; sleep 1").cause is None
 
 
-def test_out_of_memory_is_called_that_only_on_evidence(launch):
+def test_out_of_memory_is_called_that_only_on_evidence(launch, memory_limit):
     assert launch("--", "sh", "-c", "kill -9 $$", code=137).cause["kind"] == "signal"
-    own = [
-        line.split(":")[2]
-        for line in Path("/proc/self/cgroup").read_text().split()
-        if ":memory:" in line
-    ]
-    cgroup = Path(f"/sys/fs/cgroup/memory{own[0] if own else '/absent'}", f"launch-{launch.mark}")
-    try:
-        cgroup.mkdir()
-    except OSError:
-        pytest.skip("needs a v1 memory cgroup that can be written")
-    try:
-        (cgroup / "memory.limit_in_bytes").write_text("300M")
-        enter = ["sh", "-c", f'echo $$ >{cgroup}/cgroup.procs; exec "$@"', "-"]
-        run = launch("--", launch.write("t.py", "x = b'x' * 2**30"), before=enter, code=137)
-        assert run.blame == ("out_of_memory", [0])
-    finally:
-        wait_until(lambda: not (cgroup / "cgroup.procs").read_text())
-        cgroup.rmdir()
+    run = launch("--", launch.write("t.py", "x = b'x' * 2**30"), before=memory_limit, code=137)
+    assert run.blame == ("out_of_memory", [0])
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,14 @@ cut, messages wait until it heals.
 import heapq
 import itertools
 from collections import deque
+from types import SimpleNamespace
 
 from launcher.control import effects as e
 from launcher.control.node import FIRST_CONNECTION, NodeState
 from launcher.control.rules import Rules
 from launcher.model import messages as m
 from launcher.model.evidence import Error, RankEvidence
+from launcher.model.gangs import STORE, gangs_of, ports_key
 from launcher.model.ledger import Address
 from launcher.model.packed import PackedEvidence
 from launcher.model.plan import Node
@@ -33,6 +35,8 @@ class World:
         self.down = set()
         self.most_delay = 0.005
         self.events, self.trace = [], []
+        self.available = set()
+        """The gangs that have been ready, or have finished."""
 
     def at(self, time, action, *args):
         heapq.heappush(self.agenda, (time, next(self.serial), action, args))
@@ -50,7 +54,8 @@ class World:
 
     def start(self, host, **hello):
         self.down.discard(host)
-        self.nodes.append(Process(self, host, hello))
+        kind = ProcessWithGangs if self.config.roles else Process
+        self.nodes.append(kind(self, host, hello))
         return self.nodes[-1]
 
     @property
@@ -125,8 +130,9 @@ class Process:
         )
         world.listeners[self.address] = self
         self.rules = Rules(world.config, f"run of {self.id}")
+        stores = {ports_key(gang.name, STORE): (1,) for gang in gangs_of(world.config)}
         self.hello = m.Hello(
-            Node(self.id, f"h{host}", "cpu", 1),
+            Node(self.id, f"h{host}", "cpu", 1, ports=stores),
             self.rules.shared_settings,
             port=self.address.port,
             at_endpoint=is_founder,
@@ -339,3 +345,91 @@ class Process:
             self.step(self.postponed.pop(0))
         self.world.flush()
         self.step(e.TimePassed())
+
+
+class ProcessWithGangs(Process):
+    """For a job with roles. `ranks` is then the job's own attempt, which has none."""
+
+    def __init__(self, world, host, hello):
+        self.gangs = {}
+        super().__init__(world, host, hello)
+
+    def obey(self, order):
+        world, gang = self.world, self.gangs.get(getattr(order, "gang", ""))
+        match order:
+            case m.Start():
+                super().obey(order)
+            case m.Prepare():
+                self.prepare(order)
+            case m.Release():
+                self.release(gang)
+            case m.Collect():
+                evidence = self.evidence_of(gang, None) if gang else PackedEvidence()
+                answer = m.Evidence(order.attempt, order.question, evidence, gang=order.gang)
+                world.after(0.01, self.step, answer)
+            case m.Stop():
+                for each in [gang] if order.gang else self.gangs.values():
+                    each.is_stopping = True
+                    world.after(world.dice.choice([0.01, 0.01, order.grace]), self.end_gang, each)
+                if not order.gang:
+                    self.stop_at = world.now
+                    world.after(0.01, self.end_ranks, self.ranks)
+
+    def prepare(self, order):
+        assert self.ranks and order.gang not in self.gangs
+        (spec,) = (each for each in gangs_of(self.world.config) if each.name == order.gang)
+        for other in self.world.alive:
+            theirs = other.gangs.get(order.gang)
+            is_excused = other.frozen or other.slept_through == other.ranks
+            assert not theirs or theirs.attempt == order.attempt or is_excused, "two live attempts"
+        self.gangs[order.gang] = SimpleNamespace(
+            name=order.gang,
+            role=self.world.config.roles[spec.role],
+            attempt=order.attempt,
+            rank=spec.nodes.index(self.rank),
+            is_running=False,
+            is_stopping=False,
+            error=None,
+        )
+
+    def release(self, gang):
+        world = self.world
+        world.note(self.id, "runs", gang.name, gang.attempt)
+        assert world.available.issuperset(gang.role.after), f"{gang.name} has started too soon"
+        gang.is_running = True
+        if gang.role.service:
+            world.after(world.dice.uniform(0, 2), self.report, gang, m.GangReady)
+        else:
+            world.after(world.work, self.report, gang, m.RanksSucceeded)
+
+    def report(self, gang, kind):
+        if self.gangs.get(gang.name) is gang and not (gang.is_stopping or gang.error):
+            self.world.available.add(gang.name)
+            self.step(kind(gang.attempt, gang=gang.name))
+
+    def evidence_of(self, gang, exit_code):
+        rank = RankEvidence(
+            gang.rank, exit_code=exit_code, error=gang.error, gang=gang.name, attempt=gang.attempt
+        )
+        return PackedEvidence.of([rank])
+
+    def end_gang(self, gang):
+        if self.gangs.get(gang.name) is gang:
+            del self.gangs[gang.name]
+            self.step(m.RanksEnded(gang.attempt, self.evidence_of(gang, -15), gang=gang.name))
+            if self.stop_at:
+                self.end_ranks(self.ranks)
+
+    def finish(self, ranks):
+        pass
+
+    def end_ranks(self, ranks):
+        if not self.gangs and ranks:
+            super().end_ranks(ranks)
+
+    def fail(self, name=None, error="ValueError"):
+        running = sorted(name for name, gang in self.gangs.items() if gang.is_running)
+        if running and (gang := self.gangs.get(name or self.world.dice.choice(running))):
+            self.world.note(self.id, "has a rank of", gang.name, "that raises", error)
+            gang.error = Error(error, f"at {self.world.now}", time=self.world.now)
+            self.step(m.RankFailed(gang.attempt, gang=gang.name))

@@ -4,14 +4,16 @@
 """
 
 import contextlib
+import dataclasses
 import os
 import random
 
 import pytest
 from simulation import World
 
+from launcher.config.placement import placed
 from launcher.control.effects import JobEnded
-from launcher.model.schema import Config, Restart, Timeouts, Topology
+from launcher.model.schema import Config, Ready, Restart, Role, Timeouts, Topology
 
 ROUNDS = int(os.environ.get("SIMULATION_ROUNDS", 200))
 BATCHES = [range(start, min(start + 50, ROUNDS)) for start in range(0, ROUNDS, 50)]
@@ -22,11 +24,12 @@ each_batch = pytest.mark.parametrize("seeds", BATCHES, ids=lambda seeds: f"from 
 
 
 @contextlib.contextmanager
-def job(seed, nodes, count, restarts, work=20):
+def job(seed, nodes, count, restarts, work=20, scope=None):
     """The job is running on `count` nodes at first, and has ended afterwards."""
     dice = random.Random(seed)
     timeouts = Timeouts(init=60, settle=1, heartbeat=HEARTBEAT, shutdown=6)
-    world = World(Config(Topology(nodes), timeouts=timeouts, restart=Restart(restarts)), dice, work)
+    config = Config(Topology(nodes), timeouts=timeouts, restart=Restart(restarts))
+    world = World(with_roles(config, scope) if scope else config, dice, work)
     try:
         with_ranks = nodes == str(count) and dice.random() < 0.5
         for host in dice.sample(range(count), count):
@@ -40,6 +43,17 @@ def job(seed, nodes, count, restarts, work=20):
         raise AssertionError(
             f"seed {seed}, {nodes} nodes:\n" + "\n".join(world.trace[-200:])
         ) from error
+
+
+def with_roles(config, scope):
+    """A server, a trainer on every node, and three replicas that restart by `scope`."""
+    usual = {"timeouts": config.timeouts, "restart": config.restart}
+    roles = {
+        "server": Role(service=True, ready=Ready(log="up"), **usual),
+        "trainer": Role(after=["server"], topology=config.topology, **usual),
+        "actor": Role(replicas=3, timeouts=config.timeouts, restart=Restart(9, scope)),
+    }
+    return placed(dataclasses.replace(config, roles=roles), has_its_nodes=True)
 
 
 def final_reports(world):
@@ -203,3 +217,65 @@ def any_trouble(world, node):
             world.most_delay = dice.choice([0.005, 0.2, HEARTBEAT / 2])
         case "join":
             world.start(8 + len(world.nodes) % 8)
+
+
+# Several gangs.
+
+SCOPES = ["job", "role", "replica"]
+
+
+def attempts_of_gangs(world):
+    return {name: gang.attempt for node in world.alive for name, gang in node.gangs.items()}
+
+
+@each_batch
+def test_a_restart_of_some_gangs_leaves_the_others_running(seeds):
+    for seed in seeds[:20]:
+        count, scope = 1 + seed % 4, SCOPES[1 + seed % 2]
+        with job(seed, str(count), count, seed % 3, work=60, scope=scope) as world:
+            for _ in range(world.dice.randint(1, 3)):
+                before, victim = attempts_of_gangs(world), f"actor.{world.dice.randrange(3)}"
+                for node in world.alive:
+                    node.fail(victim)
+                world.run(until=world.now + 10)
+                after = attempts_of_gangs(world)
+                changed = {name for name in before if after[name] != before[name]}
+                assert changed == (
+                    {victim} if scope == "replica" else {f"actor.{n}" for n in range(3)}
+                )
+            (report,) = final_reports(world)
+            assert report.state == "succeeded"
+
+
+@each_batch
+def test_the_gang_that_failed_first_is_blamed_whichever_is_heard_of_first(seeds):
+    for seed in seeds[:20]:
+        count = 1 + seed % 4
+        with job(seed, str(count), count, 0, scope="job") as world:
+            world.run(until=8)
+            world.most_delay = world.dice.choice([0.005, 0.1])
+            for node in world.alive:
+                world.after(world.dice.uniform(0, 0.5), node.fail, "server")
+                world.after(
+                    world.dice.uniform(0, 0.5), node.fail, "trainer", "ConnectionResetError"
+                )
+            (report,) = final_reports(world)
+            assert (report.cause.role, report.cause.kind) == ("server", "exception")
+
+
+@each_batch
+def test_whatever_happens_to_gangs_each_has_one_attempt_and_the_job_one_report_and_an_end(seeds):
+    for seed in seeds:
+        dice = random.Random(seed)
+        count, restarts, work = dice.randint(1, 4), dice.choice([0, 2, 9]), dice.uniform(5, 40)
+        with job(seed, str(count), count, restarts, work, dice.choice(SCOPES)) as world:
+            for _ in range(dice.randint(1, 12)):
+                if world.alive:
+                    node = dice.choice(world.alive)
+                    node.fail() if dice.random() < 0.4 else any_trouble(world, node)
+                pause = dice.choice([0.002, 0.02, 1, HEARTBEAT, 10]) * dice.uniform(0, 2)
+                world.run(until=world.now + pause)
+            world.most_delay = 0.005
+            if dice.random() < 0.5:
+                world.heal()
+            assert len(final_reports(world)) <= 1
