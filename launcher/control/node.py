@@ -239,6 +239,8 @@ class NodeState:
         if probe := self.search.probes.pop(closed.connection, None):
             if probe.expected and closed.nobody_there:
                 self._found_dead(probe.expected)
+            elif probe.expected:
+                self.search.was_cut_off(probe)
             elif probe.address is None and self.lead and self.lead.is_elected:
                 self.effects.append(Advertise())
         elif self._is_ours(closed.connection):

@@ -31,6 +31,8 @@ class World:
         self.cut = set()
         """Pairs of hosts: nothing gets from the first to the second."""
         self.down = set()
+        self.dying_until = {}
+        """Until then, a connection to that address is reset, and not yet refused."""
         self.most_delay = 0.005
         self.events, self.trace = [], []
 
@@ -184,7 +186,8 @@ class Process:
         if self.frozen or not (world.passes(self.host, host) and world.passes(host, self.host)):
             world.after(1, self.dial, connection, address)
         elif other is None:
-            self.step(e.Closed(connection, nobody_there=True))
+            is_dying = world.now < world.dying_until.get(address, 0)
+            self.step(e.Closed(connection, nobody_there=not is_dying))
         elif other.state is None or other.frozen:
             world.after(1, self.dial, connection, address)
         else:
@@ -307,6 +310,7 @@ class Process:
 
     def kill(self):
         self.world.note(self.id, "is killed")
+        self.world.dying_until[self.address] = self.world.now + self.world.dice.choice([0, 0.1])
         self.exit()
 
     def power_off(self):

@@ -203,3 +203,12 @@ def any_trouble(world, node):
             world.most_delay = dice.choice([0.005, 0.2, HEARTBEAT / 2])
         case "join":
             world.start(8 + len(world.nodes) % 8)
+
+
+@each_batch
+def test_one_of_two_nodes_takes_over_however_slowly_the_other_dies(seeds):
+    for seed in seeds[:10]:
+        with job(seed, "2", 2, 1) as world:
+            next(node for node in world.alive if node.coordinates).kill()
+            world.run(until=world.now + 2 * HEARTBEAT)
+            assert world.alive[0].coordinates

@@ -96,7 +96,7 @@ def test_a_checkpoint_that_the_job_advanced_wins_on_every_resume_and_the_console
     os.utime(CODE / "step", ns=(before.st_atime_ns, before.st_mtime_ns))
     for _ in range(2):
         (line,) = unpack(archive({"step": "0002"}), CODE)
-        assert str(CODE / "step") in line and read() == {"step": "1002"}
+        assert "its own /step." in line and read() == {"step": "1002"}
     (CODE / "step").unlink()
     assert unpack(archive({"step": "0002"}), CODE) == [] and read() == {"step": "0002"}
 
@@ -126,7 +126,7 @@ def test_a_folder_that_the_job_wrote_in_wins_over_a_sent_file_and_the_console_sa
     unpack(archive({"out/.gitignore": ""}), CODE)
     write({"out/ckpt": "7"})
     (line,) = unpack(archive({"out": "a file"}), CODE)
-    assert str(CODE / "out") in line and read() == {"out/ckpt": "7"}
+    assert "its own /out." in line and read() == {"out/ckpt": "7"}
 
 
 def test_many_conflicts_take_few_lines():

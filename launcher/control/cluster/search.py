@@ -30,6 +30,7 @@ class Probe:
     deadline: float
     expected: str | None = None
     """The node whose connection has closed, if the point is to learn whether it is dead."""
+    is_repeated: bool = False
 
 
 class Search:
@@ -38,17 +39,30 @@ class Search:
         self.probes: dict[Connection, Probe] = {}
         self.next_round = 0.0
         self.turn = 0
+        self.to_repeat: list[Probe] = []
 
     def ask(self, address: Address | None, now: Moment, expected: str | None = None) -> None:
         if expected or all(probe.address != address for probe in self.probes.values()):
-            connection = next(self.numbers)
-            self.probes[connection] = Probe(address, now.awake + _PATIENCE, expected)
-            self.effects.append(Dial(connection, address))
+            self._dial(Probe(address, now.awake + _PATIENCE, expected))
+
+    def _dial(self, probe: Probe) -> None:
+        connection = next(self.numbers)
+        self.probes[connection] = probe
+        self.effects.append(Dial(connection, probe.address))
+
+    def was_cut_off(self, probe: Probe) -> None:
+        """A process that is dying may still take a connection, and then reset it."""
+        if not probe.is_repeated:
+            self.to_repeat.append(probe)
 
     def is_due(self, now: Moment) -> bool:
+        """Whether to look around again. If so, it has repeated any probe that was cut off."""
         if now.awake < self.next_round:
             return False
         self.next_round = now.awake + PROBE_EVERY
+        while self.to_repeat:
+            probe = self.to_repeat.pop()
+            self._dial(Probe(probe.address, now.awake + _PATIENCE, probe.expected, True))
         return True
 
     def ask_around(self, line: Collection[Peer], known: Collection[str], now: Moment) -> None:
