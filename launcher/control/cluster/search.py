@@ -8,6 +8,7 @@ from launcher.control.rules import PROBE_EVERY
 from launcher.model.ledger import Address, Peer
 from launcher.model.messages import Standing
 
+_MOST_REPEATS = 5
 _PATIENCE = 5
 _FIRST_IN_LINE, _OTHERS_IN_TURN = 4, 2
 
@@ -30,7 +31,7 @@ class Probe:
     deadline: float
     expected: str | None = None
     """The node whose connection has closed, if the point is to learn whether it is dead."""
-    is_repeated: bool = False
+    repeats: int = 0
 
 
 class Search:
@@ -52,7 +53,7 @@ class Search:
 
     def was_cut_off(self, probe: Probe) -> None:
         """A process that is dying may still take a connection, and then reset it."""
-        if not probe.is_repeated:
+        if probe.repeats < _MOST_REPEATS:
             self.to_repeat.append(probe)
 
     def is_due(self, now: Moment) -> bool:
@@ -62,7 +63,9 @@ class Search:
         self.next_round = now.awake + PROBE_EVERY
         while self.to_repeat:
             probe = self.to_repeat.pop()
-            self._dial(Probe(probe.address, now.awake + _PATIENCE, probe.expected, True))
+            self._dial(
+                Probe(probe.address, now.awake + _PATIENCE, probe.expected, probe.repeats + 1)
+            )
         return True
 
     def ask_around(self, line: Collection[Peer], known: Collection[str], now: Moment) -> None:
