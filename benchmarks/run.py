@@ -22,7 +22,6 @@ from clusters import kubernetes, slurm, ssh
 from control import agents, coordinator
 from daily import runs, spare, sweep
 from files import copying, fetching
-from roles import roles
 from following import following
 from measure import (
     LAUNCH,
@@ -37,6 +36,7 @@ from measure import (
     running,
     seconds,
 )
+from roles import roles
 from store import store
 from stragglers import stragglers
 

@@ -60,7 +60,9 @@ def _config(one: RunDir, other: RunDir) -> Iterator[str]:
 
 def _versions(one: RunDir, other: RunDir) -> Iterator[str]:
     def of(run: RunDir) -> dict[str, str] | None:
-        files = (read_json(run.attempt(n) / "versions.json") for n in reversed(run.attempts()))
+        latest_first = map(run.attempt, reversed(run.attempts()))
+        folders = (each for top in latest_first for each in (top, *sorted(top.glob("[a-zA-Z]*/"))))
+        files = (read_json(folder / "versions.json") for folder in folders)
         return next((dict(each["versions"]) for each in files if each), None)
 
     before, after = of(one), of(other)

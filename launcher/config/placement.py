@@ -12,7 +12,7 @@ from launcher.model.schema import Config, Role
 class _Node:
     devices: int = 0
     processes: int = 0
-    is_reserved: bool = False
+    reserved_for: str = ""
 
 
 class _NoRoom(Exception):
@@ -97,10 +97,13 @@ def _take(
         return capacity is None or node.devices + role.devices_per_node <= capacity
 
     def is_open(node: _Node) -> bool:
-        return not (node.is_reserved or (role.own_nodes and node.processes))
+        if node.reserved_for:
+            return node.reserved_for == name
+        return not (role.own_nodes and node.processes)
 
     free = [index for index, node in enumerate(nodes) if has_room(node) and is_open(node)]
-    free.sort(key=lambda index: (nodes[index].devices, nodes[index].processes))
+    # A role with nodes of its own fills one before it takes another from the other roles.
+    free.sort(key=lambda n: (not nodes[n].reserved_for, nodes[n].devices, nodes[n].processes))
     chosen = given or tuple(sorted(free[: role.topology.max_nodes]))
     is_enough = bool(given) or len(chosen) == role.topology.max_nodes
     if not is_enough or not all(has_room(nodes[index]) for index in chosen):
@@ -108,5 +111,6 @@ def _take(
     for index in chosen:
         nodes[index].devices += role.devices_per_node
         nodes[index].processes += role.processes_per_node
-        nodes[index].is_reserved |= role.own_nodes
+        if role.own_nodes:
+            nodes[index].reserved_for = name
     return chosen

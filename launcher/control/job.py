@@ -263,12 +263,13 @@ class JobState:
         lasted = self.lead.clock - attempt.began if attempt else restarts.EARLY
         nodes, bad_nodes, ledger = len(self.members.chosen()), self.bad_nodes, self.lead.ledger
         is_left_out = attempt is not None and bad_nodes.hardware_failed(attempt, cause)
-        rules = self.rules
-        if cause.role and cause.kind != "node_lost":
-            rules = rules.of_role(cause.role)
+        failed = (
+            attempt.outcome if attempt and isinstance(attempt.outcome, Failed) else Failed(cause)
+        )
+        rules = self.rules.of_role(failed.role) if failed.role else self.rules
         decision = restarts.decide(rules, ledger.history, cause, lasted, nodes, is_left_out)
-        if attempt and isinstance(attempt.outcome, Failed) and not is_left_out:
-            decision = attempt.outcome.given_up or decision
+        if failed.given_up and not is_left_out:
+            decision = failed.given_up
         if bad_nodes.is_short_for_good and self.rules.replaces == "job":
             decision = restarts.TryAgain(ledger.history, 0, "going on with other nodes")
         if isinstance(decision, restarts.GiveUp):

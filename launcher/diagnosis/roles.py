@@ -14,11 +14,6 @@ _OF_A_CONNECTION = re.compile(
     r"ServerDisconnected|IncompleteRead|BrokenPipe|ChunkedEncodingError|URLError|RpcError|"
     r"Connection (refused|reset|closed|aborted)"
 )
-_WAITS_ON_A_SOCKET = re.compile(
-    r"/(socket|ssl|selectors)\.py$|/httpcore\w*/_backends/|/grpc/_channel\.py$|/zmq/sugar/|"
-    r"/multiprocessing/connection\.py$"
-)
-_RECEIVES = re.compile(r"\.recv(_into|from|msg)?\(")
 _AWAITS_WORK = re.compile(r"/selectors\.py$|/asyncio/|/uvloop/")
 
 
@@ -34,11 +29,6 @@ def failed_at(cause: Cause, ranks: Sequence[RankEvidence]) -> float | None:
     culprits = (rank for rank in ranks if rank.rank in cause.ranks)
     times = (rank.error.time if rank.error else rank.ended_at for rank in culprits)
     return min(filter(None, times), default=None)
-
-
-def waits_on_a_socket(stack: Sequence[Frame]) -> bool:
-    python = [frame for frame in stack if not frame.library]
-    return any(_WAITS_ON_A_SOCKET.search(f.file) or _RECEIVES.search(f.source) for f in python[-1:])
 
 
 def held_up(gang: str, waiting: Sequence[RankEvidence], ranks: Sequence[RankEvidence]) -> Cause:
@@ -63,7 +53,9 @@ def not_ready(gang: str, seconds: float, awaited: str, ranks: Sequence[RankEvide
 def left_early(gang: str, ranks: Sequence[RankEvidence]) -> Cause:
     summary = f"{gang} is a service, and exited with code 0 before the other roles had finished"
     advice = "Keep it in the foreground. If it is meant to end, leave `service` out."
-    cause = quiet.about("early_exit", ranks, ranks, summary, advice)
+    gone = [rank for rank in ranks if rank.exit_code == 0]
+    first = sorted(gone, key=lambda rank: rank.ended_at or 0)[:1]
+    cause = quiet.about("early_exit", first, first, summary, advice)
     return dataclasses.replace(cause, last_lines=_last_lines(ranks))
 
 

@@ -78,7 +78,7 @@ def layout_of(config: Config, whole: Layout, gang: Gang, attempt: int) -> Layout
         gang=gang.name,
         addresses=_addresses(config, whole, gang),
         others={
-            str(port): other.name
+            join_endpoint(whole.nodes[other.nodes[0]].address, port): other.name
             for other in everyone
             if other != gang
             for port in _named_ports(config, whole, other).values()

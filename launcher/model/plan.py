@@ -83,7 +83,7 @@ class Layout:
     """Set, like the next two, in a gang's share of such a layout. See model/gangs.py."""
     addresses: dict[str, str] = field(default_factory=dict)
     others: dict[str, str] = field(default_factory=dict)
-    """The other gangs, by the numbers of their named ports."""
+    """The other gangs, by the HOST:PORT of each of their named ports."""
 
     def ranks_by_node(self) -> Iterator[tuple[Node, range]]:
         first = 0

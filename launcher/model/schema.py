@@ -322,6 +322,16 @@ class Config:
         roles = {n: dataclasses.replace(r, job=change(r.job)) for n, r in self.roles.items()}
         return dataclasses.replace(self, job=change(self.job), roles=roles)
 
+    @property
+    def time_to_stop(self) -> float:
+        """The most that ranks get after the first signal. Services get theirs after the others."""
+        if not self.roles:
+            return self.timeouts.shutdown
+        return sum(
+            max((r.timeouts.shutdown for r in self.roles.values() if r.service == turn), default=0)
+            for turn in (False, True)
+        )
+
     def devices_for(self, processes: int) -> int:
         """How many a node needs for that many ranks. With roles, it is what the fullest needs."""
         if not self.roles:

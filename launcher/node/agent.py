@@ -267,6 +267,8 @@ class Agent:
 
     def _prepare(self, order: m.Prepare, tasks: TaskGroup) -> None:
         assert self.layout
+        if self.duty:
+            self.duty.go_on()
         gang = next(each for each in gangs_of(self.config) if each.name == order.gang)
         layout = layout_of(self.config, self.layout, gang, order.attempt)
         self.gangs.start(self.job.of_role(gang.role), layout, self._make_folders, tasks)
@@ -277,7 +279,11 @@ class Agent:
 
     def _stop_a_gang(self, order: m.Stop, tasks: TaskGroup) -> None:
         async def stop(gang: LocalGang) -> None:
-            self.tell(await self.gangs.stop(gang, order))
+            attempt = gang.attempt
+            is_cut_short = any(rank.running or rank.exit_code for rank in attempt.ranks)
+            may_be_saving = is_cut_short and not attempt.is_a_service
+            before = self._last_look_at_the_files if may_be_saving else None
+            self.tell(await self.gangs.stop(gang, order, before))
 
         if (gang := self.gangs.running.get(order.gang)) is None:  # it could not be planned
             self.tell(m.RanksEnded(order.attempt, PackedEvidence(), gang=order.gang))
@@ -303,20 +309,24 @@ class Agent:
             tasks.create_task(self._end_the_attempt(order))
 
     async def _end_the_attempt(self, order: m.Stop) -> None:
-        last_look = self.duty.before_the_signal if self.duty else None
+        before, after = self._last_look_at_the_files, self._note_how_the_files_were_left
         if only_gang := self.gangs.running.get(""):
-            ended = await self.gangs.stop(only_gang, order, last_look)
-        else:
-            ended = m.RanksEnded(order.attempt, PackedEvidence())
-            if last_look:
-                await last_look()
-            await self.gangs.end_the_rest(order.grace)
+            return self.tell(await self.gangs.stop(only_gang, order, before, after))
+        await before()
+        await self.gangs.end_the_rest(order.grace)
+        await after()
+        self.tell(m.RanksEnded(order.attempt, PackedEvidence()))
+
+    async def _last_look_at_the_files(self) -> None:
+        if self.duty:
+            await self.duty.before_the_signal()
+
+    async def _note_how_the_files_were_left(self) -> None:
         if self.duty:
             # A service that we have stopped was in the middle of no save.
             services = {g.name for g in gangs_of(self.config) if self.config.roles[g.role].service}
             endings = (each for name, each in self.gangs.endings.items() if name not in services)
             await self.duty.end([rank for ranks in endings for rank in ranks])
-        self.tell(ended)
 
     # The run directory, and the end.
 

@@ -30,6 +30,8 @@ from launcher.planning.plan import build_plan
 from launcher.registry import installed
 from launcher.runs.directory import RunDir
 
+_Step = Callable[[], Awaitable[None]]
+
 
 @dataclass
 class LocalGang:
@@ -128,22 +130,28 @@ class Gangs:
     # Ending.
 
     async def stop(
-        self, gang: LocalGang, order: m.Stop, last: Callable[[], Awaitable[None]] | None = None
+        self,
+        gang: LocalGang,
+        order: m.Stop,
+        before: _Step | None = None,
+        after: _Step | None = None,
     ) -> m.RanksEnded:
-        """`last` is awaited just before its ranks are signalled."""
+        """`before` is awaited before its ranks are signalled, and `after` once they are gone."""
         attempt, name = gang.attempt, gang.attempt.plan.gang
         if order.grace < attempt.config.timeouts.shutdown:
             attempt.stopper.allow_only(order.grace)
         if order.request:
             await attempt.note_where_ranks_are()
-        if last:
-            await last()
+        if before:
+            await before()
         if gang.probing:
             gang.probing.cancel()
         await attempt.stop(
             signal.Signals[f"SIG{order.request.signal if order.request else 'TERM'}"]
         )
         found = self.endings[name] = await attempt.endings(self.agent.clock_offset())
+        if after:
+            await after()
         notes = await attempt.close()
         del self.running[name]
         gang.has_ended.set()

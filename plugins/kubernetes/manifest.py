@@ -188,7 +188,7 @@ def _pod(job: Job, options: Options, name: str, mounted: list[str]) -> Object:
         "restartPolicy": "Never",
         "subdomain": name,
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": math.ceil(job.config.timeouts.shutdown) + 15,
+        "terminationGracePeriodSeconds": math.ceil(job.config.time_to_stop) + 15,
         **({"nodeSelector": job.resource.node_labels} if job.resource.node_labels else {}),
         "containers": [main, results],
         "volumes": [{"name": key, **source} for key, (source, _) in volumes.items()],

@@ -34,15 +34,16 @@ def mounts(job: Job, srun: Mapping[str, Any], agent_copy: str | None) -> str:
 
 
 def _needed(job: Job, agent_copy: str | None) -> set[str]:
-    program = job.config.job
-    folders = {job.run_dir, program.cwd}
+    folders = {job.run_dir, job.config.job.cwd}
     if agent_copy:
         folders.add(agent_copy)
-    for word in program.command:
-        path = os.path.normpath(os.path.join(program.cwd, word))
-        # A script that is not on this machine is one in the image.
-        if word.endswith((".py", ".sh")) and os.path.isfile(path):
-            folders.add(os.path.dirname(path))
+    for program in job.config.programs:
+        folders.add(program.cwd)
+        for word in program.command:
+            path = os.path.normpath(os.path.join(program.cwd, word))
+            # A script that is not on this machine is one in the image.
+            if word.endswith((".py", ".sh")) and os.path.isfile(path):
+                folders.add(os.path.dirname(path))
     return folders - {"/"}  # which would hide the whole image
 
 

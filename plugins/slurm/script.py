@@ -144,7 +144,7 @@ def _srun(job: Job, options: Options, inside: dict[str, Any]) -> list[str]:
         "cpu-bind": "none",
         "kill-on-bad-exit": 0,  # the agents settle among themselves how a job ends
         "no-kill": can_lose_nodes,
-        "wait": 0 if can_lose_nodes else math.ceil(limits.heartbeat + limits.shutdown + 30),
+        "wait": 0 if can_lose_nodes else math.ceil(limits.heartbeat + job.config.time_to_stop + 30),
         "export": "ALL",
     }
     given = _named(options.srun)

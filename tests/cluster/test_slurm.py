@@ -1,6 +1,5 @@
 """On a real Slurm: a controller and three nodes, each in its own namespaces."""
 
-from roles import check_across_nodes
 import contextlib
 import json
 import os
@@ -16,6 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 from harness import LAUNCH, ROOT, SUPPORT, line_of, wait_until
+from roles import check_across_nodes
 
 from launcher.plugins.slurm import Slurm
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from harness import line_of, wait_until
 from hosts_here import tree
-from roles import log, pids, two_roles
+from roles import CLIENT, log, pids, two_roles
 
 
 def needs(package):
@@ -87,6 +87,64 @@ def test_an_idle_service_is_not_hung_and_every_command_knows_the_roles(launch):
     assert "trainer: attempt 0, 2 ranks" in launch.cli("status", run.dir).out
     launch.write("go", "")
     assert not run.wait(0).events("stall")
+
+
+def test_a_connection_that_is_only_open_is_no_wait_for_the_server(launch):
+    job = two_roles(launch)
+    source = """
+        import socket, subprocess, sys
+        idle = socket.create_connection(sys.argv[1].split(":"))
+        subprocess.run(["sleep", "3"], capture_output=True)
+    """
+    launch.write("client.py", source)
+    assert not launch(job, "timeouts.hang=1.5").events("stall")
+
+
+def test_a_wait_on_a_socket_with_a_timeout_is_seen_too(launch):
+    job = two_roles(launch)
+    launch.write("client.py", CLIENT.replace("(sys.argv[1])", "(sys.argv[1], timeout=600)"))
+    assert launch(job, "job.env.SERVER=wedges", "timeouts.hang=2", code=1).cause["role"] == "server"
+
+
+def shell_roles(launch, **roles):
+    """Each is a script, or a script and more of the role's keys."""
+    pairs = {name: each if isinstance(each, tuple) else (each, {}) for name, each in roles.items()}
+    tree = {n: keys | {"job": {"command": ["sh", "-c", text]}} for n, (text, keys) in pairs.items()}
+    return launch.write("job.yaml", json.dumps({"framework": "none", "roles": tree}))
+
+
+def test_a_role_that_waits_for_anothers_end_neither_starts_early_nor_stops_its_restarts(launch):
+    train = "[ $LAUNCH_REPLICA$LAUNCH_ATTEMPT != 10 ] || exit 3; (sleep 1; touch saved$LAUNCH_REPLICA) &"
+    job = shell_roles(
+        launch,
+        trainer=(train, {"replicas": 2, "restart": {"scope": "replica", "max": 1}}),
+        evaluator=("ls saved*", {"after": ["trainer"]}),
+    )
+    assert log(launch(job), "evaluator") == "saved0\nsaved1\n"
+
+
+def test_a_time_limit_is_about_a_role_that_was_running(launch):
+    job = shell_roles(launch, evaluator=("true", {"after": ["trainer"]}), trainer="sleep 600")
+    assert launch(job, "timeouts.job=1", code=124).cause["role"] == "trainer"
+
+
+def test_a_service_has_failed_when_any_of_its_ranks_exits(launch):
+    two = {"service": True, "topology": {"processes_per_node": 2}}
+    job = shell_roles(launch, server=("[ $RANK = 0 ] || sleep 600", two), trainer="sleep 600")
+    assert launch(job, code=1).blame == ("early_exit", [0])
+
+
+def test_a_broken_connection_is_not_blamed_on_a_role_that_it_never_called(launch):
+    launch.write("t.py", "raise ConnectionResetError('upload')")
+    job = shell_roles(
+        launch,
+        worker=(
+            "[ $LAUNCH_ATTEMPT = 1 ] && touch up && sleep 600",
+            {"restart": {"scope": "role", "max": 3}},
+        ),
+        trainer="until [ -e up ]; do sleep 0.05; done; exec python3 t.py",
+    )
+    assert launch(job, code=1).cause["role"] == "trainer"
 
 
 def test_a_service_outlives_the_trainers_last_save(launch):

@@ -75,6 +75,13 @@ def test_roles_share_nodes_where_they_fit(words, server, trainer):
     assert places(*words.split()) == {"server": server, "trainer": trainer}
 
 
+def test_the_replicas_of_a_role_share_its_own_nodes():
+    found = places(
+        "roles.trainer.replicas=4", "roles.trainer.own_nodes=true", "accelerator.count=8"
+    )
+    assert list(found.values()) == [(2,), (0,), (0,), (1,), (1,)]
+
+
 def test_replicas_are_spread_over_the_nodes():
     found = places("roles.trainer.replicas=3", "topology.nodes=3")
     assert [found[f"trainer.{number}"] for number in range(3)] == [(0,), (1,), (2,)]

@@ -279,3 +279,12 @@ def test_whatever_happens_to_gangs_each_has_one_attempt_and_the_job_one_report_a
             if dice.random() < 0.5:
                 world.heal()
             assert len(final_reports(world)) <= 1
+
+
+@each_batch
+def test_one_of_two_nodes_takes_over_however_slowly_the_other_dies(seeds):
+    for seed in seeds[:10]:
+        with job(seed, "2", 2, 1) as world:
+            next(node for node in world.alive if node.coordinates).kill()
+            world.run(until=world.now + 2 * HEARTBEAT)
+            assert world.alive[0].coordinates

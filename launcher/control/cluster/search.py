@@ -8,6 +8,7 @@ from launcher.control.rules import PROBE_EVERY
 from launcher.model.ledger import Address, Peer
 from launcher.model.messages import Standing
 
+_MOST_REPEATS = 5
 _PATIENCE = 5
 _FIRST_IN_LINE, _OTHERS_IN_TURN = 4, 2
 
@@ -30,6 +31,7 @@ class Probe:
     deadline: float
     expected: str | None = None
     """The node whose connection has closed, if the point is to learn whether it is dead."""
+    repeats: int = 0
 
 
 class Search:
@@ -38,17 +40,32 @@ class Search:
         self.probes: dict[Connection, Probe] = {}
         self.next_round = 0.0
         self.turn = 0
+        self.to_repeat: list[Probe] = []
 
     def ask(self, address: Address | None, now: Moment, expected: str | None = None) -> None:
         if expected or all(probe.address != address for probe in self.probes.values()):
-            connection = next(self.numbers)
-            self.probes[connection] = Probe(address, now.awake + _PATIENCE, expected)
-            self.effects.append(Dial(connection, address))
+            self._dial(Probe(address, now.awake + _PATIENCE, expected))
+
+    def _dial(self, probe: Probe) -> None:
+        connection = next(self.numbers)
+        self.probes[connection] = probe
+        self.effects.append(Dial(connection, probe.address))
+
+    def was_cut_off(self, probe: Probe) -> None:
+        """A process that is dying may still take a connection, and then reset it."""
+        if probe.repeats < _MOST_REPEATS:
+            self.to_repeat.append(probe)
 
     def is_due(self, now: Moment) -> bool:
+        """Whether to look around again. If so, it has repeated any probe that was cut off."""
         if now.awake < self.next_round:
             return False
         self.next_round = now.awake + PROBE_EVERY
+        while self.to_repeat:
+            probe = self.to_repeat.pop()
+            self._dial(
+                Probe(probe.address, now.awake + _PATIENCE, probe.expected, probe.repeats + 1)
+            )
         return True
 
     def ask_around(self, line: Collection[Peer], known: Collection[str], now: Moment) -> None:

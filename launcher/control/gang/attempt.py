@@ -58,6 +58,8 @@ class Failed:
     cause: Cause
     given_up: GiveUp | None = None
     """Set if a role has used up its own restarts, so that the job must not try again."""
+    role: str | None = None
+    """The one whose policy says whether it does."""
 
 
 @dataclass(frozen=True)
@@ -238,6 +240,10 @@ class Attempt:
 
     def stop(self) -> None:
         self._end(Stopped())
+
+    def end_if_any_node_is_done(self) -> None:
+        if len(self.working) < len(self.layout.nodes) and not self.has_failed:
+            self._end(Succeeded())
 
     def send(self, order: Prepare | Release | Stop) -> None:
         order = dataclasses.replace(order, gang=self.layout.gang)

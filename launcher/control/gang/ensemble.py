@@ -167,12 +167,14 @@ class Ensemble:
             if gang.is_up and not gang.role.service:
                 gang.attempt.request = request
         if self.undecided:
-            self._fail(min(self.undecided, key=lambda each: each.order))
+            self._fail(min(self.undecided, key=lambda each: each.order), now)
         else:
             self._end(Interrupted(request))
 
     def _follow(self, gang: GangState, now: Moment, clock: float) -> None:
         attempt, state = gang.attempt, gang.state
+        if gang.role.service:
+            attempt.end_if_any_node_is_done()
         if gang.is_up and (cause := gang.trouble() or self._lateness(gang, clock)):
             self._note_failure(gang, cause, now)
         elif gang.is_up and isinstance(attempt.outcome, Succeeded) and not gang.role.service:
@@ -242,7 +244,7 @@ class Ensemble:
         earlier = (each for name in gang.role.after for each in self._of_role(name))
         if not (awaited := [each for each in earlier if not each.is_available]):
             gang.enter(Started(clock))
-            gang.has_run, gang.attempt.began = True, clock
+            gang.attempt.began = clock
             gang.attempt.send(m.Release(gang.attempt.number))
         elif not state.has_said_so:
             state.has_said_so = True
@@ -259,13 +261,15 @@ class Ensemble:
         """Whether we have heard of every failure that may be the first."""
         if any(gang.is_in_doubt for gang in self.gangs.values()):
             return False
-        if self.losses or not all(each.is_an_echo for each in self._suspects(now)):
+        if self.losses or not all(self._origin(each, now).is_an_echo for each in self.undecided):
             return True
         return now.real - self.undecided[0].noticed_at >= _FOR_THE_OTHER_END
 
-    def _suspects(self, now: Moment) -> list[Failure]:
+    def _origin(self, failure: Failure, now: Moment) -> Failure:
+        """Itself, unless it is the echo of a gang that it calls, and that is being restarted."""
         self.restarted = [f for f in self.restarted if now.real - f.noticed_at < _STILL_THE_CAUSE]
-        return self.undecided + self.restarted
+        called = [f for f in self.restarted if failure.is_an_echo and failure.gang.calls(f.gang)]
+        return min([failure, *called], key=lambda each: each.order)
 
     def _weigh_failures(self, now: Moment) -> None:
         if not self.undecided:
@@ -278,29 +282,34 @@ class Ensemble:
             if isinstance(decision, restarts.TryAgain):
                 self._plan_a_restart(failure, decision, now)
             elif not is_planned:
-                suspects = self._suspects(now) if failure.is_an_echo else [failure]
-                return self._fail(min(suspects, key=lambda each: each.order), decision)
+                return self._fail(failure, now, decision)
             self.undecided.remove(failure)
             self.restarted.append(failure)
 
     def _own_restart(self, failure: Failure) -> restarts.Decision | None:
         """None if the failure is the whole job's to deal with."""
         gang, policy = failure.gang, failure.gang.role.restart
-        waiting = (each for each in self.gangs.values() if not each.has_run)
-        is_awaited = any(gang.gang.role in each.role.after for each in waiting)
+        waiting = (each for each in self.gangs.values() if isinstance(each.state, Held))
+        is_awaited = gang.is_coming_up and any(gang.gang.role in g.role.after for g in waiting)
         if policy.scope == "job" or self.losses or is_awaited:
             return None
         if isinstance(failure.attempt.outcome, CouldNotStart):
             return None
         return restarts.by_policy(policy, gang.history, failure.cause, failure.attempt.lasted)
 
-    def _fail(self, failure: Failure, given_up: restarts.GiveUp | None = None) -> None:
-        self.blamed = failure
+    def _fail(self, last: Failure, now: Moment, given_up: restarts.GiveUp | None = None) -> None:
+        failure = self.blamed = self._origin(last, now)
         cause = failure.attempt.labelled(failure.cause)
+        if failure is not last:
+            note = (
+                f"{failure.gang.name} was restarting, and in {last.gang.name}, {last.cause.summary}"
+            )
+            self.blamed, cause = None, dataclasses.replace(cause, notes=(*cause.notes, note))
         if isinstance(failure.attempt.outcome, CouldNotStart):
             self._end(CouldNotStart(cause))
         else:
-            self._end(Failed(cause, given_up))
+            role = None if cause.kind == "node_lost" else last.gang.gang.role
+            self._end(Failed(cause, given_up, role))
         self.stopped_at = failure.attempt.stopped_at or self.stopped_at
         self.stalled_for = failure.attempt.stalled_for
 
@@ -386,7 +395,8 @@ class Ensemble:
             case Failed(cause) | CouldNotStart(cause):
                 return (self.blamed and self.blamed.attempt.cause(request)) or cause
             case Interrupted(first):
-                stopped = (each for each in self.attempts if isinstance(each.outcome, Interrupted))
+                running = (g.attempt for g in self.gangs.values() if not isinstance(g.state, Held))
+                stopped = (each for each in running if isinstance(each.outcome, Interrupted))
                 return next((each.cause(request) for each in stopped), causes.requested(first))
             case Succeeded() if request and request.may_have_reached_ranks:
                 return causes.requested(request)

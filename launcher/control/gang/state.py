@@ -6,7 +6,7 @@ from launcher.control.gang.attempt import Attempt, CouldNotStart, Failed, Succee
 from launcher.control.transitions import Table, checked
 from launcher.diagnosis import roles
 from launcher.model.evidence import Cause
-from launcher.model.gangs import Gang
+from launcher.model.gangs import Gang, references
 from launcher.model.ledger import History
 from launcher.model.schema import Role
 
@@ -80,12 +80,13 @@ class GangState:
         self.gang, self.name, self.role, self.attempt = gang, gang.name, role, attempt
         self.state: State = Held()
         self.history = History()
-        self.has_run = False
+        self.has_been_ready = False
         self.end_is_told = False
         """That of its latest attempt."""
 
     def enter(self, state: State) -> None:
         self.state = checked(MAY_FOLLOW, self.state, state)
+        self.has_been_ready |= isinstance(state, Ready)
 
     def begin_again(self, attempt: Attempt) -> None:
         self.enter(Held())
@@ -99,7 +100,19 @@ class GangState:
     @property
     def is_available(self) -> bool:
         """To the roles that come `after` it."""
-        return isinstance(self.state, Ready | Finished)
+        if isinstance(self.state, Finished):
+            return self.attempt.is_over  # what it has left in the background may still be writing
+        return isinstance(self.state, Ready)
+
+    @property
+    def is_coming_up(self) -> bool:
+        """Whether it is meant to get ready while it runs, and never has."""
+        return (self.role.service or self.role.ready.has_a_probe) and not self.has_been_ready
+
+    def calls(self, other: "GangState") -> bool:
+        """Whether it has been given that one's address."""
+        targets = (each.partition(":")[2] for each in references(self.role.job))
+        return any(target.partition(".")[0] == other.gang.role for target in targets)
 
     @property
     def has_done_its_part(self) -> bool:
@@ -127,7 +140,8 @@ class GangState:
         """In words."""
         ready, parts = self.role.ready, []
         if ready.port:
-            what = f"answers a GET of {ready.path}" if ready.path else "takes connections"
+            path = (ready.path or "").partition("?")[0]  # the rest may have a key
+            what = f"answers a GET of {path}" if path else "takes connections"
             parts.append(f"its port {ready.port} {what}")
         if ready.log:
             parts.append(f"it has printed {ready.log!r}")

@@ -196,9 +196,15 @@ class Watcher:
     # The end of the attempt.
 
     def before_the_signal(self) -> None:
+        """Only the first call counts. No copies are made from then on."""
         with self.lock:
-            self.look()
-            self.stopped_at, self.saving_when_stopped = time.monotonic(), set(self.saving)
+            if self.saving_when_stopped is None:
+                self.look()
+                self.stopped_at, self.saving_when_stopped = time.monotonic(), set(self.saving)
+
+    def go_on(self) -> None:
+        """That was for one gang, which now restarts with the files as they are."""
+        self.stopped_at, self.saving_when_stopped = math.inf, None
 
     def ending(self, ranks: Sequence[RankEvidence], node_rank: int, host: str) -> Ending:
         """Once all the ranks' processes are gone."""

@@ -186,6 +186,10 @@ class Duty:
         if watcher := self.member.watcher:
             await self._soon(watcher.before_the_signal, _FOR_A_LAST_LOOK)
 
+    def go_on(self) -> None:
+        if watcher := self.member.watcher:
+            watcher.go_on()
+
     async def end(self, ranks: Sequence[RankEvidence]) -> None:
         """Once the attempt's processes are gone."""
         member = self.member

@@ -13,7 +13,6 @@ from typing import Any
 
 import psutil
 
-from launcher.diagnosis.roles import waits_on_a_socket
 from launcher.errors import NO_MORE_PROCESSES
 from launcher.model import messages as m
 from launcher.model.evidence import RankEvidence
@@ -84,6 +83,8 @@ class LocalAttempt:
         self.inherited = {name: value for name, value in os.environ.items() if name not in hidden}
         self.ranks = [Rank(each, plan.world_size, self._pumps(each)) for each in plan.ranks]
         self.blockages = {rank: Blockage(layout.others) for rank in self.ranks if layout.others}
+        self.is_a_service = job.role is not None and job.role.service
+        """If so, it is over as soon as any of its ranks is."""
         self.is_released = asyncio.Event()
         if not plan.gang:
             self.is_released.set()
@@ -268,7 +269,7 @@ class LocalAttempt:
         self.paces.flush()
         if code or rank.has_raised:
             self.tell(m.RankFailed(self.number))
-        elif all(each.exit_code == 0 for each in self.ranks):
+        elif self.is_a_service or all(each.exit_code == 0 for each in self.ranks):
             self._all_exited_with_0()
 
     def _all_exited_with_0(self) -> None:
@@ -348,7 +349,7 @@ class LocalAttempt:
         if not self.plan.gang:
             return found
         blockage = self.blockages.get(rank)
-        if blockage and blockage.gang and waits_on_a_socket(found.stack):
+        if blockage and blockage.gang:
             found = dataclasses.replace(found, waits_for=blockage.gang, blocked=blockage.seconds)
         said = rank.last_lines() if rank.plan.local_rank == 0 else ""
         return dataclasses.replace(found, gang=self.plan.gang, attempt=self.number, last_lines=said)
@@ -419,7 +420,7 @@ class LocalAttempt:
         self.resume()
         for line in self.unobserved.at_end():
             self._caution(line)
-        if self.job.role and self.job.role.service:
+        if self.is_a_service:
             self.stopper.cancel()  # what it has left in the background is the service itself
         await self.stopper.stop(number)
 
