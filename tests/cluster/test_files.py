@@ -31,7 +31,7 @@ def surviving_a_node(launch, cluster):
     return [launch.write("apart.yaml", APART), *cluster.two, *words]
 
 
-@pytest.mark.quick_cases("hosts-dcp-0", "kube-torch.save-0")
+@pytest.mark.quick_cases("hosts-dcp-0")
 @pytest.mark.parametrize("lost", [0, 1])
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_a_node_is_powered_off_and_the_weights_are_the_same(launch, cluster, trainer, lost):

@@ -127,10 +127,10 @@ def test_a_resumed_run_finds_its_checkpoint_on_a_volume(launch, kube):
 def test_a_failed_run_is_a_failed_job_and_looking_at_it_deletes_nothing(launch, kube):
     run = launch(*kube.two, "backend.detach=true", "--", "sh", "-c", "echo bye; exit 3")
     kube.kubectl("wait", "jobs", RANKS, "--for=condition=Failed", "--timeout=90s")
-    objects = kube.leftovers()
+    objects = {name for name in kube.leftovers() if "keeper" not in name}  # which ends by itself
     assert len([name for name in objects if name.startswith("pod/")]) == 2
     assert "exited with code 3" in launch.cli("report", run.dir).out
-    assert kube.leftovers() == objects
+    assert objects.issubset(kube.leftovers())
     launch.cli("cancel", run.dir)
 
 

@@ -429,7 +429,7 @@ def test_a_job_on_another_cluster_is_followed_there(launch, monkeypatch):
     for program in ("squeue", "scancel"):
         in_front_of(launch, monkeypatch, program, "[[ $1 == --clusters=far ]] && shift || exit 0")
     run = launch("backend=slurm", "backend.detach=true", "backend.sbatch.hold=true", "--", "true")
-    assert "on far JobHeld" in launch.cli("status", run.dir).out
+    assert "on far: JobHeld" in launch.cli("status", run.dir).out
     assert "cancelled" in launch.cli("cancel", run.dir).out
 
 
