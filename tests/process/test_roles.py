@@ -326,5 +326,6 @@ def test_a_ray_cluster_lasts_as_long_as_its_driver(launch, tmp_path_factory):
         'ip link set lo up; mount -t tmpfs - /mnt; exec "$@"',
         "-",
     ]
-    run = launch(launch.write("job.yaml", RAY), env={"SHORT": "/mnt"}, before=alone, code=7)
+    env = {"SHORT": "/mnt", "RAY_AUTH_TOKEN": launch.mark}
+    run = launch(launch.write("job.yaml", RAY), env=env, before=alone, code=7)
     assert run.cause["role"] == "driver" and log(run, "driver").endswith("worker\n")
