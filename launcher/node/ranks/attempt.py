@@ -85,6 +85,7 @@ class LocalAttempt:
         self.blockages = {rank: Blockage(layout.others) for rank in self.ranks if layout.others}
         self.is_a_service = job.role is not None and job.role.service
         """If so, it is over as soon as any of its ranks is."""
+        self.unready_because = ""
         self.is_released = asyncio.Event()
         if not plan.gang:
             self.is_released.set()
@@ -352,7 +353,8 @@ class LocalAttempt:
         if blockage and blockage.gang:
             found = dataclasses.replace(found, waits_for=blockage.gang, blocked=blockage.seconds)
         said = rank.last_lines() if rank.plan.local_rank == 0 else ""
-        return dataclasses.replace(found, gang=self.plan.gang, attempt=self.number, last_lines=said)
+        found = dataclasses.replace(found, last_lines=said, unready_because=self.unready_because)
+        return dataclasses.replace(found, gang=self.plan.gang, attempt=self.number)
 
     async def note_where_ranks_are(self) -> None:
         await asyncio.gather(

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from launcher.model.plan import Layout
 from launcher.model.schema import Ready
+from launcher.model.values import is_loopback, join_endpoint
 from launcher.node.output.pump import Pump
 from launcher.node.ranks.aside import in_a_process, in_a_thread
 from launcher.node.ranks.attempt import LocalAttempt
@@ -27,18 +28,23 @@ class Probe:
 
     async def wait(self) -> None:
         """Until all that `ready` asks for holds. Raises OSError if its command cannot be run."""
-        loop = asyncio.get_running_loop()
+        loop, attempt = asyncio.get_running_loop(), self.attempt
         began = loop.time()
-        while not (
-            self._has_printed() and await self._answers() and await self._command_succeeds()
+        while (
+            problem := self._about_its_output()
+            or await self._about_its_port()
+            or await self._about_its_command()
         ):
+            attempt.unready_because = problem
             # A server may log each request, so one that takes minutes is asked less often.
             await asyncio.sleep(min(_SHORTEST_PAUSE + (loop.time() - began) / 50, _LONGEST_PAUSE))
 
-    def _has_printed(self) -> bool:
+    # Each of these returns what is still amiss, or nothing.
+
+    def _about_its_output(self) -> str:
         pumps = [pump for rank in self.attempt.ranks for pump in rank.pumps]
         self.has_printed = self.has_printed or self._is_in(pumps, os.fsencode(self.ready.log or ""))
-        return self.has_printed
+        return "" if self.has_printed else "it has not printed that"
 
     def _is_in(self, pumps: Sequence[Pump], text: bytes) -> bool:
         for pump in pumps:
@@ -51,33 +57,45 @@ class Probe:
                 offset += len(data) - len(text) + 1
         return False
 
-    async def _answers(self) -> bool:
+    async def _about_its_port(self) -> str:
         """At the address that the others use, so one that listens only on loopback is not ready."""
         if not self.port:
-            return True
-        with contextlib.suppress(OSError, http.client.HTTPException):
-            return await in_a_thread(self._knock, None)
-        return False
+            return ""
+        where = join_endpoint(self.address, self.port)
+        self.attempt.unready_because = self.attempt.unready_because or f"{where} has not answered"
+        try:
+            status = await in_a_thread(lambda: self._knock(self.address), None)
+        except (OSError, http.client.HTTPException) as error:
+            with contextlib.suppress(OSError, http.client.HTTPException):
+                if isinstance(error, ConnectionRefusedError) and not is_loopback(self.address):
+                    await in_a_thread(lambda: self._knock("127.0.0.1"), None)
+                    return f"it listens only on loopback, and other nodes reach it as {where}"
+            return f"{where} gives: {getattr(error, 'strerror', None) or error}"
+        return f"it answers with status {status}" if status >= http.HTTPStatus.BAD_REQUEST else ""
 
-    def _knock(self) -> bool:
+    def _knock(self, host: str) -> int:
         if not self.ready.path:
-            socket.create_connection((self.address, self.port), _FOR_AN_ANSWER).close()
-            return True
-        connection = http.client.HTTPConnection(self.address, self.port, _FOR_AN_ANSWER)
+            socket.create_connection((host, self.port), _FOR_AN_ANSWER).close()
+            return http.HTTPStatus.OK
+        connection = http.client.HTTPConnection(host, self.port, _FOR_AN_ANSWER)
         with contextlib.closing(connection):
             connection.request("GET", self.ready.path)
             response = connection.getresponse()
             response.read(1 << 16)
-            return response.status < http.HTTPStatus.BAD_REQUEST
+            return response.status
 
-    async def _command_succeeds(self) -> bool:
+    async def _about_its_command(self) -> str:
         attempt = self.attempt
         if not attempt.plan.ready_command:
-            return True
+            return ""
+        attempt.unready_because = attempt.unready_because or "that command has not ended"
         env = attempt.inherited | attempt.plan.ranks[0].env
         env.pop("LAUNCH_LOG_DIR")  # it is no rank, and must not report as one
         words, cwd = attempt.plan.ready_command, attempt.plan.cwd
-        return (await in_a_process(attempt.children, words, env, cwd, _FOR_A_COMMAND)).code == 0
+        done = await in_a_process(attempt.children, words, env, cwd, _FOR_A_COMMAND)
+        said = (done.err.strip() or done.out.strip()).decode(errors="replace").splitlines()
+        how = "takes too long" if done.code is None else f"exits with code {done.code}"
+        return "" if done.code == 0 else ": ".join([f"that command {how}", *said[-1:]])[:300]
 
 
 def _read(pump: Pump, offset: int) -> bytes:
