@@ -73,13 +73,17 @@ def _lines(run: Run, progress: dict[str, Any]) -> list[str]:
         lines.append(
             f"if its nodes are gone for good, `launch cancel --force {run.name}` gives it up"
         )
+    started = {(e.attempt, e.gang) for e in run.events() if isinstance(e, ev.RanksStarted)}
     for attempt in run.latest_gangs():
         hosts = render.hosts([node.host for node in attempt.nodes])
         size = "1 rank" if attempt.world_size == 1 else f"{attempt.world_size} ranks"
         gang = f"{attempt.gang}: " if attempt.gang else ""
         lines.append(f"{gang}attempt {attempt.attempt}, {size} on {hosts}")
+        if attempt.gang and (attempt.attempt, attempt.gang) not in started:
+            lines[-1] += ", not started"
     if run.latest_attempt() and (elapsed := run.elapsed()):
-        lines[-1] += f"; {render.duration(elapsed)} elapsed"
+        took = f"{render.duration(elapsed)} elapsed"
+        lines[-1] += f"\n{took}" if run.latest_gangs()[0].gang else f"; {took}"
     if state.name != "running":
         return lines
     if run.routed and (unreached := run.routed.unreached()):

@@ -67,7 +67,12 @@ def gangs_named(run: Run, role: str) -> list[str]:
     names = dict.fromkeys(e.gang for e in run.events() if isinstance(e, AttemptStarted) and e.gang)
     if found := [name for name in names if role in (name, name.partition(".")[0])]:
         return found
-    hint = suggest(role, names) if names else "It has no roles, or has not started them yet."
+    roles = dict.fromkeys(name.partition(".")[0] for name in names)
+    hint = (
+        suggest(role, names if "." in role else roles)
+        if names
+        else "It has no roles, or has not started them yet."
+    )
     raise LaunchError(f"{run.name} has no role {role}. {hint}")
 
 

@@ -134,6 +134,11 @@ def compose(
         for reference in gangs.references(config.job):
             raise validator.error("job", f"${{{reference}}} is for a job with roles. Leave it out.")
         return completed
+    if command and all("command" in each.get("job", {}) for each in tree["roles"].values()):
+        raise LaunchError(
+            "every role has a command of its own, so the one after `--` would not be run. "
+            "Override one as roles.NAME.job.command=[...]."
+        )
     has_its_nodes = "topology.nodes" in given or completed.topology != config.topology
     placed = placement.placed(roles.add_to(completed, tree, validator), has_its_nodes)
     if placed.topology.nodes != completed.topology.nodes:  # which the backend may not have

@@ -60,8 +60,10 @@ def _check_key(full: str, key: str, value: Any, validator: Validator) -> None:
     elif key in validator.registry.sections():
         raise validator.error(full, f"{key} is for the whole job. Set it outside `roles`.")
     elif key not in schema.keys(Role):
-        known = [*schema.keys(Role), "ready", *ROLE_SECTIONS]
-        raise validator.error(full, f"there is no key {full}. {suggest(key, known)}")
+        inside = [f"{s}.{key}" for s in ROLE_SECTIONS if key in schema.keys(schema.sections()[s])]
+        hint = suggest(key, [*schema.keys(Role), "ready", *ROLE_SECTIONS])
+        hint = f"Did you mean {inside[0]}?" if inside else hint
+        raise validator.error(full, f"there is no key {full}. {hint}")
 
 
 def add_to(config: Config, tree: dict[str, Any], validator: Validator) -> Config:
@@ -72,7 +74,7 @@ def add_to(config: Config, tree: dict[str, Any], validator: Validator) -> Config
             roles[name] = _build(tree, given, inner)
     for name in roles:
         with validator.for_role(name) as inner:
-            _check_own_keys(roles[name], inner)
+            _check_own_keys(name, roles, inner)
             _check_relations(roles[name], roles, inner)
             for reference in gangs.references(roles[name].job, roles[name].ready.command):
                 _check_reference(reference, roles[name], roles)
@@ -112,9 +114,11 @@ def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
 # Checks.
 
 
-def _check_own_keys(role: Role, validator: Validator) -> None:
+def _check_own_keys(own: str, roles: Mapping[str, Role], validator: Validator) -> None:
+    role = roles[own]
     if not role.job.command:
-        raise validator.error("job.command", "there is nothing to run. Set its job.command.")
+        hint = suggest(own, [name for name in roles if name != own], "Set its job.command.")
+        raise validator.error("job.command", f"there is nothing to run. {hint}")
     if role.topology.processes_per_node == "auto":
         problem = "topology.processes_per_node cannot be auto, since roles share nodes."
         raise validator.error("topology.processes_per_node", f"{problem} Give it a number.")
@@ -128,8 +132,10 @@ def _check_own_keys(role: Role, validator: Validator) -> None:
     if port and not (port in role.ports or (port.isdecimal() and 0 < int(port) < 65536)):
         hint = suggest(port, role.ports, "List it in `ports`.")
         raise validator.error("ready.port", f"ready.port is {port}, which it lacks. {hint}")
-    if role.ready.path and not (port and re.fullmatch(r"/[!-~]*", role.ready.path)):
-        problem = "ready.path is a path such as /health, and needs ready.port too."
+    if role.ready.path and not port:
+        raise validator.error("ready.path", "ready.path needs ready.port too. Set that.")
+    if role.ready.path and not re.fullmatch(r"/[!-~]*", role.ready.path):
+        problem = "ready.path must start with a slash and have no spaces, as in /health."
         raise validator.error("ready.path", problem)
 
 

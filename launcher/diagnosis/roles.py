@@ -1,6 +1,7 @@
 """Verdicts that concern more than one role: who failed first, and who waits for whom."""
 
 import dataclasses
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -31,23 +32,45 @@ def failed_at(cause: Cause, ranks: Sequence[RankEvidence]) -> float | None:
     return min(filter(None, times), default=None)
 
 
-def held_up(gang: str, waiting: Sequence[RankEvidence], ranks: Sequence[RankEvidence]) -> Cause:
-    """`waiting` are ranks of `gang` that wait for an answer from the gang that has `ranks`."""
-    other, numbers = waiting[0].waits_for, [rank.rank for rank in waiting]
+def held_up(
+    gang: str, waiting: Sequence[RankEvidence], chain: Sequence[str], ranks: Sequence[RankEvidence]
+) -> Cause:
+    """`waiting` are ranks of `gang` that wait for an answer from the first gang of the `chain`.
+    Each of those waits for the next, and the last one has `ranks`."""
+    other, numbers = chain[0], [rank.rank for rank in waiting]
     waits = "waits" if len(numbers) == 1 else "wait"
     summary = (
         f"{other} does not answer {gang}, whose {named(numbers)} {waits} on a connection to it"
     )
     if line := describe.line(waiting[0]):
         summary += f" at {line.rpartition('/')[2]}"
-    advice = f"Look at what {other} is doing at that line. If it is only slow, raise the timeout."
+    summary += "".join(
+        f"; {one} itself waits for {next}" for one, next in itertools.pairwise(chain)
+    )
+    advice = (
+        f"Look at what {chain[-1]} is doing at that line. If it is only slow, raise the timeout."
+    )
     return _where_it_stands("hang", ranks, summary, advice)
 
 
 def not_ready(gang: str, seconds: float, awaited: str, ranks: Sequence[RankEvidence]) -> Cause:
     summary = f"{gang} was not ready after {seconds:g} s: it is ready when {awaited}"
+    summary += _why_not(ranks)
     advice = "Check its `ready` against what it does. If it is only slow, raise its ready.timeout."
     return _where_it_stands("start_failed", ranks, summary, advice)
+
+
+def never_ready(gang: str, awaited: str, ranks: Sequence[RankEvidence]) -> Cause:
+    summary = f"{gang} has ended without getting ready: it is ready when {awaited}{_why_not(ranks)}"
+    advice = (
+        "Check its `ready` against what it does. If its end is all that counts, leave that out."
+    )
+    cause = quiet.about("early_exit", ranks, ranks, summary, advice)
+    return dataclasses.replace(cause, last_lines=_last_lines(ranks))
+
+
+def _why_not(ranks: Sequence[RankEvidence]) -> str:
+    return next((f", but {rank.unready_because}" for rank in ranks if rank.unready_because), "")
 
 
 def left_early(gang: str, ranks: Sequence[RankEvidence]) -> Cause:

@@ -175,6 +175,7 @@ class RankEvidence:
     blocked: float = 0
     """For how many seconds it has been doing that."""
     last_lines: str = ""
+    unready_because: str = ""
 
     @property
     def own_trouble(self) -> Error | None:

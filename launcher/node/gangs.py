@@ -7,6 +7,7 @@ import os
 import signal
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -30,6 +31,9 @@ from launcher.planning.plan import build_plan
 from launcher.registry import installed
 from launcher.runs.directory import RunDir
 
+if TYPE_CHECKING:
+    from launcher.node.ranks.readiness import Probe
+
 _Step = Callable[[], Awaitable[None]]
 
 
@@ -40,6 +44,7 @@ class LocalGang:
     attempt: LocalAttempt
     viewer: Viewer
     reading: m.Reading | None = None
+    probe: "Probe | None" = None
     probing: asyncio.Task[None] | None = None
     has_ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -91,7 +96,10 @@ class Gangs:
             await first(plan)
             await attempt.start(later)
             if job.role and index == 0 and (job.role.service or job.role.ready.has_a_probe):
-                gang.probing = tasks.create_task(_tell_when_ready(job, attempt, layout))
+                from launcher.node.ranks.readiness import Probe  # which other jobs need not load
+
+                gang.probe = Probe(job.role.ready, attempt, layout)
+                gang.probing = tasks.create_task(_tell_when_ready(gang.probe))
 
         attempt.starting = tasks.create_task(start())
         gc.collect()  # the last attempt
@@ -144,15 +152,20 @@ class Gangs:
             await attempt.note_where_ranks_are()
         if before:
             await before()
-        if gang.probing:
-            gang.probing.cancel()
+        was_not_ready = gang.probing is not None and gang.probing.cancel()
+        running = [rank for rank in attempt.ranks if rank.running and not rank.has_raised]
         await attempt.stop(
             signal.Signals[f"SIG{order.request.signal if order.request else 'TERM'}"]
         )
+        has_succeeded = all(rank.exit_code == 0 for rank in attempt.ranks)
+        if gang.probe and was_not_ready and has_succeeded and not attempt.is_a_service:
+            await _tell_when_ready(gang.probe, only_once=True)  # it may have done that last
         found = self.endings[name] = await attempt.endings(self.agent.clock_offset())
         if after:
             await after()
         notes = await attempt.close()
+        if attempt.is_a_service and not attempt.stopper.kill_now:
+            notes += _rough_endings(name, running)
         del self.running[name]
         gang.has_ended.set()
         if url := attempt.plan.ranks[0].env.get("LAUNCH_STORE"):
@@ -177,14 +190,26 @@ class Gangs:
             template.close_and_wait()
 
 
-async def _tell_when_ready(job: Job, attempt: LocalAttempt, layout: Layout) -> None:
-    from launcher.node.ranks.readiness import Probe  # which a job without roles need not load
-
-    assert job.role
+async def _tell_when_ready(probe: "Probe", only_once: bool = False) -> None:
+    attempt = probe.attempt
     try:
-        await Probe(job.role.ready, attempt, layout).wait()
+        if only_once and not await probe.holds():
+            return
+        if not only_once:
+            await probe.wait()
     except OSError as error:
-        problem = f"ready.command cannot be run: {job.role.ready.command[0]}: {error.strerror}"
+        problem = f"ready.command cannot be run: {probe.ready.command[0]}: {error.strerror}"
         attempt.tell(m.CannotPlan(attempt.number, problem))
     else:
         attempt.tell(m.GangReady(attempt.number))
+
+
+def _rough_endings(gang: str, stopped: list[Rank]) -> list[str]:
+    """Notes about a service that has not taken its stop well."""
+    rough = {rank.exit_code for rank in stopped} - {0, None, -signal.SIGTERM, 128 + signal.SIGTERM}
+    return [
+        f"{gang} was killed, since it had not ended within timeouts.shutdown of being stopped"
+        if code == -signal.SIGKILL
+        else f"{gang} exited with code {code} as it was being stopped"
+        for code in rough
+    ]

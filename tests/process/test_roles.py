@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import line_of, wait_until
+import yaml
+from harness import free_port, line_of, wait_until
 from hosts_here import tree
 from roles import CLIENT, log, pids, two_roles
 
@@ -51,6 +52,21 @@ def test_a_server_is_blamed_for_what_befalls_it(launch, fault):
         assert run.cause["last_lines"].endswith("working")
     if fault in ("never gets ready", "dies early"):
         assert "trainer" not in pids(run)
+
+
+@pytest.mark.parametrize(
+    ("probe", "why"),
+    [
+        (f"port={free_port()}", "gives: Connection refused"),
+        ("command=no-such", "code 127"),
+        ("log=up", "not printed"),
+    ],
+    ids=["port", "command", "log"],
+)
+def test_the_verdict_says_why_a_role_is_not_ready(launch, probe, why):
+    job = shell_roles(launch, server=("sleep 600", {"service": True}), trainer="sleep 600")
+    run = launch(job, f"roles.server.ready.{probe}", "roles.server.ready.timeout=1", code=1)
+    assert why in run.cause["summary"]
 
 
 def test_a_server_that_is_killed_for_memory_is_blamed(launch, memory_limit):
@@ -121,6 +137,50 @@ def test_a_role_that_waits_for_anothers_end_neither_starts_early_nor_stops_its_r
         evaluator=("ls saved*", {"after": ["trainer"]}),
     )
     assert log(launch(job), "evaluator") == "saved0\nsaved1\n"
+
+
+@pytest.mark.parametrize("script", ["touch weights", "true"])
+def test_a_role_that_ends_is_ready_only_if_its_probe_says_so(launch, script):
+    probe = {"ready": {"command": "test -e weights"}}
+    job = shell_roles(launch, prepare=(script, probe), trainer=("true", {"after": ["prepare"]}))
+    run = launch(job, code=int(script == "true"))
+    assert ("trainer" in pids(run)) != ("prepare has ended without getting ready" in run.err)
+
+
+def test_colours_do_not_hide_a_ready_line_and_a_rough_stop_is_noted(launch):
+    serve = r'trap "exit 5" TERM; printf "running on \033[1mhttp\033[0m\n"; sleep 600 & wait'
+    keys = {"service": True, "ready": {"log": "running on http"}}
+    run = launch(shell_roles(launch, server=(serve, keys), trainer=("true", {"after": ["server"]})))
+    assert run.report["notes"] == ["server exited with code 5 as it was being stopped"]
+
+
+def test_a_wait_is_followed_through_a_router(launch):
+    router = """
+        import socket, sys
+        client = socket.create_server(("", int(sys.argv[1]))).accept()
+        engine = socket.create_connection(sys.argv[2].split(":"))
+        engine.send(b"GET /work HTTP/1.0\\r\\n\\r\\n"), engine.recv(1)
+    """
+    launch.write(
+        "router.py", router.replace(".accept()", "; print('up'); client = client.accept()")
+    )
+    role = {"service": True, "ports": ["http"], "after": ["server"], "ready": {"log": "up"}}
+    role["job"] = {"command": ["router.py", "${port:http}", "${address:server.http}"]}
+    job = yaml.safe_load(Path(two_roles(launch)).read_text())
+    job["roles"]["router"] = role
+    job["roles"]["trainer"] = {
+        "after": ["router"],
+        "job": {"command": ["client.py", "${address:router.http}"]},
+    }
+    run = launch(
+        launch.write("job.yaml", json.dumps(job)),
+        "job.env.SERVER=wedges",
+        "timeouts.hang=3",
+        code=1,
+    )
+    assert (
+        run.cause["role"] == "server" and "router itself waits for server" in run.cause["summary"]
+    )
 
 
 def test_a_time_limit_is_about_a_role_that_was_running(launch):

@@ -106,7 +106,7 @@ def test_replicas_are_spread_over_the_nodes():
         ("roles.trainer.store=file", "store is for the whole job"),
         ("roles.server.ready.port=htp", "Did you mean http?"),
         ("roles.server.ready.path=/health", "needs ready.port too"),
-        ("roles.traner.job.args.lr=1", "in the role traner, there is nothing to run"),
+        ("roles.traner.job.args.lr=1", "nothing to run. Did you mean trainer?"),
         ("roles.trainer=3", "roles.trainer has no keys"),
         ("topology.nodes=1:2", "needs one number in topology.nodes"),
         ("roles.server.accelerator=tpu roles.trainer.accelerator=cuda", "ask for cuda and tpu"),

@@ -338,6 +338,8 @@ class Attempt:
             return cause.ranks if cause and cause.kind in kinds else ()
         if topic is _Topic.STALL and self._waiting_for_another():
             return ()  # being inspected would wake them
+        if topic is _Topic.CLOSER_LOOK and any(rank.waits_for for rank in self.evidence):
+            return ()
         stall = self.stalls.find(cause, self.evidence, self.working, clock)
         if topic is _Topic.STALL:
             is_told = stall and (self.stalls.is_news(stall) or self.stalls.is_a_hang(stall))

@@ -5,7 +5,7 @@ it. So a node that loses its coordinator stops every gang with one order, as it 
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from launcher.control import causes, restarts
 from launcher.control.causes import Loss
@@ -59,11 +59,11 @@ class Ensemble:
         self.journal, self.effects = journal, journal.effects
         self.number, self.began = layout.attempt, clock
         self.present = {member.id: member for member in members}
-        self.gangs = {
-            gang.name: GangState(gang, role, self._prepare(gang, self.number, clock))
-            for gang in gangs.gangs_of(rules.config)
-            for role in [rules.config.roles[gang.role]]
-        }
+        self.gangs: dict[str, GangState] = {}
+        needed = {name for role in rules.config.roles.values() for name in role.after}
+        for gang in gangs.gangs_of(rules.config):
+            role, attempt = rules.config.roles[gang.role], self._prepare(gang, self.number, clock)
+            self.gangs[gang.name] = GangState(gang, role, attempt, gang.role in needed)
         self.losses: dict[str, Loss] = {}
         self.request: m.StopRequest | None = None
         self.dumps_wanted: list[str] = []
@@ -177,14 +177,14 @@ class Ensemble:
             attempt.end_if_any_node_is_done()
         if gang.is_up and (cause := gang.trouble() or self._lateness(gang, clock)):
             self._note_failure(gang, cause, now)
-        elif gang.is_up and isinstance(attempt.outcome, Succeeded) and not gang.role.service:
+        elif gang.is_up and gang.has_succeeded:
             gang.enter(Finished())
         elif isinstance(state, Started) and attempt.is_ready:
             gang.enter(Ready())
             text = f"ready after {clock - state.at:.0f} s" if gang.role.ready.has_a_probe else None
             attempt.journal.tell(events.GangReady(attempt=attempt.number, message=text))
         elif attempt.blocked and not attempt.outcome:
-            self._look_into_the_wait(attempt, now, clock)
+            self._look_into_the_wait(gang, now, clock)
         if isinstance(gang.state, Finished):
             self._tell_end(gang, now)
 
@@ -203,16 +203,22 @@ class Ensemble:
             return None
         return roles.not_ready(gang.name, limit, gang.is_ready_when, ranks)
 
-    def _look_into_the_wait(self, attempt: Attempt, now: Moment, clock: float) -> None:
-        other = self.gangs[attempt.blocked[0].waits_for]
-        if not other.is_up or other.attempt.outcome:
-            attempt.weigh_the_wait(None, clock)
-        elif (ranks := other.attempt.closer_look()) is not None:
-            cause = roles.held_up(attempt.layout.gang, attempt.blocked, ranks)
-            waited = attempt.blocked[0].blocked
-            if hang := attempt.weigh_the_wait(other.attempt.labelled(cause), clock):
-                other.attempt.stalled_for = waited
-                self._note_failure(other, hang, now)
+    def _look_into_the_wait(self, gang: GangState, now: Moment, clock: float) -> None:
+        """Follow it to the gang that waits for no other."""
+        attempt, cause = gang.attempt, None
+        chain = [attempt.blocked[0].waits_for, *gang.waits_through]
+        other, waited = self.gangs[chain[-1]], attempt.blocked[0].blocked
+        if other.is_up and not other.attempt.outcome:
+            if (ranks := other.attempt.closer_look()) is None:
+                return
+            further = (rank.waits_for for rank in ranks if rank.blocked >= waited / 2)
+            if new := [name for name in further if name and name not in (gang.name, *chain)]:
+                return gang.waits_through.append(new[0])
+            cause = other.attempt.labelled(roles.held_up(gang.name, attempt.blocked, chain, ranks))
+        gang.waits_through.clear()
+        if hang := attempt.weigh_the_wait(cause, clock):
+            other.attempt.stalled_for = waited
+            self._note_failure(other, hang, now)
 
     def _decide(self, now: Moment, clock: float) -> None:
         if self.undecided or self.losses:
@@ -289,9 +295,7 @@ class Ensemble:
     def _own_restart(self, failure: Failure) -> restarts.Decision | None:
         """None if the failure is the whole job's to deal with."""
         gang, policy = failure.gang, failure.gang.role.restart
-        waiting = (each for each in self.gangs.values() if isinstance(each.state, Held))
-        is_awaited = gang.is_coming_up and any(gang.gang.role in g.role.after for g in waiting)
-        if policy.scope == "job" or self.losses or is_awaited:
+        if policy.scope == "job" or self.losses or self._is_awaited(gang):
             return None
         if isinstance(failure.attempt.outcome, CouldNotStart):
             return None
@@ -305,6 +309,7 @@ class Ensemble:
                 f"{failure.gang.name} was restarting, and in {last.gang.name}, {last.cause.summary}"
             )
             self.blamed, cause = None, dataclasses.replace(cause, notes=(*cause.notes, note))
+        cause = dataclasses.replace(cause, notes=(*cause.notes, *self._notes_on(failure)))
         if isinstance(failure.attempt.outcome, CouldNotStart):
             self._end(CouldNotStart(cause))
         else:
@@ -312,6 +317,19 @@ class Ensemble:
             self._end(Failed(cause, given_up, role))
         self.stopped_at = failure.attempt.stopped_at or self.stopped_at
         self.stalled_for = failure.attempt.stalled_for
+
+    def _notes_on(self, failure: Failure) -> Iterator[str]:
+        gang = failure.gang
+        if gang.role.restart.scope != "job" and self._is_awaited(gang):
+            yield "its restart.scope does not apply, since another role waited for it to get ready"
+        called = (each for each in self.gangs.values() if each is not gang and gang.calls(each))
+        for role in dict.fromkeys(each.gang.role for each in called) if failure.is_an_echo else ():
+            early = "" if role in gang.role.after else ", and does not come `after` it"
+            yield f"it has the address of {role}, which has not failed{early}"
+
+    def _is_awaited(self, gang: GangState) -> bool:
+        waiting = (each for each in self.gangs.values() if isinstance(each.state, Held))
+        return gang.is_coming_up and any(gang.gang.role in each.role.after for each in waiting)
 
     def _plan_a_restart(self, failure: Failure, decision: restarts.TryAgain, now: Moment) -> None:
         gang = failure.gang
@@ -393,7 +411,8 @@ class Ensemble:
             case Failed(cause) if request and all_left and cause.kind == "node_lost":
                 return causes.requested(request)
             case Failed(cause) | CouldNotStart(cause):
-                return (self.blamed and self.blamed.attempt.cause(request)) or cause
+                latest = self.blamed and self.blamed.attempt.cause(request)  # with more ranks
+                return dataclasses.replace(latest, notes=cause.notes) if latest else cause
             case Interrupted(first):
                 running = (g.attempt for g in self.gangs.values() if not isinstance(g.state, Held))
                 stopped = (each for each in running if isinstance(each.outcome, Interrupted))

@@ -76,7 +76,11 @@ class Failure:
 
 
 class GangState:
-    def __init__(self, gang: Gang, role: Role, attempt: Attempt) -> None:
+    def __init__(self, gang: Gang, role: Role, attempt: Attempt, is_needed: bool) -> None:
+        """`is_needed`: some role comes after it."""
+        self.must_get_ready = is_needed and role.ready.has_a_probe
+        self.waits_through: list[str] = []
+        """While a wait of its ranks is being followed: the gangs that only pass it on."""
         self.gang, self.name, self.role, self.attempt = gang, gang.name, role, attempt
         self.state: State = Held()
         self.history = History()
@@ -125,7 +129,20 @@ class GangState:
                 return cause
             case Succeeded() if self.role.service and self.attempt.is_over:
                 return roles.left_early(self.name, self.attempt.final_evidence())
+            case Succeeded() if self.attempt.is_over and not self._has_done_enough:
+                return roles.never_ready(
+                    self.name, self.is_ready_when, self.attempt.final_evidence()
+                )
         return None
+
+    @property
+    def _has_done_enough(self) -> bool:
+        return self.attempt.is_ready or not self.must_get_ready
+
+    @property
+    def has_succeeded(self) -> bool:
+        is_done = isinstance(self.attempt.outcome, Succeeded) and not self.role.service
+        return is_done and self._has_done_enough
 
     @property
     def is_in_doubt(self) -> bool:

@@ -296,12 +296,12 @@ class LocalAttempt:
         for line in self.unobserved.tick(seconds if self._has_started() else 0):
             self._caution(line)
         self._look_for_term_handlers()
+        for rank, blockage in self.blockages.items():
+            blockage.tick(rank.python_process, 0 if paused else seconds)
         if not (self.is_released.is_set() and (limits.stall or limits.hang or limits.silence)):
             return m.Reading(self.number, paused)
         for rank in self.ranks:
             rank.tick(0 if paused else seconds)
-        for rank, blockage in self.blockages.items():
-            blockage.tick(rank.python_process, 0 if paused else seconds)
         printed = sum(pump.moved for rank in self.ranks for pump in rank.pumps)
         printed += self.template.progress
         # Ranks that wait for the template's imports count as silent, as they would if cold.

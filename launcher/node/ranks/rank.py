@@ -21,6 +21,7 @@ from launcher.node.output.pump import Pump
 from launcher.node.ranks import tree
 from launcher.node.ranks.children import listed_children
 from launcher.node.ranks.rank_links import RankLinks
+from launcher.runs.transcript import plain
 from launcher.worker import calls
 from launcher.worker.debug import swallow
 
@@ -146,7 +147,9 @@ class Rank:
 
     def last_lines(self) -> str:
         """Of the stream that it has written to last, after those of the other."""
-        said = {pump: pump.last_words().splitlines()[-_LAST_LINES:] for pump in self.pumps}
+        said = {
+            p: os.fsdecode(plain(p.last_words())).splitlines()[-_LAST_LINES:] for p in self.pumps
+        }
         in_order = sorted(self.pumps, key=lambda pump: pump.log.grew_at)
         return "\n".join([line[:200] for pump in in_order for line in said[pump]][-_LAST_LINES:])
 

@@ -14,8 +14,10 @@ from launcher.node.output.pump import Pump
 from launcher.node.ranks.aside import in_a_process, in_a_thread
 from launcher.node.ranks.attempt import LocalAttempt
 from launcher.runs import spool
+from launcher.runs.transcript import plain
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_FOR_COLOURS = 1000
 _FOR_AN_ANSWER, _FOR_A_COMMAND = 10, 120
 
 
@@ -28,16 +30,16 @@ class Probe:
 
     async def wait(self) -> None:
         """Until all that `ready` asks for holds. Raises OSError if its command cannot be run."""
-        loop, attempt = asyncio.get_running_loop(), self.attempt
+        loop = asyncio.get_running_loop()
         began = loop.time()
-        while (
-            problem := self._about_its_output()
-            or await self._about_its_port()
-            or await self._about_its_command()
-        ):
-            attempt.unready_because = problem
+        while not await self.holds():
             # A server may log each request, so one that takes minutes is asked less often.
             await asyncio.sleep(min(_SHORTEST_PAUSE + (loop.time() - began) / 50, _LONGEST_PAUSE))
+
+    async def holds(self) -> bool:
+        problem = self._about_its_output() or await self._about_its_port()
+        self.attempt.unready_because = problem or await self._about_its_command()
+        return not self.attempt.unready_because
 
     # Each of these returns what is still amiss, or nothing.
 
@@ -49,12 +51,14 @@ class Probe:
     def _is_in(self, pumps: Sequence[Pump], text: bytes) -> bool:
         for pump in pumps:
             pump.drain()
-            offset = max(0, self.searched.get(pump, 0) - len(text) + 1)
-            while len(data := _read(pump, offset)) >= len(text):
-                if text in data:
+            while self.searched.get(pump, 0) < pump.log.size:
+                offset = max(0, self.searched.get(pump, 0) - len(text) - _FOR_COLOURS)
+                data = _read(pump, offset)
+                if text in plain(os.fsdecode(data)):
                     return True
+                if offset + len(data) <= self.searched.get(pump, 0):
+                    break
                 self.searched[pump] = offset + len(data)
-                offset += len(data) - len(text) + 1
         return False
 
     async def _about_its_port(self) -> str:
