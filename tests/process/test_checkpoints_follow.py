@@ -11,6 +11,8 @@ import pytest
 from harness import ROOT, wait_until
 from hosts_here import tree
 
+pytestmark = pytest.mark.thorough
+
 PRELUDE = """
 import json, os, pickle, signal, sys, time, zipfile
 from pathlib import Path

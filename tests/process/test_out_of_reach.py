@@ -13,6 +13,8 @@ import psutil
 import pytest
 from harness import command_line, wait_until
 
+pytestmark = pytest.mark.thorough
+
 SSH = """
     #!/bin/bash
     here=$(dirname "$0")

@@ -14,6 +14,8 @@ from harness import free_port, line_of, wait_until
 from hosts_here import tree
 from roles import CLIENT, log, pids, two_roles
 
+pytestmark = pytest.mark.thorough
+
 
 def needs(package):
     is_missing = not importlib.util.find_spec(package)

@@ -9,6 +9,8 @@ import shutil
 import pytest
 from stand_in_ssh import Project
 
+pytestmark = pytest.mark.thorough
+
 SIZE = 400_000
 """Of each large file. A start sends far less than this besides its files."""
 SHOWS_ITS_FILES = """

@@ -13,6 +13,8 @@ from launcher.model.schema import Program
 from launcher.shipping import code
 from launcher.shipping.credentials import looks_like_a_credential
 
+pytestmark = pytest.mark.thorough
+
 TOKEN = "hf_MadeUp123456789abcdefgh"
 
 

@@ -32,6 +32,8 @@ from launcher.node.files.stash import Ending
 from launcher.node.files.workspace import Workspace
 from launcher.runs.directory import RunDir
 
+pytestmark = pytest.mark.thorough
+
 NODES = 3
 
 

@@ -50,6 +50,7 @@ def test_every_recipe_plans(recipe):
         "tpu_1chip": 1,
         "jax_cpu": 2,
         "elastic": 2,
+        "reward_server": 3,
         "cuda_8gpu": 8,
         "tpu_8chip": 8,
         "npu_8card": 8,
