@@ -68,6 +68,7 @@ def test_results_come_home_and_a_resumed_run_has_them(launch, cluster):
 
 
 @pytest.mark.quick_cases("kube")
+@pytest.mark.quick_cases("hosts")
 def test_what_is_too_large_is_kept_for_a_resume_and_for_a_pull(launch, cluster):
     script = f"cat model $LAUNCH_RUN_DIR/shard* || true; {WRITES}"
     run = launch(*cluster.two, "backend.max_fetch=0", "--", "sh", "-c", script)

@@ -82,6 +82,7 @@ def test_it_says_why_a_pod_is_pending(launch, kube):
     )
 
 
+@pytest.mark.slow
 def test_an_image_that_cannot_be_pulled(launch, kube):
     run = launch(*kube.one, "backend.image=localhost/none:1", "--", "true", code=2)
     assert "Check backend.image" in run.cause["summary"]
@@ -114,6 +115,7 @@ def test_a_new_pod_avoids_a_machine_that_has_failed_its_check(launch, kube):
     assert run.report["ranks"][0]["host"] != sick
 
 
+@pytest.mark.slow
 def test_a_resumed_run_finds_its_checkpoint_on_a_volume(launch, kube):
     words = [*kube.one, "backend.volumes=[shared:/data]", "backend.folder=/data/launch"]
     script = (

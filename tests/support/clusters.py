@@ -71,7 +71,9 @@ class Cluster:
         monkeypatch.setenv("PATH", f"{self.folder}/bin:{os.environ['PATH']}")
         try:
             yield self
-            wait_until(lambda: not self.leftovers(), "the job to leave nothing", timeout=60)
+            with contextlib.suppress(AssertionError):
+                wait_until(lambda: not self.leftovers(), timeout=60)
+            assert not (left := self.leftovers()), f"the job has left {left}"
         finally:
             self.clear()
 
