@@ -67,7 +67,6 @@ def test_results_come_home_and_a_resumed_run_has_them(launch, cluster):
     assert run.log(0, attempt=1) == run.log(1, attempt=1) == "weights\n0\n1\n"
 
 
-@pytest.mark.quick_cases("kube")
 @pytest.mark.quick_cases("hosts")
 def test_what_is_too_large_is_kept_for_a_resume_and_for_a_pull(launch, cluster):
     script = f"cat model $LAUNCH_RUN_DIR/shard* || true; {WRITES}"
