@@ -21,7 +21,7 @@ from launcher.client.waiting import Say, on_stderr, waiting_for
 from launcher.diagnosis.render import short
 from launcher.errors import LaunchError
 from launcher.model import protocol as p
-from launcher.model.events import AttemptStarted, Event
+from launcher.model.events import AttemptStarted, Event, Finished
 from launcher.model.job import Status, Submission
 from launcher.model.report import Report
 from launcher.registry import installed
@@ -337,8 +337,12 @@ class Run:
         if not self.is_up_to_the_scheduler or self.scheduler.has_confirmed_the_end:
             return True
         # The scheduler's list of nodes may be out of date, so count those that have seen the end.
-        attempt = self.latest_attempt()
-        return attempt is not None and self.routed.with_the_report() >= len(attempt.nodes)
+        if attempt := self.latest_attempt():
+            return self.routed.with_the_report() >= len(attempt.nodes)
+        # The coordinator has ended the job before any rank ran, so no other node can have logs.
+        is_concluded = any(isinstance(event, Finished) for event in self.events())
+        report = self.state.report
+        return is_concluded and report is not None and report.attempts == 0
 
     def say_what_is_missing(self) -> None:
         if not self.routed or self.is_left_alone:

@@ -158,6 +158,13 @@ def test_the_job_of_a_client_that_is_killed_as_it_submits_can_be_cancelled(launc
     launch.cli("cancel", run.dir)
 
 
+def test_a_job_that_is_cancelled_before_its_first_attempt_leaves_nothing(launch, kube):
+    run = launch(*kube.one, "backend.detach=true", "restart.check=sleep 600", *HOLD)
+    wait_until(lambda: "running" in launch.cli("status", run.dir).out)
+    launch.cli("cancel", run.dir)
+    assert run.report["attempts"] == 0
+
+
 def test_a_setup_that_fails_in_one_pod_does_not_end_the_job(launch, kube):
     line = f'[ "$JOB_COMPLETION_INDEX" = 0 ] || ! mkdir /data/{launch.mark} || exit 1'
     job = {"backend": {"setup": [line], "volumes": ["shared:/data"]}}
