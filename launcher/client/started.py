@@ -212,7 +212,9 @@ class StartedRun(Run):
         if self.routed:
             has_everything = self.routed.has_nothing_to_fetch()
             self.memory.is_complete = has_everything and is_late and said != "unknown"
-            return has_everything and not is_late
+            # A node that has replaced another may be listed only after the job has ended.
+            is_more_to_come = not self.routed.is_settled() or self.routed.is_any_alive()
+            return (has_everything or is_more_to_come) and not is_late
         if said == "pending" or (is_late and said != "ended"):
             self.scheduler.cancel()
         return said in ("running", "unknown") and not is_late
