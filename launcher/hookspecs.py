@@ -277,6 +277,8 @@ class Backend(Provider):
     remote: bool = False
     """Agents run on other machines. Devices are not looked for here, and the job outlives this
     terminal. They see the run directory, unless the backend's submissions have `routes`."""
+    node_keys: Sequence[str] = ()
+    """Those of its `options` that a role may set for its own nodes. See `Job.kinds_of_node`."""
 
     def complete(self, config: Config, given: frozenset[str]) -> Config:
         """Fill in what follows from this backend's keys. `given` holds those that the user set."""

@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from launcher.errors import LaunchError
 from launcher.model.schema import Config, Role
@@ -13,6 +14,8 @@ class _Node:
     devices: int = 0
     processes: int = 0
     reserved_for: str = ""
+    keys: dict[str, Any] = field(default_factory=dict)
+    """The `node_keys` of the roles that are on it."""
 
 
 class _NoRoom(Exception):
@@ -33,7 +36,7 @@ def placed(config: Config, has_its_nodes: bool) -> Config:
             break
         except _NoRoom as no_room:
             if has_its_nodes or count >= most:
-                raise _too_few(str(no_room), count, capacity) from None
+                raise _too_few(str(no_room), count, config) from None
     topology = dataclasses.replace(
         config.topology,
         nodes=str(len(nodes)),
@@ -52,12 +55,15 @@ def _check_that_each_fits(roles: Mapping[str, Role], capacity: int | None) -> No
             )
 
 
-def _too_few(role: str, count: int, capacity: int | None) -> LaunchError:
+def _too_few(role: str, count: int, config: Config) -> LaunchError:
+    capacity = config.accelerator.count
     nodes = "1 node" if count == 1 else f"{count} nodes"
     size = "" if capacity is None else f" of {capacity} devices"
+    fix = ", or ask for fewer devices. A role that needs none can have `accelerator: cpu`."
+    if any(each.node_keys for each in config.roles.values()):
+        fix = ". Roles with different `backend` keys cannot share one."
     return LaunchError(
-        f"there is no room for the role {role} on {nodes}{size}. Give the job more nodes, or ask "
-        "for fewer devices. A role that needs none can have `accelerator: cpu`."
+        f"there is no room for the role {role} on {nodes}{size}. Give the job more nodes{fix}"
     )
 
 
@@ -69,6 +75,8 @@ def _place_all(
 
     def place(name: str, given: tuple[int, ...]) -> None:
         role = roles[name]
+        if given:
+            role = _on_the_nodes_of_another(name, role, nodes[given[0]])
         chosen = tuple(_take(name, role, nodes, capacity, given) for _ in range(role.replicas))
         topology = dataclasses.replace(role.topology, nodes=str(len(chosen[0])))
         done[name] = dataclasses.replace(role, nodes=chosen, topology=topology)
@@ -80,12 +88,22 @@ def _place_all(
 
     def demands(name: str) -> tuple[bool, int, int]:
         role = roles[name]
-        return role.own_nodes, role.devices_per_node, role.topology.max_nodes
+        is_apart = role.own_nodes or bool(role.node_keys)
+        return is_apart, role.devices_per_node, role.topology.max_nodes
 
     for name in sorted(roles, key=demands, reverse=True):
         if not roles[name].beside:
             place(name, ())
     return {name: done[name] for name in roles}
+
+
+def _on_the_nodes_of_another(name: str, role: Role, node: _Node) -> Role:
+    if role.node_keys and role.node_keys != node.keys:
+        raise LaunchError(
+            f"the role {name} is beside {role.beside}, so it has that role's `backend` keys. "
+            "Leave out its own, or `beside`."
+        )
+    return dataclasses.replace(role, node_keys=node.keys)
 
 
 def _take(
@@ -97,13 +115,18 @@ def _take(
         return capacity is None or node.devices + role.devices_per_node <= capacity
 
     def is_open(node: _Node) -> bool:
+        if node.processes and node.keys != role.node_keys:
+            return False
         if node.reserved_for:
             return node.reserved_for == name
         return not (role.own_nodes and node.processes)
 
+    def is_its_own(node: _Node) -> bool:
+        return bool(node.reserved_for or node.keys)
+
     free = [index for index, node in enumerate(nodes) if has_room(node) and is_open(node)]
     # A role with nodes of its own fills one before it takes another from the other roles.
-    free.sort(key=lambda n: (not nodes[n].reserved_for, nodes[n].devices, nodes[n].processes))
+    free.sort(key=lambda n: (not is_its_own(nodes[n]), nodes[n].devices, nodes[n].processes))
     chosen = given or tuple(sorted(free[: role.topology.max_nodes]))
     is_enough = bool(given) or len(chosen) == role.topology.max_nodes
     if not is_enough or not all(has_room(nodes[index]) for index in chosen):
@@ -111,6 +134,7 @@ def _take(
     for index in chosen:
         nodes[index].devices += role.devices_per_node
         nodes[index].processes += role.processes_per_node
+        nodes[index].keys = role.node_keys
         if role.own_nodes:
             nodes[index].reserved_for = name
     return chosen

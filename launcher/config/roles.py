@@ -57,6 +57,8 @@ def _check_key(full: str, key: str, value: Any, validator: Validator) -> None:
             raise validator.error(full, f"{full} is a section. Set one of {', '.join(known)}.")
         for inner in value.keys() - set(known):
             raise validator.error(full, f"there is no key {full}.{inner}. {suggest(inner, known)}")
+    elif key == "backend" and isinstance(value, dict) and "name" not in value:
+        pass  # `_node_keys` looks at these, once the backend is known
     elif key in validator.registry.sections():
         raise validator.error(full, f"{key} is for the whole job. Set it outside `roles`.")
     elif key not in schema.keys(Role):
@@ -71,7 +73,8 @@ def add_to(config: Config, tree: dict[str, Any], validator: Validator) -> Config
     roles = {}
     for name, given in tree["roles"].items():
         with validator.for_role(name) as inner:
-            roles[name] = _build(tree, given, inner)
+            node_keys = _node_keys(config, tree["backend"], given.get("backend", {}), inner)
+            roles[name] = dataclasses.replace(_build(tree, given, inner), node_keys=node_keys)
     for name in roles:
         with validator.for_role(name) as inner:
             _check_own_keys(name, roles, inner)
@@ -101,6 +104,24 @@ def _build(tree: dict[str, Any], given: dict[str, Any], validator: Validator) ->
     if calls_another and "find_stragglers" not in given.get("job", {}):
         role = dataclasses.replace(role, job=dataclasses.replace(role.job, find_stragglers=False))
     return role
+
+
+def _node_keys(
+    config: Config, of_the_job: dict[str, Any], given: dict[str, Any], validator: Validator
+) -> dict[str, Any]:
+    """Those of a role's `backend` keys that differ from the job's."""
+    backend = validator.registry.backend(config.backend.name)
+    validator.check_keys({"backend": given | {"name": backend.name}})
+    merged = {key: value for key, value in _merged(of_the_job, given).items() if key in given}
+    found = {}
+    for key, value in validator.plugin_options("backend", backend.name, merged).items():
+        if value == getattr(backend.settings(config), key):
+            continue
+        if key not in backend.node_keys:
+            problem = f"with backend={backend.name}, backend.{key} is for the whole job."
+            raise validator.error(f"backend.{key}", f"{problem} Set it outside `roles`.")
+        found[key] = value
+    return found
 
 
 def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
@@ -187,6 +208,11 @@ def _check_together(config: Config, roles: Mapping[str, Role]) -> None:
         raise LaunchError(f"a job can have {_MOST_GANGS} replicas in all. Ask for fewer.")
     if config.topology.min_nodes < config.topology.max_nodes:
         raise LaunchError("a job with roles needs one number in topology.nodes. Give it one.")
+    if config.topology.spares and any(role.node_keys for role in roles.values()):
+        raise LaunchError(
+            "a spare cannot stand in for any node, since a role has `backend` keys of its own. "
+            "Set topology.spares=0."
+        )
     besides = {name: [r.beside.partition(".")[0]] for name, r in roles.items() if r.beside}
     for key, graph in (("after", {n: r.after for n, r in roles.items()}), ("beside", besides)):
         try:
@@ -221,6 +247,8 @@ def as_tree(name: str, config: Config, tree: Mapping[str, Any], job: Mapping[str
     role = config.roles[name]
     found: dict[str, Any] = {key: getattr(role, key) for key in schema.keys(Role)}
     found["ready"] = tree["ready"]
+    if role.node_keys:
+        found["backend"] = tree["node_keys"]
     usual = _merged(job, _FOR_A_SERVICE) if role.service else job
     for section in ROLE_SECTIONS:
         # The job's own topology and accelerator have been worked out from the roles'.

@@ -1,6 +1,7 @@
 """What passes between `launch` and a backend."""
 
 import dataclasses
+import itertools
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
@@ -78,6 +79,8 @@ class Job:
     roles: dict[str, RoleFacts] = field(default_factory=dict)
     role: Role | None = None
     """It is set only in what `of_role` returns."""
+    roles_here: tuple[str, ...] = ()
+    """If given, the only roles that this kind of node can run. See `kinds_of_node`."""
 
     def of_role(self, name: str) -> "Job":
         """That role, as a job of its own."""
@@ -93,6 +96,25 @@ class Job:
     def parts(self) -> list["Job"]:
         """One for each program that it runs: its roles, or else itself."""
         return [*map(self.of_role, self.roles)] or [self]
+
+    def kinds_of_node(self) -> list[tuple[tuple[int, ...], "Job"]]:
+        """The node ranks that are alike in the backend's `node_keys`, each group with the job as
+        those nodes should have it. The first has node 0. Most jobs have only one."""
+        roles, count = self.config.roles, self.config.topology.all_nodes
+        if not any(role.node_keys for role in roles.values()):
+            return [(tuple(range(count)), self)]
+        keys_of = [next(iter(roles.values())).node_keys] * count  # for a node that has no role
+        for role in roles.values():
+            for node in itertools.chain(*role.nodes):
+                keys_of[node] = role.node_keys
+        kinds = []
+        for first, keys in enumerate(keys_of):
+            if keys not in keys_of[:first]:
+                nodes = tuple(node for node in range(count) if keys_of[node] == keys)
+                names = tuple(name for name, role in roles.items() if role.node_keys == keys)
+                config = self.config.with_node_keys(keys)
+                kinds.append((nodes, dataclasses.replace(self, config=config, roles_here=names)))
+        return kinds
 
     @property
     def own_dir(self) -> str:

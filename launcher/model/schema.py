@@ -270,6 +270,8 @@ class Role:
     logs: Logs = _section(Logs)
     restart: Restart = _section(Restart)
     flight_recorder: FlightRecorder = _section(FlightRecorder)
+    node_keys: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The keys of `backend`, such as the image, in which its nodes differ from the job's."""
     nodes: tuple[tuple[int, ...], ...] = ()
     """For each replica, the node ranks that it has been placed on."""
 
@@ -310,7 +312,11 @@ class Config:
         """As that role's ranks and plugins see it."""
         role = self.roles[name]
         own = {section: getattr(role, section) for section in ROLE_SECTIONS}
-        return dataclasses.replace(self, roles={}, **own)
+        return dataclasses.replace(self.with_node_keys(role.node_keys), roles={}, **own)
+
+    def with_node_keys(self, node_keys: dict[str, Any]) -> "Config":
+        backend = dataclasses.replace(self.backend, extra=self.backend.extra | node_keys)
+        return dataclasses.replace(self, backend=backend)
 
     @property
     def programs(self) -> list[Program]:

@@ -91,8 +91,8 @@ def about_role(name: str) -> Iterator[None]:
 
 
 def _settle_roles(job: Job, registry: Registry, is_elsewhere: bool) -> Job:
-    roles, facts = dict(job.config.roles), {}
-    for name in roles:
+    roles, facts = dict(job.config.roles), dict(job.roles)
+    for name in job.roles_here or job.roles:
         with about_role(name):
             part = settle(job.of_role(name), registry, is_elsewhere)
         own = {section: getattr(part.config, section) for section in ROLE_SECTIONS}
@@ -128,9 +128,10 @@ def settle(job: Job, registry: Registry, is_elsewhere: bool = False) -> Job:
 
 def _check(job: Job, registry: Registry) -> None:
     config = job.config
-    chosen = [registry.backend(config.backend.name), registry.store(config.store.name)]
+    for _, of_those_nodes in job.kinds_of_node():
+        registry.backend(config.backend.name).check(of_those_nodes.config)
     for provider in (
-        *chosen,
+        registry.store(config.store.name),
         *map(registry.framework, () if job.roles else job.frameworks),
         *registry.listeners.values(),
     ):
@@ -212,7 +213,7 @@ def check_runnable(job: Job, registry: Registry) -> None:
             "with store.endpoint=HOST:PORT, or add a backend: slurm, ssh or kubernetes."
         )
     if not job.shipment or job.shipment.roots:
-        check_programs(config, is_here=not remote)
+        check_programs(job, is_here=not remote)
     # One node's plan shows up everything that a plugin would refuse.
     if remote or config.topology.all_nodes == 1:
         preview(job, registry, to_run=True)
@@ -220,12 +221,12 @@ def check_runnable(job: Job, registry: Registry) -> None:
         survey(config, registry, os.environ)
 
 
-def check_programs(config: Config, is_here: bool) -> None:
-    for name, role in config.roles.items():
+def check_programs(job: Job, is_here: bool) -> None:
+    for name in job.roles_here or job.roles:
         with about_role(name):
-            _check_program(role.job, is_here)
-    if not config.roles:
-        _check_program(config.job, is_here)
+            _check_program(job.config.roles[name].job, is_here)
+    if not job.roles:
+        _check_program(job.config.job, is_here)
 
 
 def _check_program(program: Program, is_here: bool) -> None:

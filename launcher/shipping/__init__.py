@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.model.job import Job, shell_path
-from launcher.model.program import NODES_RECORDS, RECORD, WAY_IN
+from launcher.model.program import NODES_RECORDS, RECORD, ROLES_HERE, WAY_IN
 from launcher.shipping.variables import forwarded
 
 __all__ = [
@@ -144,6 +144,8 @@ def _start(
     assert job.shipment
     asked, ours = job.config.job.python, shlex.quote(job.shipment.python)
     lines = ["before=$(command -v python3)"] if has_our_paths and not asked else []
+    if job.roles_here:
+        lines.append(f"export {ROLES_HERE}={shlex.quote(' '.join(job.roles_here))}")
     if setup:
         failed = """trap 'echo "backend.setup failed with exit code $?" >&2' EXIT"""
         lines += [failed, "set -e", "{", *setup, "} </dev/null >&2", "set +e", "trap - EXIT"]

@@ -33,6 +33,7 @@ class Kubernetes(Backend):
     summary = "Run as an Indexed Job in any image that has Python, with no operator."
     options = Options
     remote = True
+    node_keys = ("image", "setup", "memory", "cpus_per_process", "shm", "patch")
 
     def __init__(self) -> None:
         self.foreseen: dict[str, Kubectl] = {}
@@ -61,12 +62,10 @@ class Kubernetes(Backend):
         first_name = manifest.name_of(dataclasses.replace(job, resumed=0))
         return dataclasses.replace(job, earlier_folders=f"{first_name}.[0-9]*")
 
-    def _keeper(self, job: Job, main: Object, has_own_claim: bool) -> list[Object]:
-        options = self.settings(job.config)
+    def _keeper(self, job: Job, objects: list[Object], has_own_claim: bool) -> list[Object]:
+        """It has the image of the job's first node."""
+        options, main = self.settings(job.kinds_of_node()[0][1].config), _jobs_among(objects)[0]
         return keeper.objects(job, options, main, has_own_claim) if options.has_a_keeper else []
-
-    def _objects(self, jobs: Sequence[Job]) -> list[list[Object]]:
-        return manifest.objects(jobs, [self.settings(job.config) for job in jobs])
 
     def _kubectl(self, job: Job) -> Kubectl:
         options = self.settings(job.config)
@@ -92,8 +91,8 @@ class Kubernetes(Backend):
 
         shown = []
         for group in self._groups(jobs):
-            for job, objects in zip(group, self._objects(group), strict=True):
-                for each in (*self._keeper(job, objects[-1], has_own_claim=False), *objects):
+            for job, objects in zip(group, manifest.objects(group, self.settings), strict=True):
+                for each in (*self._keeper(job, objects, has_own_claim=False), *objects):
                     if "data" in each:
                         each = each | {"data": dict.fromkeys(each["data"], "not shown")}
                     shown.append(each)
@@ -115,17 +114,19 @@ class Kubernetes(Backend):
 
     def _submit(self, jobs: Sequence[Job], company: int) -> Iterator[Submission]:
         kubectl = self.foreseen.pop(manifest.name_of(jobs[0]), None) or self._pinned(jobs[0])
-        for job, objects in zip(jobs, self._objects(jobs), strict=True):
-            options, main = self.settings(job.config), objects[-1]
+        for job, objects in zip(jobs, manifest.objects(jobs, self.settings), strict=True):
+            options = self.settings(job.config)
             has_claim = options.keeper == "auto" and creating.is_granted(
                 kubectl, keeper.claim(job, options)
             )
-            kept = self._keeper(job, main, has_claim)
-            uids = creating.create(kubectl, [*objects, *kept])
-            adoption = creating.adopt(kubectl, main, uids[main["metadata"]["name"]])
-            if kept and adoption.is_ok:
-                uid = uids[kept[-1]["metadata"]["name"]]
-                adoption = creating.adopt(kubectl, kept[-1], uid, has_claim)
+            objects += self._keeper(job, objects, has_claim)
+            uids = creating.create(kubectl, objects)
+            for each in _jobs_among(objects):
+                is_the_keeper = keeper.LABEL in each["metadata"]["labels"]
+                uid = uids[each["metadata"]["name"]]
+                adoption = creating.adopt(kubectl, each, uid, has_claim and is_the_keeper)
+                if not adoption.is_ok:
+                    break
             handle = self._handle(job, kubectl, manifest.sweep_of(jobs))
             submission = KubernetesJob(handle, options.detach, company)
             if not adoption.is_ok:
@@ -195,6 +196,10 @@ class Kubernetes(Backend):
         pod = f"pod {os.uname().nodename} on {os.environ.get('LAUNCH_MACHINE')}"
         summary = f"{pod} was deleted, evicted or preempted"
         return Interruption("preempted", summary, requeue=True, only_this_node=True)
+
+
+def _jobs_among(objects: list[Object]) -> list[Object]:
+    return [each for each in objects if each["kind"] == "Job"]
 
 
 @hookimpl

@@ -43,7 +43,7 @@ class KubernetesJob(Submission):
         self.least_pause = _SHORTEST_PAUSE * company
         self.asked_at, self.changed_at = -math.inf, time.monotonic()
         self.status = Status("pending")
-        self.snapshot = Snapshot(None, ())
+        self.snapshot = Snapshot((), ())
         """The last reply that could be read."""
         self.is_snapshot_current = False
         self.fates: dict[str, tuple[Pod, str]] = {}
@@ -103,7 +103,7 @@ class KubernetesJob(Submission):
 
     def _read(self, now: Snapshot) -> None:
         """Raises if the reply proves nothing, and then leaves the status and the pods alone."""
-        if now.job:
+        if now.jobs:
             if not self.has_existed:
                 self.status = Status("pending")
             self.has_existed = True

@@ -56,7 +56,8 @@ def adopt(kubectl: Kubectl, job: Object, uid: str, has_a_claim: bool = False) ->
     # A strategic patch merges owners by uid. So it can be repeated, and a Secret that a sweep
     # shares keeps its other owners.
     patch = json.dumps({"metadata": {"ownerReferences": [owner]}})
-    owned = [f"service/{name}", *(f"secret/{each}" for each in manifest.secrets_of(job))]
+    service = job["spec"]["template"]["spec"].get("subdomain", name)
+    owned = [f"service/{service}", *(f"secret/{each}" for each in manifest.secrets_of(job))]
     if has_a_claim:
         owned.append(f"persistentvolumeclaim/{name}")
     return kubectl.insist("patch", *owned, "--type=strategic", "--patch", patch)

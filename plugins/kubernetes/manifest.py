@@ -1,4 +1,7 @@
-"""The objects for a job, as a pure function of it: an Indexed Job, a headless Service, Secrets."""
+"""The objects for a job, as a pure function of it: an Indexed Job, a headless Service, Secrets.
+
+Roles whose pods differ, as in their image, have a Job each.
+"""
 
 import base64
 import hashlib
@@ -6,14 +9,16 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from launcher.hookspecs import Job, LaunchError, shipping
+from launcher.hookspecs import Config, Job, LaunchError, shipping
 
 from .options import Options
 from .patching import MAIN, RESULTS, Object, container, patched
 
 LABEL, MARKER, SWEEP = "launch/run", "launch/avoided-by", "launch/sweep"
+NODES = "launch/nodes"
+"""An annotation of the pods of a job that has several Jobs: the node rank for each index."""
 QUEUE = "kueue.x-k8s.io/queue-name"
 PORT = 29400
 _SCRATCH, _SOURCE = "/launch", "/launch-job"
@@ -22,6 +27,7 @@ _PIECE = 900_000  # a Secret holds at most 1 MiB
 _KEPT_UNCOLLECTED = 7 * 24 * 3600
 _FAILURES = "metadata.annotations['batch.kubernetes.io/job-index-failure-count']"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_Settings = Callable[[Config], Options]
 
 
 def name_of(job: Job) -> str:
@@ -43,13 +49,13 @@ def sweep_of(jobs: Sequence[Job]) -> str:
     return name_of(jobs[0])
 
 
-def objects(jobs: Sequence[Job], options: Sequence[Options]) -> list[list[Object]]:
-    """For each job, the objects to create, with its Job last. Jobs that send the same files share
+def objects(jobs: Sequence[Job], settings: _Settings) -> list[list[Object]]:
+    """For each job, the objects to create, with its Jobs last. Jobs that send the same files share
     their Secrets, which come with the first of them."""
     found: list[list[Object]] = []
     stored: dict[bytes, list[str]] = {}
     sweep = sweep_of(jobs)
-    for job, settings in zip(jobs, options, strict=True):
+    for job in jobs:
         name, sources, batch = name_of(job), [], []
         for part, data in shipping.parcels(job).items():
             if data not in stored:
@@ -67,7 +73,7 @@ def objects(jobs: Sequence[Job], options: Sequence[Options]) -> list[list[Object
         attempts = bare("v1", "Secret", note_name, {LABEL: name}) | note
         mounted = [f"{name}-start", note_name, *sources]
         batch += [script, attempts, service(name, {LABEL: name})]
-        batch += [_job(job, settings, name, mounted, sweep)]
+        batch += _jobs(job, settings, name, mounted, sweep)
         found.append(batch)
     return found
 
@@ -101,16 +107,28 @@ def secrets(name: str, part: str, data: bytes, labels: dict[str, str]) -> list[O
     return found
 
 
-def _script(job: Job, options: Options, name: str) -> str:
-    folder = shlex.quote(run_dirs(job, options))
+def _script(job: Job, settings: _Settings, name: str) -> str:
+    folder = shlex.quote(run_dirs(job, settings(job.config)))
     lines = [
         f"# It {job.shipment}.".replace("\n", " "),
         f"mkfifo {_PIPE} 2>/dev/null; exec 9>{_PIPE}",
         f"export LAUNCH_SERVICE={name}",
         # It is read once, because the file changes while the pod runs.
         f"export LAUNCH_EARLIER_ATTEMPTS=$(cat {_SOURCE}/attempts)",
-        f"run_dir={folder}$JOB_COMPLETION_INDEX",
-        shipping.resident_script(job, options.setup, options.folder, _SOURCE),
+    ]
+    starts = {}
+    for nodes, own in job.kinds_of_node():
+        options = settings(own.config)
+        starts[nodes] = f"run_dir={folder}$JOB_COMPLETION_INDEX\n"
+        starts[nodes] += shipping.resident_script(own, options.setup, options.folder, _SOURCE)
+    if len(starts) == 1:
+        return "\n".join([*lines, *starts.values()])
+    lines += [
+        "# Each Job counts its own pods. From here on, this is the node rank.",
+        'set -- $LAUNCH_NODES; shift "$JOB_COMPLETION_INDEX"; JOB_COMPLETION_INDEX=$1; set --',
+        'case "$JOB_COMPLETION_INDEX" in',
+        *(f"{'|'.join(map(str, nodes))})\n{start};;" for nodes, start in starts.items()),
+        "esac\n",
     ]
     return "\n".join(lines)
 
@@ -120,8 +138,38 @@ def service(name: str, labels: dict[str, str]) -> Object:
     return bare("v1", "Service", name, labels) | {"spec": spec}
 
 
-def _job(job: Job, options: Options, name: str, mounted: list[str], sweep: str) -> Object:
-    nodes = job.config.topology.all_nodes
+def _jobs(job: Job, settings: _Settings, name: str, mounted: list[str], sweep: str) -> list[Object]:
+    """One for each shape of pod. The first has the job's name, and node 0."""
+    kinds, options = job.kinds_of_node(), settings(job.config)
+    pods: list[Object] = []
+    nodes_of: dict[int, list[int]] = {}
+    for nodes, own in kinds:
+        theirs = settings(own.config)
+        pods.append(patched(_pod(own, theirs, name, mounted), theirs.patch))
+        nodes_of.setdefault(pods.index(pods[-1]), []).extend(nodes)
+    if options.queue and len(nodes_of) > 1:
+        raise LaunchError(
+            "Kueue would admit roles whose pods differ one by one, so that some could hold devices "
+            "while others wait. Leave out backend.queue, or let roles differ only in backend.setup."
+        )
+    found = []
+    for number, ranks in nodes_of.items():
+        if len(kinds) > 1:
+            _give_node_ranks(pods[number], sorted(ranks))
+        found.append(_job(job, options, pods[number], len(ranks), sweep))
+        if number:
+            found[-1]["metadata"]["name"] += f"-k{number}"
+    return found
+
+
+def _give_node_ranks(pod: Object, ranks: list[int]) -> None:
+    text, main = " ".join(map(str, ranks)), container(pod, MAIN)
+    pod["metadata"]["annotations"] = pod["metadata"].get("annotations", {}) | {NODES: text}
+    main["env"] = [*main.get("env", ()), {"name": "LAUNCH_NODES", "value": text}]
+
+
+def _job(job: Job, options: Options, pod: Object, nodes: int, sweep: str) -> Object:
+    name = name_of(job)
     labels = {LABEL: name}
     if options.queue:
         labels[QUEUE] = options.queue
@@ -139,7 +187,7 @@ def _job(job: Job, options: Options, name: str, mounted: list[str], sweep: str) 
         "podReplacementPolicy": "Failed",
         "ttlSecondsAfterFinished": _KEPT_UNCOLLECTED,
         **({"suspend": True} if options.queue else {}),
-        "template": patched(_pod(job, options, name, mounted), options.patch),
+        "template": pod,
     }
     return bare("batch/v1", "Job", name, labels) | {"spec": spec}
 

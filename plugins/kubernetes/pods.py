@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from launcher.hookspecs import shipping
 
+from .manifest import NODES
 from .patching import MAIN, RESULTS, Object
 
 _ENDS_THE_RUN = (0, shipping.RUN_FAILED)
@@ -43,7 +44,11 @@ class Pod:
 
     @property
     def index(self) -> int:
-        return int(self._annotations.get("batch.kubernetes.io/job-completion-index", -1))
+        """Its node rank."""
+        index = int(self._annotations.get("batch.kubernetes.io/job-completion-index", -1))
+        if ranks := self._annotations.get(NODES):
+            return int(ranks.split()[index])
+        return index
 
     @property
     def earlier_failures(self) -> int:

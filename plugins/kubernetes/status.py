@@ -34,19 +34,20 @@ class Details(Protocol):
 class Snapshot:
     """A job's objects at one moment."""
 
-    job: Object | None
+    jobs: tuple[Object, ...]
+    """There are several if the pods of its roles differ."""
     pods: tuple[Pod, ...]
     """The oldest first."""
 
     @classmethod
     def of(cls, items: Sequence[Object]) -> "Snapshot":
-        job, pods = None, []
-        for each in items:
-            if each["kind"] == "Job":
-                job = each
-            else:
-                pods.append(Pod(each))
-        return cls(job, tuple(sorted(pods, key=lambda pod: pod.age_order)))
+        jobs = tuple(each for each in items if each["kind"] == "Job")
+        pods = (Pod(each) for each in items if each["kind"] != "Job")
+        return cls(jobs, tuple(sorted(pods, key=lambda pod: pod.age_order)))
+
+    @property
+    def pods_wanted(self) -> int:
+        return sum(job["spec"]["completions"] for job in self.jobs)
 
     @property
     def newest(self) -> dict[int, Pod]:
@@ -64,7 +65,7 @@ class Snapshot:
 
     @property
     def is_suspended(self) -> bool:
-        return bool(self.job and self.job["spec"].get("suspend"))
+        return any(job["spec"].get("suspend") for job in self.jobs)
 
     @property
     def shows_an_earlier_run(self) -> bool:
@@ -93,13 +94,14 @@ class Past:
 
 def judge(label: str, now: Snapshot, past: Past, details: Details) -> Status:
     """`label` names the job in the reasons."""
-    if now.job is None:
+    if not now.jobs:
         return _without_a_job(label, now, past)
-    conditions = _conditions(now.job, "True")
-    if "Complete" in conditions:
+    complete = [job for job in now.jobs if "Complete" in _conditions(job, "True")]
+    failed = [job for job in now.jobs if "Failed" in _conditions(job, "True")]
+    if len(complete) == len(now.jobs):
         return _complete(label, now)
-    if "Failed" in conditions:
-        return _failed(label, now.job, now, past)
+    if len(complete) + len(failed) == len(now.jobs):
+        return _failed(label, failed[0], now, past)
     if now.answering:
         return Status("running")
     if lost := now.out_of_reach:
@@ -107,11 +109,11 @@ def judge(label: str, now: Snapshot, past: Past, details: Details) -> Status:
     if any(pod.has_ended_the_run for pod in now.pods):
         return Status("running")  # Kubernetes has yet to close the Job
     if now.is_suspended:
-        return Status("pending", _why_suspended(now.job, past, details))
+        return Status("pending", _why_suspended(now.jobs[0], past, details))
     if not past.has_run and not now.shows_an_earlier_run:
-        if proof := _why_hopeless(now.job, now, details):
+        if proof := _why_hopeless(now, details):
             return Status("pending", proof, "start_failed", is_hopeless=True)
-    return Status("pending", _why_pending(now.job, now, past, details))
+    return Status("pending", _why_pending(now, past, details))
 
 
 def _conditions(each: Object, status: str) -> dict[str, Object]:
@@ -187,7 +189,7 @@ def _why_suspended(job: Object, past: Past, details: Details) -> str:
     return reason
 
 
-def _why_hopeless(job: Object, now: Snapshot, details: Details) -> str | None:
+def _why_hopeless(now: Snapshot, details: Details) -> str | None:
     """Proof that no pod will ever run the job, if there is any."""
     advice = "Check backend.image, and any imagePullSecrets."
     placed = [pod for pod in now.newest.values() if pod.machine]
@@ -201,7 +203,7 @@ def _why_hopeless(job: Object, now: Snapshot, details: Details) -> str | None:
         if all(_failed_pulls(pod, details) >= _FAILED_PULLS for pod in placed):
             return f"{placed[0]} cannot start: {placed[0].why_pending()}. {advice}"
     failed = {pod.index: pod for pod in now.pods if pod.script_failure()}
-    if len(failed) == job["spec"]["completions"]:
+    if len(failed) == now.pods_wanted:
         pod = failed[min(failed)]
         return f"{pod} cannot start: {pod.script_failure()}"
     return None
@@ -219,15 +221,15 @@ def _failed_pulls(pod: Pod, details: Details) -> int:
     return count
 
 
-def _why_pending(job: Object, now: Snapshot, past: Past, details: Details) -> str:
+def _why_pending(now: Snapshot, past: Past, details: Details) -> str:
     newest = list(now.newest.values())
     for pod in newest:
         if why := pod.why_pending():
             return why
     # Only events say why a pod was not made, as for a quota, or why a volume is missing.
     uids = {pod.uid for pod in newest if not pod.has_ended}
-    if len(uids) < job["spec"]["completions"]:
-        uids.add(job["metadata"]["uid"])
+    if len(uids) < now.pods_wanted:
+        uids.update(job["metadata"]["uid"] for job in now.jobs)
     events = [each for each in details.warnings() if each["involvedObject"].get("uid") in uids]
     if events:
         last = max(events, key=lambda each: each.get("lastTimestamp") or "")

@@ -33,6 +33,7 @@ class Slurm(Backend):
     summary = "Submit with sbatch, or use the allocation that you are in."
     options = Options
     remote = True
+    node_keys = ("setup", "wrapper")
 
     def __init__(self) -> None:
         self._queues = Queues()
@@ -56,8 +57,9 @@ class Slurm(Backend):
             )
 
     def stage_code(self, job: Job) -> Job:
-        if folder := script.agent_copy(job, self.settings(job.config)):
-            shipping.unpack_agent(folder)
+        for _, own in job.kinds_of_node():
+            if folder := script.agent_copy(own, self.settings(own.config)):
+                shipping.unpack_agent(folder)
         return job
 
     def describe(self, job: Job) -> str:

@@ -1,5 +1,6 @@
 """The sbatch script and the srun command, as pure functions of the job."""
 
+import dataclasses
 import math
 import os
 import re
@@ -22,6 +23,9 @@ _OF_ONE_TASK = (
 """srun reads these, and would give the agent one task's share of its node."""
 _CPU_OPTIONS = {"cpus-per-gpu", "cpus-per-task", "mincpus"}
 _GPU_OPTIONS = {"gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task"}
+_SAY_IF_SETUP_FAILS = (
+    """trap 'echo "backend.setup failed on $SLURMD_NODENAME with exit code $?" >&2' EXIT"""
+)
 _EITHER_PYTHON = (
     '"$1" -c "import launcher, psutil" 2>/dev/null && [ -e "$2" ] || shift 2; exec "$1" "$2" "$0"'
 )
@@ -135,7 +139,7 @@ def _agent(job: Job, options: Options) -> list[str]:
 
 
 def _srun(job: Job, options: Options, inside: dict[str, Any]) -> list[str]:
-    """Shell lines, the last of which runs one agent on each node."""
+    """Shell lines, with those of the setup. The last runs one agent on each node."""
     limits = job.config.timeouts
     can_lose_nodes = job.config.topology.min_nodes < job.config.topology.all_nodes
     wanted = {
@@ -151,12 +155,29 @@ def _srun(job: Job, options: Options, inside: dict[str, Any]) -> list[str]:
     if pyxis.is_used(given):
         given["container-mounts"] = pyxis.mounts(job, given, agent_copy(job, options))
     srun = shlex.join(["srun", *_flags(wanted | inside | given)])
+    before, agent = _setup(options), [*options.wrapper, *_agent(job, options)]
+    if any(role.node_keys for role in job.config.roles.values()):
+        # In a variable, because setup lines can hold secrets, and anyone can read a command line.
+        before = [f"export LAUNCH_ON_A_NODE={shlex.quote(_by_kind_of_node(job, options))}"]
+        agent = ["bash", "-c", 'eval "$LAUNCH_ON_A_NODE"']
     return [
+        *before,
         "# The agent gets all that the job has on its node. Ranks may still read the count.",
         "count=${SLURM_CPUS_PER_TASK:+env SLURM_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK}",
         f'unset {_OF_ONE_TASK} "${{!SLURM_CPU_BIND@}}"',
-        f"{srun} $count {shlex.join([*options.wrapper, *_agent(job, options)])}",
+        f"{srun} $count {shlex.join(agent)}",
     ]
+
+
+def _by_kind_of_node(job: Job, options: Options) -> str:
+    """Shell that runs the setup lines of the node that it is on, and then its agent."""
+    lines = ["unset LAUNCH_ON_A_NODE", 'case "$SLURM_PROCID" in']
+    for nodes, own in job.kinds_of_node():
+        changed = {key: own.config.backend.extra.get(key, []) for key in ("setup", "wrapper")}
+        theirs = dataclasses.replace(options, **changed)
+        lines += [f"{'|'.join(map(str, nodes))})", _SAY_IF_SETUP_FAILS, *_setup(theirs)]
+        lines.append(f"exec {shlex.join([*theirs.wrapper, *_agent(own, theirs)])};;")
+    return "\n".join([*lines, "esac"])
 
 
 def _directive(flag: str) -> str:
@@ -181,7 +202,7 @@ def _setup(options: Options) -> list[str]:
 def step(job: Job, options: Options, inside: dict[str, Any]) -> str:
     """For an allocation that we are already in."""
     *before, srun = _srun(job, options, inside)
-    return "\n".join([*_setup(options), *before, f"exec {srun}\n"])
+    return "\n".join([*before, f"exec {srun}\n"])
 
 
 def array(jobs: Sequence[Job], options: Options) -> str:
@@ -219,7 +240,6 @@ def batch(job: Job, options: Options) -> str:
         f'[ "${{SLURM_RESTART_COUNT:-0}}" -le {options.max_requeues} ] || exit 1',
         "trap ': >\"$warning\"; warned=1' USR1",
         "trap 'stopped=1' TERM",
-        *_setup(options),
         *before,
         f"{srun} &",
         "# A signal cuts `wait` short, so wait until srun has really gone.",

@@ -61,9 +61,11 @@ class Options:
 class SshJob(Submission):
     """The hosts have no scheduler, so all that is known of the job comes by its routes."""
 
-    def __init__(self, handle: Mapping[str, Any], script: str, detached: bool = False) -> None:
-        """`script` is what each host's bash is given. It is kept out of the handle, because setup
-        lines can hold secrets, and a later command must not run them."""
+    def __init__(
+        self, handle: Mapping[str, Any], scripts: Sequence[str], detached: bool = False
+    ) -> None:
+        """Each host's bash is given one of `scripts`. They are kept out of the handle, because
+        setup lines can hold secrets, and a later command must not run them."""
         self.handle, self.detached = handle, detached
         names = [node["host"] for node in handle["nodes"]]
         self.label = f"the job on {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else "")
@@ -75,7 +77,7 @@ class SshJob(Submission):
                 script,
                 Placement(processes=node["slots"], replaces="nothing"),
             )
-            for node in handle["nodes"]
+            for node, script in zip(handle["nodes"], scripts, strict=True)
         ]
 
     def poll(self, soon: bool) -> Status:
@@ -100,6 +102,7 @@ class Ssh(Backend):
     summary = "Send the code to hosts that you can log in to, and run it there."
     options = Options
     remote = True
+    node_keys = ("setup",)
 
     def complete(self, config: Config, given: frozenset[str]) -> Config:
         options, topology = self.settings(config), config.topology
@@ -174,22 +177,28 @@ class Ssh(Backend):
             tpu_login = shlex.join(tpu.login_command())
         return {"ssh": ssh, "nodes": nodes, "start": job.resumed, "tpu_login": tpu_login}
 
-    def _first_script(self, job: Job) -> str:
-        """What gives a host the job."""
-        options = self.settings(job.config)
-        return logind.LEAVE_THE_LOGIN + shipping.route_script(job, options.setup, options.folder)
+    def _first_scripts(self, job: Job) -> list[str]:
+        """What gives each host the job."""
+        scripts: dict[int, str] = {}
+        for nodes, own in job.kinds_of_node():
+            options = self.settings(own.config)
+            script = shipping.route_script(own, options.setup, options.folder)
+            scripts |= dict.fromkeys(nodes, logind.LEAVE_THE_LOGIN + script)
+        return [scripts[node] for node in range(len(self.settings(job.config).hosts))]
 
     def describe(self, job: Job) -> str:
-        routes = SshJob(self._handle(job, {}), self._first_script(job)).routes()
+        routes = SshJob(self._handle(job, {}), self._first_scripts(job)).routes()
         lines = [f"# It {job.shipment}."]
         if self.settings(job.config).tpu:
             lines.append("# gcloud adds each worker's user, key and host key when the job starts.")
         for number, route in enumerate(routes):
             spare = ", a spare" if number >= job.config.topology.max_nodes else ""
             lines.append(f"{shlex.join(route.command)}  # in {route.run_dir}{spare}")
-        return "\n".join(
-            [*lines, "# Each is given this on stdin, with its own run_dir:", routes[0].input]
-        )
+        for nodes, own in job.kinds_of_node():
+            which = f"Each host of {', '.join(own.roles_here)}" if own.roles_here else "Each"
+            lines.append(f"# {which} is given this on stdin, with its own run_dir:")
+            lines.append(routes[nodes[0]].input)
+        return "\n".join(lines)
 
     def submit(self, job: Job, earlier: list[Submission]) -> Submission:
         options = self.settings(job.config)
@@ -198,12 +207,12 @@ class Ssh(Backend):
         logins = {}
         if tpu := options.cloud_tpu():
             logins = gcloud.logins(tpu)
-        return SshJob(self._handle(job, logins), self._first_script(job), options.detach)
+        return SshJob(self._handle(job, logins), self._first_scripts(job), options.detach)
 
     def attach(self, handle: Mapping[str, Any]) -> Submission:
         # In braces, so that bash reads it all first, and leaves none of it on the relay's stdin.
         script = "{\n" + shipping.way_in_script(handle["start"]) + "}\n"
-        return SshJob(handle, script)
+        return SshJob(handle, [script] * len(handle["nodes"]))
 
 
 def _login_options(host: str, logins: Mapping[str, gcloud.Login]) -> list[str]:

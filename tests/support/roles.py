@@ -66,8 +66,9 @@ def pids(run):
 
 
 def check_across_nodes(launch, backend):
-    """The server has a node of its own and is killed. It is blamed, and both roles restart."""
-    words = ["roles.server.own_nodes=true", "job.env.SERVER=is killed", "restart.max=1"]
+    """The server's own setup gives it a node of its own, and has it killed. It is blamed, and both
+    roles restart."""
+    words = ["roles.server.backend.setup=['export SERVER=\"is killed\"']", "restart.max=1"]
     run = launch(two_roles(launch), *backend, *words)
     (failed,) = (e for e in run.events("attempt_ended") if e["message"])
     assert (failed["cause"]["role"], failed["cause"]["kind"]) == ("server", "signal")

@@ -121,3 +121,41 @@ def test_bad_input_is_refused_with_its_cause(words, message):
 def test_an_address_is_refused_without_roles():
     with pytest.raises(LaunchError, match="is for a job with roles"):
         config("job.env.U=${port:http}", text="")
+
+
+ON_KUBERNETES = ("backend=kubernetes", "backend.image=train", "roles.server.backend.image=serve")
+
+
+def test_a_role_with_its_own_image_has_its_own_node_and_is_stored_so():
+    found = config(*ON_KUBERNETES, "roles.server.backend.setup=['export HF_TOKEN=Zk3n9Qx7Lm2P']")
+    assert places(*ON_KUBERNETES) == {"server": (0,), "trainer": (1,)}
+    assert found.of_role("server").backend.extra["image"] == "serve"
+    assert "Zk3n9" not in as_yaml(found)
+    assert config(text=as_yaml(config(*ON_KUBERNETES))) == config(*ON_KUBERNETES)
+
+
+def test_roles_with_the_same_image_share_a_node():
+    assert places(*ON_KUBERNETES, "roles.trainer.backend.image=serve")["trainer"] == (0,)
+    assert places(*ON_KUBERNETES, "roles.trainer.beside=server")["trainer"] == (0,)
+
+
+def test_a_file_with_a_roles_image_runs_on_one_local_node():
+    text = JOB.replace("service: true", "service: true\n    backend: {image: serve}")
+    assert config(text=text).topology.nodes == "1"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("roles.server.backend.namespace=x", "backend.namespace is for the whole job"),
+        ("roles.server.backend.imag=x", "Did you mean backend.image?"),
+        ("roles.server.backend=ssh", "backend is for the whole job"),
+        ("topology.nodes=1", "different `backend` keys cannot share one"),
+        ("topology.spares=1", "Set topology.spares=0"),
+        ("roles.server.beside=trainer", "has that role's `backend` keys"),
+    ],
+)
+def test_backend_keys_that_a_role_cannot_have_are_refused(words, message):
+    with pytest.raises(LaunchError) as refusal:
+        config(*ON_KUBERNETES, *words.split())
+    assert message in str(refusal.value)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from launcher.errors import LaunchError
 from launcher.model.job import Job
+from launcher.model.program import ROLES_HERE
 from launcher.model.schema import Program
 from launcher.model.shipment import Distribution, Shipment
 from launcher.node.ranks import tree
@@ -25,10 +26,11 @@ def settle(job: Job, shipment: Shipment) -> Job:
     """Do here what the client does for a job on its own machine."""
     registry = installed()
     config = job.config.with_programs(functools.partial(_as_here, job, shipment))
-    job = dataclasses.replace(job, config=config)
+    roles_here = tuple(os.environ.pop(ROLES_HERE, "").split())
+    job = dataclasses.replace(job, config=config, roles_here=roles_here)
     try:
         job = prepare.settle(job, registry)
-        prepare.check_programs(job.config, is_here=True)
+        prepare.check_programs(job, is_here=True)
     except LaunchError as error:
         raise LaunchError(str(error).replace(job.code_prefix, "")) from None
     node, _ = survey(job.config, registry, os.environ)
