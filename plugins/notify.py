@@ -15,6 +15,7 @@ _TOPICS = {
     "stall_ended": "stalls",
     "straggler": "stragglers",
     "straggler_ended": "stragglers",
+    "finding": "findings",
     "attempt_ended": "restarts",
     "gang_failed": "restarts",
     "node_excluded": "restarts",
@@ -25,8 +26,8 @@ _TOPICS = {
 @dataclass(frozen=True)
 class Options:
     webhook: str | None = option(None, "A URL to post the job's news to, as JSON.")
-    events: list[Literal["stalls", "stragglers", "restarts", "ending"]] = option(
-        ["stalls", "stragglers", "restarts", "ending"], "Which news to post."
+    events: list[Literal["stalls", "stragglers", "findings", "restarts", "ending"]] = option(
+        ["stalls", "stragglers", "findings", "restarts", "ending"], "Which news to post."
     )
 
 
@@ -40,7 +41,7 @@ def _text(event: Mapping[str, Any]) -> str | None:
 
 class Notify(Listener):
     name = "notify"
-    summary = "Posts stalls, stragglers, restarts and the ending to notify.webhook."
+    summary = "Posts stalls, stragglers, findings, restarts and the ending to notify.webhook."
     options = Options
 
     def check(self, config: Config) -> None:

@@ -30,6 +30,8 @@ class Invocation:
     completion_for: str | None = None
     """The shell that torchrun's --print-completion names."""
     switches: set[str] = field(default_factory=set)
+    values: dict[str, str] = field(default_factory=dict)
+    """Of a subcommand's own flags."""
     translated: list[Override] = field(default_factory=list)
     """What torchrun's flags mean."""
     hydra: hydras_flags.Flags = field(default_factory=hydras_flags.Flags)
@@ -71,7 +73,9 @@ class Invocation:
         return yaml.safe_dump_all(trees, sort_keys=False, allow_unicode=True)
 
 
-def parse(arguments: list[str], switches: tuple[str, ...]) -> Invocation:
+def parse(
+    arguments: list[str], switches: tuple[str, ...], takes_values: tuple[str, ...] = ()
+) -> Invocation:
     """Everything from the program's name on is the program's."""
     found, flags = Invocation(), torchrun.Flags(os.environ)
     rest, after_dashes = list(arguments), False
@@ -83,9 +87,12 @@ def parse(arguments: list[str], switches: tuple[str, ...]) -> Invocation:
             break
         if word in switches:
             found.switches.add(rest.pop(0))
+        elif word.partition("=")[0] in takes_values:
+            name, has_its_value, value = rest.pop(0).partition("=")
+            found.values[name] = value if has_its_value or not rest else rest.pop(0)
         elif word.startswith("-"):
             if not found.hydra.take(rest):
-                flags.take(rest, (*switches, *hydras_flags.FLAGS))
+                flags.take(rest, (*switches, *takes_values, *hydras_flags.FLAGS))
         elif is_override(word) and not os.path.isfile(word):
             found.words.append(rest.pop(0))
         elif word.lower().endswith((".yaml", ".yml")) and not flags.given:

@@ -28,7 +28,7 @@ COMMAND is a .py file, `-m module` or any program, and is passed on untouched.
   launch backend=slurm topology.nodes=2 job.yaml      or ssh, or kubernetes
 
 Subcommands, each with its own --help:
-  before a run    plan, doctor, list, completion
+  before a run    plan, check, doctor, list, completion
   while it runs   status, top, logs, dump, profile, cancel
   afterwards      report, pull, resume, runs, diff, clean, analyze
 

@@ -10,6 +10,7 @@ from launcher.errors import LaunchError
 
 SUBCOMMANDS = {
     "plan": "Show what would run, and start nothing.",
+    "check": "Rehearse a job for some steps, and say what is wrong with its training.",
     "resume": "Continue a run that has ended, or the trials of a sweep that did not succeed.",
     "status": "Say how a run is doing, or print a sweep's table.",
     "top": "Show what each rank of a running job is doing.",

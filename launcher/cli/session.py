@@ -28,7 +28,8 @@ def say_what_nodes_will_lack(jobs: Sequence[Job]) -> None:
 
 
 class Session:
-    def __init__(self) -> None:
+    def __init__(self, is_a_check: bool = False) -> None:
+        self.is_a_check = is_a_check
         gc.freeze()
         gc.set_threshold(700)  # back from `main`'s, since we may now run for weeks
         self.console = Console.standard()
@@ -127,7 +128,10 @@ class Session:
             if report.state == "succeeded":
                 run.discard_unwanted_logs()
             label = shown.follower.label if shown else ""
-            self.console.say(label + render.verdict(report, run.directory.path))
+            text = render.verdict(report, run.directory.path, has_told_findings=True)
+            if self.is_a_check:
+                text += "\n" + render.outcome_of_a_check(report)
+            self.console.say(label + text)
 
         # A console that nobody reads may hold us, as it would any program, but not once we have
         # been told to stop.

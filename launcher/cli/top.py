@@ -1,5 +1,6 @@
 """`launch top`"""
 
+import dataclasses
 import itertools
 import json
 import os
@@ -17,6 +18,7 @@ from launcher.cli.parsers import Parser
 from launcher.client import finding, looking
 from launcher.client.run import Run
 from launcher.diagnosis import overview, render
+from launcher.diagnosis.findings import step_time
 from launcher.errors import LaunchError
 from launcher.model import records
 from launcher.model.live import RankView
@@ -60,6 +62,7 @@ def _once(run: Run, as_json: bool) -> None:
         slow = account.current_stragglers(run.events())
         attempt = run.latest_attempt()
         facts = {"attempt": attempt and attempt.attempt, "stragglers": records.dump(slow)}
+        facts["findings"] = records.dump(account.findings(run.events()))
         print(json.dumps({"format": FORMAT, **facts, "ranks": records.dump(views)}))
         return
     console = Console(width=None if sys.stdout.isatty() else _WIDTH_IN_A_PIPE)
@@ -97,6 +100,11 @@ def frame(run: Run, views: Sequence[RankView], height: int, width: int) -> Group
     head += [
         Text(f"straggler: {render.straggler(each, render.here())}", "red") for each in slow[:2]
     ]
+    for gang, own in itertools.groupby(views, lambda view: view.gang):
+        if timed := step_time.mean([view.step_time for view in own if view.step_time]):
+            head.append(Text(render.step_time(dataclasses.replace(timed, gang=gang)), "dim"))
+    if found := account.findings(run.events()):
+        head.append(Text(f"found: {'; '.join(map(render.finding_in_short, found))}", "red"))
     room = max(1, height - sum(len(line) // width + 1 for line in head) - 3)
     slow_ranks = {(each.gang, rank) for each in slow for rank in each.ranks}
     rows = []

@@ -25,7 +25,7 @@ _OF_THE_WHOLE_JOB = {
 _UNLIKE_THE_JOBS = {"topology": {"nodes": "1"}}
 _FOR_A_SERVICE = {
     "timeouts": {"stall": None, "hang": None, "silence": None},
-    "job": {"find_stragglers": False},
+    "job": {"find_stragglers": False, "ignore_findings": ["all"], "stop_after_steps": None},
 }
 
 

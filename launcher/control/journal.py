@@ -4,7 +4,7 @@ import dataclasses
 
 from launcher.control.cluster.members import Member, Members
 from launcher.control.effects import Effects, TellPlugins
-from launcher.model.events import Event, Notice
+from launcher.model.events import Event, Found, Notice
 from launcher.model.messages import KeepFiles, Record
 
 _TELL_EVERYONE_UP_TO = 64
@@ -20,6 +20,8 @@ class Journal:
         self.writers: dict[str, Member] = {}
         """By run directory, the one node that writes its job-wide files."""
         self.noticed: set[str] = set()
+        self.findings: set[tuple[str, str]] = set()
+        """The gang and the kind of each that has been told, in any attempt."""
 
     def open(self, run_id: str) -> None:
         self.is_open, self.run_id = True, run_id
@@ -76,3 +78,10 @@ class GangJournal:
             message = event.message and f"{self.gang}: {event.message}"
             event = dataclasses.replace(event, gang=self.gang, message=message)
         self.journal.tell(event)
+
+    def has_found(self, kind: str) -> bool:
+        return (self.gang, kind) in self.journal.findings
+
+    def found(self, event: Found) -> None:
+        self.journal.findings.add((self.gang, event.finding.kind))
+        self.tell(event)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 from launcher.model.evidence import Cause, Location
+from launcher.model.findings import JobFinding, StepTime
 from launcher.model.live import Straggler
 from launcher.model.report import Report
 from launcher.worker.ranges import compress, named
@@ -63,6 +64,11 @@ def size(count: float) -> str:
     return f"{count:.1f} TB"
 
 
+def growth(rate: float) -> str:
+    """`rate` is in bytes a second."""
+    return f"{size(60 * rate)} a minute" if rate >= 1e5 else f"{size(3600 * rate)} an hour"
+
+
 def place(location: Location, cwd: str) -> str:
     function = f", in {location.function}" if location.function else ""
     file = location.file.removeprefix(cwd + os.sep) if cwd else location.file
@@ -100,6 +106,61 @@ def _field(name: str, text: str, wrap: bool = True) -> list[str]:
     parts = textwrap.wrap(text, _WIDTH - 11, break_long_words=False, break_on_hyphens=False)
     lines = parts if wrap else [text]
     return [f"  {name if index == 0 else '':<9}{line}" for index, line in enumerate(lines)]
+
+
+def _about(found: JobFinding, cwd: str) -> list[str]:
+    lines = _field("what", found.summary)
+    if found.location:
+        lines += _field("where", place(found.location, cwd), wrap=False)
+    return [*lines, *_field("try", found.advice)]
+
+
+def finding(found: JobFinding, cwd: str) -> str:
+    return printable("\n".join([f"found {found.kind}; the job goes on", *_about(found, cwd)]))
+
+
+def finding_in_short(found: JobFinding) -> str:
+    of_a_gang = f" of {found.gang}" if found.gang else ""
+    return f"{found.kind} on {named(found.ranks)}{of_a_gang}"
+
+
+def step_time(timed: StepTime) -> str:
+    shares = {
+        "computing": timed.computing,
+        "waiting for data": timed.data,
+        "waiting for other ranks": timed.waiting,
+        "collecting garbage": timed.collecting,
+    }
+    took = f"{timed.seconds:.1f} s" if timed.seconds >= 1 else f"{1000 * timed.seconds:.3g} ms"
+    parts = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
+    return f"a step{f' of {timed.gang}' if timed.gang else ''} takes {took}: {parts}"
+
+
+def outcome_of_a_check(report: Report) -> str:
+    """What follows the verdict of `launch check`."""
+    wrong = ", ".join(each.kind for each in report.findings if each.is_wrong)
+    outcome = "nothing was found"
+    if wrong:
+        outcome = f"the training is wrong ({wrong})"
+    elif report.cause:
+        outcome = "the job ended before it was done"
+    elif report.findings:
+        outcome = "no fault was found in the training, but see the findings above"
+    elif not report.step_times:
+        outcome = "no training steps were seen, so nothing could be checked"
+    lines = [line for each in report.step_times for line in _field("time", step_time(each))]
+    return printable("\n".join([f"launch: check: {outcome}", *lines]))
+
+
+def _findings(report: Report, has_told_them: bool) -> list[str]:
+    lines = []
+    for each in report.findings:
+        lines += _field("found", finding_in_short(each))
+        if not has_told_them:
+            lines += _about(each, here())
+    if lines and has_told_them:
+        lines += _field("", "`launch report` has the evidence")
+    return lines
 
 
 def gang_of(cause: Cause) -> str:
@@ -156,11 +217,23 @@ def explain(cause: Cause, cwd: str, full: bool = False, stacks: int = 1) -> list
     return [_CONTROL.sub("?", line) for line in lines]
 
 
-def verdict(report: Report, run_dir: str | os.PathLike[str], full: bool = False) -> str:
+def verdict(
+    report: Report,
+    run_dir: str | os.PathLike[str],
+    full: bool = False,
+    has_told_findings: bool = False,
+) -> str:
     tries = f" after {report.attempts} attempts" if report.attempts > 1 else ""
     told = report.cause.summary if report.cause else ""
     left_out = [each for each in report.excluded if each.reason not in told]
+    stopped = [each for each in report.step_times if each.was_stopped]
     notes = [
+        *(
+            line
+            for each in stopped[:1]
+            for line in _field("note", f"job.stop_after_steps ended it at step {each.steps:,}")
+        ),
+        *_findings(report, has_told_findings),
         *(
             line
             for each in report.stragglers[:3]

@@ -46,7 +46,7 @@ def find(
 ) -> dict[int, Lag]:
     """By rank. Those that are `known` to be slow stay so until they have clearly caught up."""
     found: dict[int, Lag] = {}
-    for team in map(arrivals.with_busy, _teams(paces)):
+    for team in map(arrivals.with_busy, teams(paces)):
         for length in reversed(WINDOWS):
             if window := _Window.of(team, hosts, length):
                 found |= window.lags()
@@ -59,11 +59,11 @@ def find(
 
 def can_judge(paces: Collection[Pace], hosts: Mapping[int, str]) -> set[int]:
     """The ranks of which `find` can say that they are not slow."""
-    windows = (_Window.of(team, hosts, WINDOWS[0]) for team in _teams(paces))
+    windows = (_Window.of(team, hosts, WINDOWS[0]) for team in teams(paces))
     return {rank for window in windows if window for rank in window.busy}
 
 
-def _teams(paces: Collection[Pace]) -> Iterator[list[Pace]]:
+def teams(paces: Collection[Pace]) -> Iterator[list[Pace]]:
     """Ranks that can hold each other up, directly or through other ranks."""
     users: dict[str, list[Pace]] = defaultdict(list)
     for pace in paces:
@@ -224,6 +224,15 @@ class _Window:
                     share = spot.share * (scale if pace.runs_ahead else 1)
                     extra[spot.location] -= share / len(self.peers)
         return extra
+
+
+def busy_by_step(team: list[Pace], most: int) -> Iterator[tuple[float, list[float]]]:
+    """For the latest steps that all have told of: the seconds, and each rank's share of work."""
+    team = arrivals.with_busy(team)
+    for step in team[0].steps[-most:]:
+        found = [_shares(pace.steps, (step.start, step.end)) for pace in team]
+        if step.count == 1 and all(found):
+            yield step.end - step.start, [shares.busy for shares in found if shares]
 
 
 def extended(earlier: Pace | None, news: Pace) -> Pace:

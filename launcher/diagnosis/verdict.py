@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from launcher.diagnosis import (
     classics,
     describe,
+    memory,
     mismatches,
     positions,
     pytext,
@@ -18,7 +19,7 @@ from launcher.diagnosis import (
 )
 from launcher.diagnosis.mismatches import Mismatch
 from launcher.errors import NO_MORE_PROCESSES
-from launcher.model.evidence import Cause, Location, Operation, RankEvidence
+from launcher.model.evidence import Cause, Exhaustion, Location, Operation, RankEvidence
 from launcher.model.report import signal_name
 from launcher.worker.ranges import named
 
@@ -27,7 +28,6 @@ _ADVICE = {
     "start_failed": "Check job.command, job.python and job.cwd on that node.",
     "exit": "Read the end of that rank's stderr.log for why it chose to exit.",
     "signal": "A crash in native code: check the libraries called from that line.",
-    "out_of_memory": "Ask for more memory, or lower the batch size or the number of data workers.",
     "early_exit": "Every rank must make the same collective calls. Check for uneven data, and for "
     "an exit that only some ranks take.",
     "hang": "Look at what that line waits for. If it is only slow, raise the timeout.",
@@ -192,8 +192,8 @@ class _Case:
             cause = self.cause("exception", culprits, summary, advice, exit_code)
             return dataclasses.replace(cause, error=error)
         if first.out_of_memory:
-            summary = f"{who} ran out of memory, and the kernel killed it"
-            return self.cause("out_of_memory", culprits, summary, exit_code=exit_code)
+            summary, advice = memory.explain(who, first.exhaustion or Exhaustion())
+            return self.cause("out_of_memory", culprits, summary, advice, exit_code)
         if code > 0:
             return self.cause("exit", culprits, f"{who} exited with code {code}", first.lacks, code)
         summary = f"{who} died of {signal_name(-code)}"

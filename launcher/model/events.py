@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from launcher.model import records
 from launcher.model.evidence import Cause, Location
 from launcher.model.finding import Finding
+from launcher.model.findings import JobFinding, StepTime
 from launcher.model.ledger import BadNode
 from launcher.model.light import dataclass
 from launcher.model.live import Straggler
@@ -226,6 +227,20 @@ class StragglerBegan(AboutPace, kind="straggler"):
 
 class StragglerEnded(AboutPace):
     pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Found(Event, kind="finding"):
+    attempt: int
+    finding: JobFinding
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepsTimed(Event):
+    """At the end of an attempt that has made steps."""
+
+    attempt: int
+    step_time: StepTime
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -98,6 +98,17 @@ class Abort:
 
 
 @dataclass(frozen=True)
+class Exhaustion:
+    """Of a process that the kernel has killed for memory."""
+
+    is_of_a_worker: bool = False
+    size: int = 0
+    """In bytes, when it was last seen. For a worker, it is that of all the rank's workers."""
+    growth: int = 0
+    """In bytes a second, before that."""
+
+
+@dataclass(frozen=True)
 class Dump:
     """About a dump file. Times are by the wall clock."""
 
@@ -119,6 +130,7 @@ class RankEvidence:
     """Negative for a signal; None while it runs."""
     ended_at: float | None = None
     out_of_memory: bool = False
+    exhaustion: Exhaustion | None = None
     start_error: str | None = None
     error: Error | None = None
     """The one that ended it."""

@@ -3,6 +3,7 @@
 from dataclasses import field
 
 from launcher.model.evidence import Location
+from launcher.model.findings import StepTime
 from launcher.model.light import dataclass
 
 
@@ -93,6 +94,8 @@ class RankView:
     device_memory: int | None = None
     last_line: str = ""
     gang: str = ""
+    step_time: StepTime | None = None
+    """Of late."""
 
 
 @dataclass(frozen=True)

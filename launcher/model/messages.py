@@ -18,6 +18,7 @@ from launcher.model.live import Pace, Profile, RankView
 from launcher.model.packed import PackedEvidence, PackedLayout
 from launcher.model.plan import Node
 from launcher.model.report import Report
+from launcher.model.samples import Samples, Tensors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -311,6 +312,13 @@ class RanksPaced(OfAGang):
 
 
 @dataclass(frozen=True)
+class RanksSampled(OfAGang):
+    attempt: int
+    samples: tuple[Samples, ...] = ()
+    tensors: tuple[Tensors, ...] = ()
+
+
+@dataclass(frozen=True)
 class RankFailed(OfAGang):
     attempt: int
 
@@ -405,7 +413,7 @@ class Crashed:
 
 AboutRanks = (
     Reading | RanksReady | RanksPaced | RankFailed | RanksSucceeded | CannotPlan | Evidence
-    | RanksEnded | Debugger | GangReady
+    | RanksEnded | Debugger | GangReady | RanksSampled
 )  # fmt: skip
 FromRanks = (
     AboutRanks | Checked | RanksStarted | Notice | DumpRequest | StopRequest | Kill

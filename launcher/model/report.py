@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import field
 
 from launcher.model.evidence import Cause, RankEvidence
+from launcher.model.findings import JobFinding, StepTime
 from launcher.model.gangs import role_and_replica
 from launcher.model.light import dataclass
 from launcher.model.live import Straggler
@@ -52,6 +53,9 @@ class Report:
     time: dict[str, float] = field(default_factory=dict, hash=False)
     """The run's seconds, by what they went to: queued, starting, running, stalled, stragglers and
     restarting."""
+    findings: tuple[JobFinding, ...] = ()
+    step_times: tuple[StepTime, ...] = ()
+    """Of each gang's last attempt that made steps."""
 
     @property
     def final(self) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from launcher.model import values
+from launcher.model.findings import FindingKind
 from launcher.model.light import dataclass
 from launcher.model.values import Duration, Limit, Positive, SignalName, Words
 
@@ -118,6 +119,15 @@ class Program:
     snapshot: bool = option(False, "Run a copy of the code, made when the job is submitted.")
     observe: bool = option(True, "`false`: run nothing of ours inside the ranks, and start cold.")
     find_stragglers: bool = option(True, "Sample the ranks, and tell of any that slow the job.")
+    check_training: bool = option(
+        False, "Read tensors, to find replicas that differ, shared data, and where a NaN began."
+    )
+    ignore_findings: list[Literal[FindingKind, "all"]] = option(
+        [], "Kinds of finding to keep quiet about."
+    )
+    stop_after_steps: Positive | None = option(
+        None, "End the job, as a success, after so many steps. `launch check` sets this."
+    )
     stop_signals: list[SignalName] = option(
         ["TERM", "INT", "HUP", "QUIT"], "Signals that end the job; the others are only passed on."
     )

@@ -203,5 +203,9 @@ def _rank_env(
         env["LAUNCH_AGENT"] = f"launch-{slot.node.id}"
         files = [p.observer for p in providers] + [p.in_every_rank for p in registry.preloads()]
         env["LAUNCH_OBSERVERS"] = json.dumps([str(file) for file in files if file])
+        if slot.config.job.check_training:
+            env["LAUNCH_CHECK_TRAINING"] = "1"
+        if steps := slot.config.job.stop_after_steps:
+            env["LAUNCH_STOP_AFTER_STEPS"] = str(steps)
         env |= boot.variables(slot.inherited.get("PYTHONPATH", ""))
     return env

@@ -7,20 +7,20 @@ from typing import Any
 
 from rich.text import Text
 
-from launcher.diagnosis import positions, render
+from launcher.diagnosis import render
 from launcher.model import records
 from launcher.model.events import AttemptStarted
-from launcher.model.evidence import Operation, RankEvidence
+from launcher.model.evidence import RankEvidence
+from launcher.model.findings import JobFinding
 from launcher.model.plan import attempt_folder
 from launcher.model.report import RankResult, Report
+from launcher.present import pictures
 from launcher.runs import account
 from launcher.runs.directory import STREAMS, RunDir
 from launcher.runs.files import read_json
 from launcher.runs.log import Log
 from launcher.runs.redact import Redactor
 from launcher.worker.ranges import named
-
-_COLUMNS = 24
 
 
 def _tail(log: Log, size: int) -> str:
@@ -63,38 +63,13 @@ def _timeline(run: RunDir) -> list[dict[str, Any]]:
     return [records.dump(span) | {"title": title(span)} for span in spans]
 
 
-def _pictures(ranks: list[RankEvidence]) -> list[dict[str, Any]]:
-    """For each process group, its last collectives across and its ranks down. Ranks with the same
-    row share it, which is what keeps a thousand ranks readable."""
-    groups: dict[positions.GroupKey, dict[int, dict[int, Operation]]] = {}
-    for rank in ranks:
-        for each in positions.recorded(rank) or rank.calls:
-            if each.seq:
-                seen = groups.setdefault(positions.key(each), {})
-                seen.setdefault(rank.rank, {})[each.seq] = each
-    pictures = []
-    for (group, members, _), by_rank in groups.items():
-        every = [each for made in by_rank.values() for each in made.values()]
-        last = max(each.seq for each in every)
-        # A host may have queued far more than fits, behind the one that matters.
-        last = min([last, *(each.seq + _COLUMNS // 2 for each in every if each.state != "done")])
-        columns = range(max(1, last - _COLUMNS + 1), last + 1)
-        rows: dict[tuple[tuple[str, str], ...], list[int]] = {}
-        for number in sorted(positions.members(members) or by_rank):
-            made = by_rank.get(number, {})
-            blank = "unknown" if not made else "absent"
-            cells = tuple(
-                (made[seq].state, f"{made[seq].name} {made[seq].size}".strip())
-                if seq in made
-                else ("unknown" if made and seq < max(made) else blank, "")
-                for seq in columns
-            )
-            rows.setdefault(cells, []).append(number)
-        drawn = [{"label": named(who), "ranks": who, "cells": cells} for cells, who in rows.items()]
-        title = f"Group {group}" if group else "Compiled programs"
-        title += f" (ranks {members})" if members else ""
-        pictures.append({"title": title, "columns": [*columns], "rows": drawn})
-    return sorted(pictures, key=lambda picture: -len(picture["rows"]))
+def _finding(found: JobFinding) -> dict[str, str]:
+    return {
+        "found": render.finding_in_short(found),
+        "what": found.summary,
+        "where": render.place(found.location, "") if found.location else "",
+        "try": found.advice,
+    }
 
 
 def build(run: RunDir, report: Report) -> str:
@@ -115,8 +90,10 @@ def build(run: RunDir, report: Report) -> str:
         "about": role | _about(run, folder),
         "timeline": _timeline(run),
         "slow": [render.straggler(each, "") for each in report.stragglers],
+        "found": [_finding(each) for each in report.findings],
+        "step_texts": [render.step_time(each) for each in report.step_times],
         "spent": render.time_spent(report) if report.time else "",
-        "pictures": _pictures([records.load(RankEvidence, rank) for rank in stored["ranks"]]),
+        "pictures": pictures.draw([records.load(RankEvidence, rank) for rank in stored["ranks"]]),
         "logs": [{name: log(rank, name) for name in STREAMS.values()} for rank in report.ranks],
     }
     for part in ("waiting", "places", "stacks") if report.cause else ():

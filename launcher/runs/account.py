@@ -1,4 +1,4 @@
-"""What a run's events add to its report: stragglers, nodes left out, and where the time went."""
+"""What a run's events add to its report: stragglers, findings, nodes left out, and times."""
 
 import bisect
 import dataclasses
@@ -9,6 +9,7 @@ from typing import Any
 
 from launcher.model import events as ev
 from launcher.model.events import Event
+from launcher.model.findings import JobFinding
 from launcher.model.ledger import BadNode, Health
 from launcher.model.live import Straggler
 from launcher.model.report import Exclusion, Report
@@ -35,12 +36,21 @@ def completed(report: Report, events: Sequence[Event], info: dict[str, Any]) -> 
         seconds["stragglers"] += (span.end - span.start) * span.lost
     excluded = [Exclusion(e.host, e.reason) for e in events if isinstance(e, ev.NodeExcluded)]
     excluded += report.excluded  # a node that joined later has not heard those events
+    step_times = {e.gang: e.step_time for e in events if isinstance(e, ev.StepsTimed)}
     return dataclasses.replace(
         report,
         stragglers=stragglers(events),
+        findings=findings(events),
+        step_times=tuple(step_times.values()),
         excluded=tuple(dict.fromkeys(excluded)),
         time={phase: round(spent, 3) for phase, spent in seconds.items()},
     )
+
+
+def findings(events: Iterable[Event]) -> tuple[JobFinding, ...]:
+    """Each kind once for each gang, with those that make the training wrong first."""
+    found = {(e.gang, e.finding.kind): e.finding for e in events if isinstance(e, ev.Found)}
+    return tuple(sorted(found.values(), key=lambda each: not each.is_wrong))
 
 
 def stragglers(events: Iterable[Event]) -> tuple[Straggler, ...]:

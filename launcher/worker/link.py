@@ -22,7 +22,7 @@ from .threads import hide_from_tracers
 # Real-time, so that it is none of the signals that scripts and schedulers use.
 STACK_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 11
 ASK_PULSE, ASK_SNAPSHOT, ASK_DUMP, ASK_DUMP_FOR_THE_USER = b"p", b"s", b"d", b"u"
-ASK_PACE, ASK_GLANCE = b"a", b"g"
+ASK_PACE, ASK_PERIODS, ASK_GLANCE = b"a", b"t", b"g"
 
 
 class Link:

@@ -17,13 +17,23 @@ from types import ModuleType
 from . import calls, debugger, frames, imports, ranges, relocation, rich_width, threads
 from .debug import log, swallow
 from .ending import Ending
-from .link import ASK_DUMP_FOR_THE_USER, ASK_GLANCE, ASK_PACE, ASK_PULSE, ASK_SNAPSHOT, Link
+from .link import (
+    ASK_DUMP_FOR_THE_USER,
+    ASK_GLANCE,
+    ASK_PACE,
+    ASK_PERIODS,
+    ASK_PULSE,
+    ASK_SNAPSHOT,
+    Link,
+)
 from .sampler import Sampler
 from .standin import StandIn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    from .sampler import Pacer
 
     Progress = Callable[[], tuple[object, bool | None]]
     Operations = Callable[[bool], list[dict[str, Any]]]
@@ -65,6 +75,8 @@ class Observer:
         """More pairs like those two, for plugins that can be loaded beside others."""
         self.compilers: list[str] = []
         """How the paths of a compiler's files end. A rank that runs one is not stalled."""
+        self.before_ending: list[Callable[[], None]] = []
+        """Called when the rank leaves its group, fails or exits. That can be more than once."""
         self.is_blind = False
         """Whether the rank may be waiting in a collective that no probe can see."""
         self.has_finished = False
@@ -183,6 +195,12 @@ class Observer:
         """`operations` now shows a mismatch that the job cannot survive."""
         self._link.send("mismatched")
 
+    def _trains(self, pacer: Pacer) -> None:
+        """The rank has made its first step, whether or not it has joined a group."""
+        if self._sampler.pacer is None:
+            self._sampler.pacer = pacer
+            self._link.send("trains")
+
     _is_library = staticmethod(frames.is_library)
     _hide_from_coverage = staticmethod(frames.hide_from_coverage)
 
@@ -221,12 +239,24 @@ class Observer:
     def leave(self) -> None:
         """It will make no more collective calls."""
         self._left_at = time.monotonic()
+        self._send_the_rest()
         self._sampler.stop()
         self._link.send("leaves")
+
+    def _send_the_rest(self) -> None:
+        """What findings are made from is otherwise sent every few seconds."""
+        if not self._link.connected:
+            return
+        with self._link.lock, swallow(Exception):
+            self._sampler.send_period()
+        if _thread.get_ident() == self._ending.main_thread:
+            for callback in self.before_ending:
+                callback()
 
     def report(self) -> None:
         """Tell the agent how things stand, ahead of something that may block or kill us."""
         self._ending.check()
+        self._send_the_rest()
         with swallow(Exception):
             if self._link.connected:
                 self._link.send("snapshot", **self._snapshot(dump=self.failed))
@@ -292,8 +322,8 @@ class Observer:
             self._ending.check()
             if request == ASK_PULSE:
                 self._link.send("pulse", **self._pulse())
-            elif request == ASK_PACE:
-                self._sampler.start()
+            elif request in (ASK_PACE, ASK_PERIODS):
+                self._sampler.start(sends_pace=request == ASK_PACE)
             elif request == ASK_GLANCE:
                 self._link.send("glance", **self._sampler.glance())
             else:
@@ -305,7 +335,7 @@ class Observer:
         sampler = self._sampler
         with self._link.lock:
             if sampler.due_at and not self._closed and time.monotonic() >= sampler.due_at:
-                with self._asking(sampler, "stragglers may not be found"):
+                with self._asking(sampler, "stragglers and findings may be missed"):
                     sampler.sample()
         due_at = sampler.due_at
         return None if due_at is None or self._closed else max(0, due_at - time.monotonic())

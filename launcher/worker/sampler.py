@@ -1,6 +1,7 @@
 """Look at a rank's main thread many times a second: where it is, and whether it waits for others.
 
-The agent gets a summary of each training step. diagnosis/stragglers.py compares those.
+The agent gets a summary of each training step, which diagnosis/stragglers.py compares, and of
+each of the `periods`.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from types import FrameType
 
-from . import frames, threads
+from . import frames, periods, threads
 from .descriptor import Descriptor
 
 TYPE_CHECKING = False
@@ -25,10 +26,22 @@ if TYPE_CHECKING:
 
         runs_ahead: bool
         """See `Pace.runs_ahead`."""
+        is_on_a_device: bool
+        """If so, samples do not show when the rank's work is done."""
         optimizer_steps: int | None
+        workers: dict[str, str] | None
+        """The `name` of the processes that load data, and the file in which they `work`."""
 
         def steps(self) -> int:
             """A count that goes up with each training step."""
+
+        def steps_are_calls(self) -> bool:
+            """See `Samples`, as for the next."""
+
+        def is_alone(self) -> bool: ...
+
+        def epoch_starts(self, frame: FrameType) -> bool | None:
+            """In a data loader: whether it is starting a pass over its data. Otherwise None."""
 
         def is_waiting(self, frame: FrameType, is_asleep: Callable[[], bool]) -> bool:
             """`frame` is the main thread's innermost."""
@@ -41,6 +54,7 @@ if TYPE_CHECKING:
 
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.016, 0.25
+_PAUSE_FOR_PERIODS_ALONE = 0.04
 _SAMPLES_A_STEP = 25
 _SHORTEST_STEP = 0.05
 _BATCH_STEPS, _BATCH_SECONDS = 3, 0.4
@@ -54,7 +68,11 @@ class Sampler:
     def __init__(self, send: Callable[..., None], main_thread: Callable[[], int | None]) -> None:
         self.send, self.main_thread = send, main_thread
         self.pacer: Pacer | None = None
-        """Set by the framework whose group the rank has joined."""
+        """Set by the framework whose group the rank has joined, or else that trains in it."""
+        self.sends_pace = False
+        self.periods = periods.Periods()
+        self.last_step = 0
+        """If set, the agent is told at once when the rank has made so many."""
         self.due_at: float | None = None
         """None while it is off."""
         self.is_own: dict[str, bool] = {}
@@ -70,7 +88,10 @@ class Sampler:
         self.waited = 0.0
         self.settled: list[dict[str, Any]] = []
 
-    def start(self) -> None:
+    def start(self, sends_pace: bool) -> None:
+        self.sends_pace = sends_pace
+        self.last_step = int(os.environ.get("LAUNCH_STOP_AFTER_STEPS") or 0)
+        self.periods.collector.install()
         self.due_at = self.sampled_at = time.monotonic()
 
     def stop(self) -> None:
@@ -85,26 +106,71 @@ class Sampler:
             return
         line, count = self._line(frame), pacer.steps()
         is_waiting = pacer.is_waiting(frame, self._is_asleep)
+        self.periods.add(now, seconds, count, _activity(pacer, frame, is_waiting), line)
+        is_the_last = 0 < self.last_step <= count and not pacer.steps_are_calls()
+        if is_the_last or self.periods.is_due(now):
+            self.send_period(line)
+        if is_the_last:
+            self.last_step = 0
+        if self.sends_pace:
+            self._add_to_step(now, seconds, count, is_waiting, line)
+
+    def _add_to_step(
+        self, now: float, seconds: float, count: int, is_waiting: bool, line: Line | None
+    ) -> None:
+        assert self.pacer
         if is_waiting:
             self.waited += seconds
         else:
             self.busy += seconds
-        if line and (pacer.runs_ahead or not is_waiting):
+        if line and (self.pacer.runs_ahead or not is_waiting):
             self.lines[line] = self.lines.get(line, 0) + seconds
         if count != self.count and (self.began is None or now - self.began >= _SHORTEST_STEP):
             self._end_step(now, count)
         is_late = not self.counted or now - self.counted[-1][0] >= _LONGEST_BATCH
         is_full = len(self.batch) >= _BATCH_STEPS and now - self.batch[0]["start"] >= _BATCH_SECONDS
         if is_late or is_full:
-            self._send_batch(now, pacer)
+            self._send_batch(now, self.pacer)
 
     def _schedule(self, now: float) -> None:
         """The pauses are uneven, or they could fall in with the rhythm of the steps. `random`
         would be an import that the program has not made."""
-        step = max(self.last_step_took, now - (self.began or now))
-        pause = min(max(step / _SAMPLES_A_STEP, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        pause = _PAUSE_FOR_PERIODS_ALONE
+        if self.sends_pace:
+            step = max(self.last_step_took, now - (self.began or now))
+            pause = min(max(step / _SAMPLES_A_STEP, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            pause = pause if self.began else 2 * pause
+            if self._has_fine_steps():
+                pause = min(pause, self.periods.fine.pause(now) or pause)
         self.phase = (self.phase + _GOLDEN_RATIO) % 1
-        self.due_at = now + (pause if self.began else 2 * pause) * (0.75 + self.phase / 2)
+        self.due_at = now + pause * (0.75 + self.phase / 2)
+
+    def _has_fine_steps(self) -> bool:
+        pacer = self.pacer
+        return bool(
+            self.sends_pace and pacer and not (pacer.is_on_a_device or pacer.steps_are_calls())
+        )
+
+    def send_period(self, line: Line | None = None) -> None:
+        if (pacer := self.pacer) is None or self.due_at is None:
+            return
+        count = pacer.steps()
+        if (found := self.periods.take(self.sampled_at, count)) is None:
+            return
+        period = found["period"]
+        if not period["waiting"] and (share := self._waiting_on_its_device()):
+            length = period["end"] - period["start"]
+            period["waiting"] = min(share * length, length - period["data"] - period["collecting"])
+        if not self._has_fine_steps():
+            found["works"] = []
+        found |= {"steps": count, "steps_are_calls": pacer.steps_are_calls(), "line": line}
+        self.send("period", **found, is_alone=pacer.is_alone(), workers=pacer.workers)
+
+    def _waiting_on_its_device(self) -> float | None:
+        """As a share of its time. Gaps say nothing without the other ranks'."""
+        if self.waited or not self.settled or "gaps" in self.settled[0]:
+            return None
+        return float(1 - sum(step["busy"] for step in self.settled) / len(self.settled))
 
     def _end_step(self, now: float, count: int) -> None:
         if self.began is not None:
@@ -166,8 +232,15 @@ class Sampler:
             _, before, waited = self.counted[0]
             made = sum(pacer.collectives().values()) - sum(before.values())
             seen |= {"rate": max(0, made) / seconds, "waiting": (self.waited - waited) / seconds}
-            if not self.waited and self.settled:  # it waits on its device
-                seen["waiting"] = 1 - sum(step["busy"] for step in self.settled) / len(self.settled)
-                if "gaps" in self.settled[0]:  # which say nothing without the other ranks'
-                    seen["waiting"] = None
+            if not self.waited and self.settled:
+                seen["waiting"] = self._waiting_on_its_device()
         return seen
+
+
+def _activity(pacer: Pacer, frame: FrameType, is_waiting: bool) -> int:
+    if is_waiting:
+        return periods.WAITING
+    epoch_starts = pacer.epoch_starts(frame)
+    if epoch_starts is None:
+        return periods.COMPUTING
+    return periods.STARTING_AN_EPOCH if epoch_starts else periods.LOADING

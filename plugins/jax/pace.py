@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 class Pacer:
     """See `Pacer` in worker/sampler.py. A step is a program with collectives in it."""
 
-    runs_ahead = True
+    runs_ahead = is_on_a_device = True
+    workers: dict[str, str] | None = None
     optimizer_steps: int | None = None
 
     def __init__(self, dispatches: Dispatches) -> None:
@@ -22,6 +23,15 @@ class Pacer:
 
     def steps(self) -> int:
         return sum(self.dispatches.counts.values())
+
+    def steps_are_calls(self) -> bool:
+        return False
+
+    def is_alone(self) -> bool:
+        return False
+
+    def epoch_starts(self, frame: FrameType) -> bool | None:
+        return None
 
     def is_waiting(self, frame: FrameType, is_asleep: Callable[[], bool]) -> bool:
         for dispatch in reversed(self.dispatches.latest.copy()):

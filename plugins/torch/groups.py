@@ -104,6 +104,9 @@ class Groups:
             self.observer.lose(loss, error)
             return list(filter(None, [self.c10d.GroupMember.WORLD]))
 
+    def exists(self, process_group: Any) -> bool:
+        return any(each is process_group for each in self._existing())
+
     def all(self) -> dict[str, Group]:
         for process_group in self._existing():
             with self.observer.swallow(Exception):  # it is being made or destroyed just now

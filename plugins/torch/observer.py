@@ -6,6 +6,7 @@ release of torch which has changed costs that part alone, and a line on the cons
 
 from __future__ import annotations
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -30,7 +31,7 @@ def install(observer: Observer) -> None:
     from .meeting import Meeting
     from .pace import Pacer
 
-    meeting = Meeting(observer)
+    meeting, pacers = Meeting(observer), list[Pacer]()
 
     def observe(c10d: Any) -> None:
         observer.imported("torch")
@@ -53,6 +54,7 @@ def install(observer: Observer) -> None:
         pacer = Pacer(observer, probe)
         collectives.after_init.append(pacer.begin)
         observer.on_import("torch.optim.optimizer", pacer.count_optimizer_steps, _NO_STEPS)
+        pacers.append(pacer)
         observer.on_import("torch.cuda.graphs", lambda m: graphs.watch(m.CUDAGraph), _UNSEEN_GRAPHS)
         observer.on_import(
             "torch.accelerator.graphs",
@@ -66,6 +68,12 @@ def install(observer: Observer) -> None:
     observer.on_import("torch.distributed.distributed_c10d", observe, _NO_COLLECTIVES, blinds=True)
     observer.on_import("torch.distributed.rendezvous", meeting.redirect, _NO_REDIRECTION)
     observer.on_import("torch._dynamo.eval_frame", compiler.skip_our_frames, compiler.LOSS)
+    if os.environ.get("LAUNCH_CHECK_TRAINING"):
+        from . import checks
+
+        observer.on_import(
+            "torch", lambda _: checks.Checks(observer, *pacers).attach(), checks.LOSS
+        )
     observer.on_late_import |= dict.fromkeys(captured.CAPTURING, captured.capture_default_group)
     observer.holders += ["torch.distributed.distributed_c10d", *captured.CAPTURING]
     observer._hide_from_coverage(__name__.rpartition(".")[0])

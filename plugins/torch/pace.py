@@ -6,7 +6,7 @@ import math
 import sys
 import time
 
-from . import devices
+from . import devices, loader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ _SHORTEST_PAUSE = 2.5
 _SHARE_FOR_READING = 0.003
 """Of a rank's time. Reading a device's recorder holds the GIL, for longer the more it holds."""
 _READINGS_IN_VAIN = 3
+_OTHER_WAYS_TO_JOIN = ("horovod", "mpi4py.MPI", "torch_xla", "torchft")
 _MOST_HELD = 1000
 """Steps that wait for the next reading."""
 
@@ -55,6 +56,8 @@ class Pacer:
         self.read_at = 0.0
         """When the recorder is read next, by the wall clock."""
         self.readings_in_vain = 0
+        self.loader = loader.Loader()
+        self.workers: dict[str, str] | None = loader.WORKERS
 
     def begin(self) -> None:
         """After `init_process_group`."""
@@ -65,10 +68,23 @@ class Pacer:
         torch = sys.modules["torch"]
 
         def count_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if not torch.compiler.is_compiling():
-                self.optimizer_steps = (self.optimizer_steps or 0) + 1
+            if torch.compiler.is_compiling():
+                return
+            self.optimizer_steps = (self.optimizer_steps or 0) + 1
+            if self.optimizer_steps == 1:
+                self.observer._trains(self)
 
         module.register_optimizer_step_post_hook(count_step)
+
+    def steps_are_calls(self) -> bool:
+        return not (self.optimizer_steps or self.observer._calls.forwards)
+
+    def is_alone(self) -> bool:
+        if self.groups.since or self.observer.is_blind:
+            return False
+        rpc = sys.modules.get("torch.distributed.rpc")
+        has_rpc = rpc and rpc.is_available() and rpc._is_current_rpc_agent_set()
+        return not has_rpc and not any(name in sys.modules for name in _OTHER_WAYS_TO_JOIN)
 
     def steps(self) -> int:
         """Without an optimizer or DDP, each call of torch.distributed has to count as a step."""
@@ -86,6 +102,9 @@ class Pacer:
         if file.endswith(_ALWAYS_WAITS):
             return True
         return any(part in file for part in _WAITS_IF_ASLEEP) and is_asleep()
+
+    def epoch_starts(self, frame: FrameType) -> bool | None:
+        return self.loader.is_starting(frame)
 
     def collectives(self) -> dict[str, int]:
         found: dict[str, int] = {}

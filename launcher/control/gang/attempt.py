@@ -10,6 +10,7 @@ from launcher.control import causes
 from launcher.control.causes import Loss
 from launcher.control.cluster.members import Member
 from launcher.control.effects import Effects, KeepEvidence, Moment
+from launcher.control.gang.findings import Findings
 from launcher.control.gang.pace import Paces
 from launcher.control.gang.stalls import Stall, Stalls
 from launcher.control.journal import GangJournal, Journal
@@ -32,6 +33,7 @@ from launcher.model.messages import (
     RanksEnded,
     RanksPaced,
     RanksReady,
+    RanksSampled,
     RanksSucceeded,
     Reading,
     Release,
@@ -120,7 +122,8 @@ class Attempt:
         """The nodes whose ranks have not all succeeded."""
         self.losses: dict[str, Loss] = {}
         self.stalls = Stalls(rules, self.journal, world_size)
-        self.paces = Paces(layout, self.journal, rules.cwd)
+        self.findings = Findings(rules, layout, self.journal)
+        self.paces = Paces(layout, self.journal, rules.cwd, self.findings)
         self.unready = set(self.present)
         self.paused: set[str] = set()
         self.has_failed = False
@@ -192,6 +195,8 @@ class Attempt:
                 self.is_ready = True
             case RanksPaced():
                 self.paces.hear(message.paces)
+            case RanksSampled():
+                self.findings.hear(message)
             case RankFailed():
                 self.stopped_at = self.stopped_at or self.journal.time
                 self.has_failed = True
@@ -277,6 +282,8 @@ class Attempt:
             return
         self.clock = clock
         self.paces.advance(now)
+        if self.findings.is_due(now):
+            self.findings.judge(now, self.paces.paces.values())
         if self.request and self.request.kind != "timeout":
             return self._end(Interrupted(self.request))
         if self.question and not self.question.awaited:
@@ -293,7 +300,7 @@ class Attempt:
         elif self.has_failed:
             self.failed_at = awake
             self._ask(_Topic.FAILURE)
-        elif not self.working:
+        elif not self.working or self.findings.have_enough_steps:
             self._end(Succeeded())
         elif self.dumps_wanted:
             self._ask(_Topic.DUMP)
@@ -423,6 +430,7 @@ class Attempt:
         if cause := self.cause(request):
             self._keep(self.evidence or self.final_evidence())
         self.paces.finish(now)
+        self.findings.finish(now, self.paces.paces.values())
         return cause
 
     def cause(self, request: StopRequest | None) -> Cause | None:

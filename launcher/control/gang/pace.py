@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from launcher.control.effects import Moment
+from launcher.control.gang.findings import Findings
 from launcher.control.journal import GangJournal
 from launcher.diagnosis import render, stragglers
 from launcher.model import events
@@ -29,7 +30,8 @@ class _Episode:
 
 
 class Paces:
-    def __init__(self, layout: Layout, journal: GangJournal, cwd: str) -> None:
+    def __init__(self, layout: Layout, journal: GangJournal, cwd: str, findings: Findings) -> None:
+        self.findings = findings
         self.attempt, self.journal, self.cwd = layout.attempt, journal, cwd
         self.hosts = {rank: node.host for node, ranks in layout.ranks_by_node() for rank in ranks}
         self.paces: dict[int, Pace] = {}
@@ -71,7 +73,8 @@ class Paces:
                 self._end(episode, f"the job no longer waits for {named(ranks)}")
         by_line: dict[Location | None, list[int]] = defaultdict(list)
         for rank in sorted(lags.keys() - known):
-            by_line[lags[rank].location].append(rank)
+            if not self._may_only_be_first_to_wait(rank, lags[rank], now):
+                by_line[lags[rank].location].append(rank)
         for location, new in by_line.items():
             excess = statistics.fmean(lags[rank].excess for rank in new)
             hosts = tuple(dict.fromkeys(self.hosts[rank] for rank in new))
@@ -83,6 +86,12 @@ class Paces:
                 **vars(straggler), attempt=self.attempt, since=since, message=text
             )
             self.journal.tell(began)
+
+    def _may_only_be_first_to_wait(self, rank: int, lag: stragglers.Lag, now: Moment) -> bool:
+        from launcher.diagnosis.findings import waits_for_data  # which a job's start need not load
+
+        seen = self.findings.seen(now)
+        return waits_for_data.may_only_be_first_to_wait(seen, rank, lag.excess, lag.since)
 
     def _end(self, episode: _Episode, text: str | None) -> None:
         self.episodes.remove(episode)

@@ -17,7 +17,14 @@ from launcher.node.inspect.progress import Progress
 from launcher.node.ranks import tree
 from launcher.worker import calls
 from launcher.worker.debug import swallow
-from launcher.worker.link import ASK_GLANCE, ASK_PACE, ASK_PULSE, ASK_SNAPSHOT, STACK_SIGNAL
+from launcher.worker.link import (
+    ASK_GLANCE,
+    ASK_PACE,
+    ASK_PERIODS,
+    ASK_PULSE,
+    ASK_SNAPSHOT,
+    STACK_SIGNAL,
+)
 
 
 class Link:
@@ -102,8 +109,8 @@ class Link:
             self._ask(ASK_PULSE)
         return self.progress
 
-    def start_sampling(self) -> None:
-        self._ask(ASK_PACE)
+    def start_sampling(self, with_pace: bool) -> None:
+        self._ask(ASK_PACE if with_pace else ASK_PERIODS)
 
     async def glance(self, patience: float) -> dict[str, Any] | None:
         if self.glanced is None:

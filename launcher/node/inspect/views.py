@@ -40,6 +40,8 @@ class Viewer:
         self.attempt, self.node, self.spy = attempt, node, Spy(attempt.children)
         self.loads: dict[int, _Load] = {}
         self.devices_answer = True
+        if node.devices and not installed().accelerator(node.accelerator).shared:
+            attempt.samples.device_busy = self._device_busy
 
     async def look(self, look: Look) -> Seen:
         ranks = self.attempt.ranks
@@ -83,6 +85,11 @@ class Viewer:
             return await in_a_thread(ask, _PATIENCE)
         return {}
 
+    async def _device_busy(self, number: int) -> float | None:
+        usage = await self._usage()
+        (rank,) = (rank for rank in self.attempt.ranks if rank.plan.rank == number)
+        return _mean_busy(_own_devices(rank, usage))
+
     def _view(
         self, rank: Rank, seen: dict[str, Any], before: dict[int, _Load], usage: Mapping[str, Usage]
     ) -> RankView:
@@ -92,8 +99,7 @@ class Viewer:
             cpu = round(
                 max(0, load.cpu_seconds - earlier.cpu_seconds) / (load.time - earlier.time), 2
             )
-        own = [usage[str(id)] for id in rank.plan.devices if str(id) in usage]
-        busy = [each.busy for each in own if each.busy is not None]
+        own = _own_devices(rank, usage)
         memory = [each.memory for each in own if each.memory is not None]
         return RankView(
             number,
@@ -105,10 +111,11 @@ class Viewer:
             steps=seen.get("steps"),
             cpu=cpu,
             memory=load.memory if load else None,
-            device_busy=sum(busy) / len(busy) if busy else None,
+            device_busy=_mean_busy(own),
             device_memory=sum(memory) if memory else None,
             last_line=_last_line(rank),
             gang=self.attempt.plan.gang,
+            step_time=self.attempt.samples.lately(number),
         )
 
     async def _profile(self, rank: Rank, seconds: float) -> Profile:
@@ -122,6 +129,15 @@ class Viewer:
         except CannotRead as error:
             return Profile(number, host, problem=str(error))
         return Profile(number, host, stacks, "" if stacks else "py-spy saw no stack")
+
+
+def _own_devices(rank: Rank, usage: Mapping[str, Usage]) -> list[Usage]:
+    return [usage[str(id)] for id in rank.plan.devices if str(id) in usage]
+
+
+def _mean_busy(devices: list[Usage]) -> float | None:
+    busy = [each.busy for each in devices if each.busy is not None]
+    return sum(busy) / len(busy) if busy else None
 
 
 def _rounded(value: float | None) -> float | None:

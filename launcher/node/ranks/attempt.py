@@ -21,10 +21,12 @@ from launcher.model.job import Job
 from launcher.model.plan import Layout, Plan, RankPlan, attempt_folder
 from launcher.node.files.disk import Disk
 from launcher.node.files.findings import Findings
+from launcher.node.inspect import cgroup, exhaustion
 from launcher.node.inspect.annotate import Annotator
 from launcher.node.inspect.blocked import Blockage
 from launcher.node.inspect.links import Link, LinkListener
 from launcher.node.inspect.pace import PaceReporter
+from launcher.node.inspect.samples import SampleReporter
 from launcher.node.inspect.spy import Spy
 from launcher.node.inspect.unobserved import Unobserved
 from launcher.node.lifeline import Lifeline
@@ -95,8 +97,14 @@ class LocalAttempt:
             agent.clock_offset,
             lambda paces: self.tell(m.RanksPaced(self.number, paces)),
         )
+        self.samples = SampleReporter(
+            plan.world_size,
+            Spy(self.children),
+            agent.clock_offset,
+            lambda samples, tensors: self.tell(m.RanksSampled(self.number, samples, tensors)),
+        )
         self.unready = set(self.ranks)
-        self.oom_kills = tree.oom_kills()
+        self.oom_kills = cgroup.oom_kills()
         grace = self.config.timeouts.shutdown
         self.stopper = Stopper(
             self.ranks,
@@ -241,6 +249,12 @@ class LocalAttempt:
             self.findings.keep_versions(message["python"], message["path"])
         elif message["type"] == "pace" and link is rank.link:
             self.paces.hear(rank.plan.rank, link.pid, message)
+        elif message["type"] == "period" and link is rank.link:
+            self.samples.hear_period(rank.plan.rank, link.pid, message)
+        elif message["type"] == "tensors" and link is rank.link:
+            self.samples.hear_tensors(rank.plan.rank, message)
+        elif message["type"] == "trains":
+            self._start_sampling(rank, link, has_joined=False)
         elif message["type"] == "nothing_to_save":
             self.stopper.changed.set()
         elif message["type"] == "joins":
@@ -252,9 +266,15 @@ class LocalAttempt:
                 warm.imported_by_each_rank(message["package"], self.not_preloaded_because)
             )
 
+    def _start_sampling(self, rank: Rank, link: Link, has_joined: bool) -> None:
+        program = self.config.job
+        with_pace = has_joined and program.find_stragglers and self.plan.world_size > 1
+        has_use = with_pace or program.stop_after_steps or "all" not in program.ignore_findings
+        if link is rank.link and has_use:
+            link.start_sampling(with_pace)
+
     def _joins(self, rank: Rank, link: Link) -> None:
-        if link is rank.link and self.config.job.find_stragglers and self.plan.world_size > 1:
-            link.start_sampling()
+        self._start_sampling(rank, link, has_joined=True)
         if self.unready == {rank}:
             self.tell(m.RanksReady(self.number))
         self.unready.discard(rank)
@@ -263,11 +283,12 @@ class LocalAttempt:
         self.listener.accept()  # it may have said everything that it had to say in one go
         rank.ended(code)
         if code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not self.stopping:
-            rank.out_of_memory = tree.oom_kills() > self.oom_kills
+            rank.out_of_memory = cgroup.oom_kills() > self.oom_kills
         if code and (abort := self.annotate.abort(code, rank.pumps[1].last_words())):
             self.findings.log_abort(rank.plan, self.plan.world_size, abort)
         self.stopper.changed.set()
         self.paces.flush()
+        self.samples.flush()
         if code or rank.has_raised:
             self.tell(m.RankFailed(self.number))
         elif self.is_a_service or all(each.exit_code == 0 for each in self.ranks):
@@ -346,6 +367,8 @@ class LocalAttempt:
         return [self._annotated(*pair, offset) for pair in zip(self.ranks, found, strict=True)]
 
     def _annotated(self, rank: Rank, found: RankEvidence, offset: float) -> RankEvidence:
+        if found.out_of_memory or (found.error and cgroup.oom_kills() > self.oom_kills):
+            found = exhaustion.noted(found, self.samples.ranks.get(found.rank))
         found = self.annotate(found, offset)
         if not self.plan.gang:
             return found
@@ -420,6 +443,7 @@ class LocalAttempt:
             await asyncio.wait([self.starting])
             self.template.abandon()
         self.resume()
+        await self.samples.stop_looking()
         for line in self.unobserved.at_end():
             self._caution(line)
         if self.is_a_service:
@@ -428,6 +452,7 @@ class LocalAttempt:
 
     async def close(self) -> list[str]:
         """Close the ranks' logs. Returns notes for the report."""
+        self.samples.flush()
         for rank in self.ranks:
             del self.listener.takers[str(rank.folder)]
             rank.close()

@@ -131,22 +131,3 @@ def _in_signal_set(process: psutil.Process, name: str, number: int) -> bool:
 def wake_and_send(processes: Collection[psutil.Process], number: int) -> None:
     send(processes, number)
     send(filter(is_stopped, processes), signal.SIGCONT)
-
-
-def oom_kills() -> int:
-    """How many processes the kernel has killed for memory in our cgroup, v1 or v2."""
-    total = 0
-    with contextlib.suppress(OSError):
-        for entry in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = entry.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            root = Path("/sys/fs/cgroup", "memory" if controllers else "")
-            name = "memory.oom_control" if controllers else "memory.events"
-            # In a container, our own cgroup is mounted at the root.
-            own = root / path.lstrip("/")
-            places = (own, *own.parents[: len(own.parts) - len(root.parts)])
-            file = next((place / name for place in places if (place / name).exists()), None)
-            lines = file.read_text().splitlines() if file else []
-            total += sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
-    return total

@@ -1,0 +1,54 @@
+"""Add to a rank's evidence what is known of memory, once the kernel has killed for it."""
+
+import dataclasses
+import re
+
+import psutil
+
+from launcher.model.evidence import Exhaustion, Frame, Location, RankEvidence
+from launcher.node.inspect.samples import WatchedRank
+
+_NAMES_A_PROCESS = re.compile(r"\bpid(?:\(s\))?\W{1,2}(\d{1,9})\b", re.IGNORECASE)
+_PERIODS = 8
+
+
+def noted(found: RankEvidence, watched: WatchedRank | None) -> RankEvidence:
+    """It is the rank that was killed, or else perhaps a worker, whose death the rank has raised."""
+    is_of_a_worker = not found.out_of_memory
+    if is_of_a_worker and not (found.error and _tells_of_a_killed_process(found.error.message)):
+        return found
+    found = dataclasses.replace(found, out_of_memory=True, exhaustion=Exhaustion(is_of_a_worker))
+    if watched is None:
+        return found
+    found = dataclasses.replace(found, exhaustion=_measured(watched, is_of_a_worker))
+    if is_of_a_worker and found.error and watched.samples.workers:
+        frames = (*found.error.frames, *_as_a_stack(watched.samples.workers.location))
+        return dataclasses.replace(found, error=dataclasses.replace(found.error, frames=frames))
+    return dataclasses.replace(found, stack=found.stack or _as_a_stack(watched.line))
+
+
+def _as_a_stack(line: Location | None) -> tuple[Frame, ...]:
+    return (Frame(line.file, line.line, line.function),) if line else ()
+
+
+def _tells_of_a_killed_process(message: str) -> bool:
+    named = _NAMES_A_PROCESS.search(message)
+    if not named or not re.search(r"\bKilled\b|SIGKILL|exited unexpectedly\s*$", message):
+        return False
+    try:
+        return psutil.Process(int(named[1])).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return True
+
+
+def _measured(watched: WatchedRank, is_of_a_worker: bool) -> Exhaustion:
+    sizes = [
+        (period.end, period.workers_memory if is_of_a_worker else period.memory)
+        for period in watched.samples.periods
+    ]
+    # The last may have been measured when it was gone.
+    while len(sizes) > 1 and sizes[-1][1] < sizes[-2][1] / 2:
+        sizes.pop()
+    (then, before), (now, size) = sizes[-_PERIODS:][0], sizes[-1]
+    rate = (size - before) / (now - then) if now > then else 0
+    return Exhaustion(is_of_a_worker, size, max(0, round(rate)))
