@@ -46,4 +46,4 @@ def _followed(job: Job) -> Job:
     """Its result is what was asked for, whatever the user's defaults say of detaching."""
     if not job.config.backend.extra.get("detach"):
         return job
-    return dataclasses.replace(job, config=job.config.with_node_keys({"detach": False}))
+    return dataclasses.replace(job, config=job.config.with_backend_keys({"detach": False}))

@@ -20,6 +20,7 @@ from launcher.model import protocol as p
 from launcher.model.events import AttemptStarted
 from launcher.model.job import Route, Submission
 from launcher.runs import account, fetched
+from launcher.runs.redact import Redactor
 from launcher.runs.start import Start
 from launcher.transport.command import make_room_for
 from launcher.transport.link import HungUp, Link
@@ -42,7 +43,7 @@ class Routed:
     ) -> None:
         self.start, self.submission, self.memory = start, submission, memory
         self.requests, self.carriers, self.say = requests, carriers, say
-        self.copies = Copies(start)
+        self.copies, self.redact = Copies(start), Redactor()
         self.contacts: dict[str, Contact] = {}
         self.handout: Handout | None = None
         """Only the client that starts the job has one."""
@@ -238,7 +239,8 @@ class Routed:
                 self._has_ended(node, message)
 
     def _has_hung_up(self, node: Contact, how: HungUp) -> None:
-        trouble = self.submission.explain(node.route, how.complaint) or "the connection was lost"
+        complaint = self.redact.text(how.complaint)
+        trouble = self.submission.explain(node.route, complaint) or "the connection was lost"
         is_lasting = self.submission.is_lasting(node.route, how.complaint)
         if node.route.is_a_recording and (how.is_orderly or is_lasting):
             return self._has_nothing_more(node, "it has left no more of its logs")

@@ -1,10 +1,12 @@
 """Ask a job's scheduler, and believe that the job has ended only when it keeps saying so."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
 from launcher.client.waiting import Say, waiting_for
 from launcher.model.job import Status, Submission
+from launcher.runs.redact import Redactor
 
 _TO_BE_SURE = 2.5
 """A reply may be stale, and a shared disk may show the report a little after the job's end."""
@@ -18,6 +20,8 @@ class Scheduler:
     ) -> None:
         """`ending` is one that it has given an earlier command."""
         self.submission, self.clock, self.say, self.ending = submission, clock, say, ending
+        self.redact = Redactor()
+        """What it says can quote what a setup line has printed."""
         self.said = Status("unknown", f"{submission.label} has not been asked yet")
         """Its latest answer."""
         self.ended_since: float | None = None
@@ -30,9 +34,12 @@ class Scheduler:
     def poll(self, soon: bool) -> None:
         soon = soon or self.ended_since is not None
         with waiting_for(f"an answer about {self.submission.label}", self.say):
-            self.said = said = self.submission.poll(soon)
+            said = self.submission.poll(soon)
+        if said.reason:
+            said = dataclasses.replace(said, reason=self.redact.text(said.reason))
+        self.said = said
         for message in self.submission.messages():
-            self.say(message)
+            self.say(self.redact.text(message))
         now = self.clock()
         if said.state != "unknown":
             self.unknown_since = None

@@ -25,6 +25,7 @@ from launcher.registry import installed
 from launcher.runs import account
 from launcher.runs.directory import STREAMS, log_name
 from launcher.runs.feed import Feed
+from launcher.runs.redact import Redactor
 from launcher.runs.routing import streams_for
 from launcher.runs.start import Start
 from launcher.worker.debug import swallow
@@ -61,6 +62,10 @@ class StartedRun(Run):
             super().__init__(draft.start, link=self.node)
         else:
             super().__init__(draft.start, submission, carriers=carriers)
+        if self.scheduler:
+            self.scheduler.redact = Redactor(self.job.config)
+        if self.routed:
+            self.routed.redact = Redactor(self.job.config)
         if self.node:
             self.feed, self.offset = self.node.socket, 0
         if self.routed and not all(route.starts_itself for route in submission.routes()):
@@ -187,7 +192,8 @@ class StartedRun(Run):
 
     def _give_up_if_hopeless(self, status: Status) -> None:
         assert self.scheduler and self.routed
-        if status.is_hopeless and self.routed.has_nothing_to_fetch():
+        # No role starts until every node has come, so those that have come hold nothing.
+        if status.is_hopeless and (self.job.roles or self.routed.has_nothing_to_fetch()):
             self.scheduler.ending = Status("ended", status.reason, status.kind)
             self.state = state_of(dataclasses.replace(self.facts(), nodes=()))
             self.memory.is_complete = True

@@ -24,6 +24,7 @@ def as_tree(config: Config) -> dict[str, Any]:
     or else are asked for."""
     tree: dict[str, Any] = records.dump(config)
     parts = tree.pop("roles")
+    del tree["roles_here"]
     for each in (tree, *parts.values()):
         for group in each.keys() & GROUPS:
             each[group] |= each[group].pop("extra")

@@ -76,8 +76,11 @@ def _place_all(
     def place(name: str, given: tuple[int, ...]) -> None:
         role = roles[name]
         if given:
-            role = _on_the_nodes_of_another(name, role, nodes[given[0]])
-        chosen = tuple(_take(name, role, nodes, capacity, given) for _ in range(role.replicas))
+            role = dataclasses.replace(role, node_keys=nodes[given[0]].keys)
+        share = _fair_share(role, roles, len(nodes))
+        chosen = tuple(
+            _take(name, role, nodes, capacity, given, share) for _ in range(role.replicas)
+        )
         topology = dataclasses.replace(role.topology, nodes=str(len(chosen[0])))
         done[name] = dataclasses.replace(role, nodes=chosen, topology=topology)
         used = tuple(dict.fromkeys(index for replica in chosen for index in replica))
@@ -97,17 +100,23 @@ def _place_all(
     return {name: done[name] for name in roles}
 
 
-def _on_the_nodes_of_another(name: str, role: Role, node: _Node) -> Role:
-    if role.node_keys and role.node_keys != node.keys:
-        raise LaunchError(
-            f"the role {name} is beside {role.beside}, so it has that role's `backend` keys. "
-            "Leave out its own, or `beside`."
-        )
-    return dataclasses.replace(role, node_keys=node.keys)
+def _fair_share(role: Role, roles: Mapping[str, Role], count: int) -> int:
+    """Over how many of the job's nodes the roles with the same `node_keys` may spread."""
+    placed = [each for each in roles.values() if not each.beside]
+    alike = [each for each in placed if each.node_keys == role.node_keys]
+    wanted = sum(each.replicas * each.topology.max_nodes for each in alike)
+    in_all = sum(each.replicas * each.topology.max_nodes for each in placed)
+    for_the_others = sum(each.topology.max_nodes for each in placed if each not in alike)
+    return min(count * wanted // in_all, count - for_the_others)
 
 
 def _take(
-    name: str, role: Role, nodes: list[_Node], capacity: int | None, given: tuple[int, ...]
+    name: str,
+    role: Role,
+    nodes: list[_Node],
+    capacity: int | None,
+    given: tuple[int, ...],
+    share: int,
 ) -> tuple[int, ...]:
     """The nodes for one replica: those that are `given`, or else the emptiest."""
 
@@ -121,8 +130,10 @@ def _take(
             return node.reserved_for == name
         return not (role.own_nodes and node.processes)
 
+    has_its_share = sum(node.keys == role.node_keys for node in nodes) >= share
+
     def is_its_own(node: _Node) -> bool:
-        return bool(node.reserved_for or node.keys)
+        return bool(node.reserved_for or (node.keys and has_its_share))
 
     free = [index for index, node in enumerate(nodes) if has_room(node) and is_open(node)]
     # A role with nodes of its own fills one before it takes another from the other roles.

@@ -73,7 +73,7 @@ def add_to(config: Config, tree: dict[str, Any], validator: Validator) -> Config
     roles = {}
     for name, given in tree["roles"].items():
         with validator.for_role(name) as inner:
-            node_keys = _node_keys(config, tree["backend"], given.get("backend", {}), inner)
+            node_keys = _node_keys(config, given, inner)
             roles[name] = dataclasses.replace(_build(tree, given, inner), node_keys=node_keys)
     for name in roles:
         with validator.for_role(name) as inner:
@@ -106,15 +106,15 @@ def _build(tree: dict[str, Any], given: dict[str, Any], validator: Validator) ->
     return role
 
 
-def _node_keys(
-    config: Config, of_the_job: dict[str, Any], given: dict[str, Any], validator: Validator
-) -> dict[str, Any]:
+def _node_keys(config: Config, role: dict[str, Any], validator: Validator) -> dict[str, Any]:
     """Those of a role's `backend` keys that differ from the job's."""
-    backend = validator.registry.backend(config.backend.name)
+    backend, given = validator.registry.backend(config.backend.name), role.get("backend", {})
     validator.check_keys({"backend": given | {"name": backend.name}})
-    merged = {key: value for key, value in _merged(of_the_job, given).items() if key in given}
     found = {}
-    for key, value in validator.plugin_options("backend", backend.name, merged).items():
+    for key, value in validator.plugin_options("backend", backend.name, given).items():
+        if role.get("beside") and key in backend.node_keys:
+            problem = f"`beside` gives it another role's nodes. Leave out backend.{key}."
+            raise validator.error(f"backend.{key}", problem)
         if value == getattr(backend.settings(config), key):
             continue
         if key not in backend.node_keys:
@@ -247,7 +247,7 @@ def as_tree(name: str, config: Config, tree: Mapping[str, Any], job: Mapping[str
     role = config.roles[name]
     found: dict[str, Any] = {key: getattr(role, key) for key in schema.keys(Role)}
     found["ready"] = tree["ready"]
-    if role.node_keys:
+    if role.node_keys and not role.beside:
         found["backend"] = tree["node_keys"]
     usual = _merged(job, _FOR_A_SERVICE) if role.service else job
     for section in ROLE_SECTIONS:

@@ -79,8 +79,6 @@ class Job:
     roles: dict[str, RoleFacts] = field(default_factory=dict)
     role: Role | None = None
     """It is set only in what `of_role` returns."""
-    roles_here: tuple[str, ...] = ()
-    """If given, the only roles that this kind of node can run. See `kinds_of_node`."""
 
     def of_role(self, name: str) -> "Job":
         """That role, as a job of its own."""
@@ -103,7 +101,8 @@ class Job:
         roles, count = self.config.roles, self.config.topology.all_nodes
         if not any(role.node_keys for role in roles.values()):
             return [(tuple(range(count)), self)]
-        keys_of = [next(iter(roles.values())).node_keys] * count  # for a node that has no role
+        cheapest = min(roles.values(), key=lambda role: role.devices_per_node)
+        keys_of = [cheapest.node_keys] * count  # for a node that has no role
         for role in roles.values():
             for node in itertools.chain(*role.nodes):
                 keys_of[node] = role.node_keys
@@ -112,8 +111,9 @@ class Job:
             if keys not in keys_of[:first]:
                 nodes = tuple(node for node in range(count) if keys_of[node] == keys)
                 names = tuple(name for name, role in roles.items() if role.node_keys == keys)
-                config = self.config.with_node_keys(keys)
-                kinds.append((nodes, dataclasses.replace(self, config=config, roles_here=names)))
+                config = self.config.on_nodes_of(names)
+                resource = self.resource if config.devices_for(0) else Resource()
+                kinds.append((nodes, dataclasses.replace(self, config=config, resource=resource)))
         return kinds
 
     @property
@@ -310,6 +310,8 @@ class Placement:
     """The machine's name for verdicts, if that is not the host name."""
     processes: int | None = None
     """In place of topology.processes_per_node."""
+    problem: str | None = None
+    """Why this node cannot run its ranks. It joins the others only to say so."""
     replacements: int = 0
     """How many lost nodes the job waits to have replaced, besides any that restart.max allows."""
     first_attempt: int = 0

@@ -317,16 +317,30 @@ class Config:
     listeners: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     """The keys that were set in each listener's section."""
     roles: dict[str, Role] = dataclasses.field(default_factory=dict)
+    roles_here: tuple[str, ...] = ()
+    """If given, the only roles that the node can run. See `on_nodes_of`."""
 
     def of_role(self, name: str) -> "Config":
         """As that role's ranks and plugins see it."""
         role = self.roles[name]
         own = {section: getattr(role, section) for section in ROLE_SECTIONS}
-        return dataclasses.replace(self.with_node_keys(role.node_keys), roles={}, **own)
+        return dataclasses.replace(
+            self.with_backend_keys(role.node_keys), roles={}, roles_here=(), **own
+        )
 
-    def with_node_keys(self, node_keys: dict[str, Any]) -> "Config":
-        backend = dataclasses.replace(self.backend, extra=self.backend.extra | node_keys)
+    def with_backend_keys(self, keys: dict[str, Any]) -> "Config":
+        backend = dataclasses.replace(self.backend, extra=self.backend.extra | keys)
         return dataclasses.replace(self, backend=backend)
+
+    def on_nodes_of(self, names: tuple[str, ...]) -> "Config":
+        """For nodes that have only these roles, whose `node_keys` are the same."""
+        keys = self.roles[names[0]].node_keys
+        config = dataclasses.replace(self.with_backend_keys(keys), roles_here=names)
+        processes = config._on_the_fullest_node(lambda role: role.processes_per_node)
+        topology = dataclasses.replace(config.topology, processes_per_node=processes)
+        if not config.devices_for(processes):
+            config = dataclasses.replace(config, accelerator=AcceleratorChoice(name="cpu"))
+        return dataclasses.replace(config, topology=topology)
 
     @property
     def programs(self) -> list[Program]:
@@ -352,10 +366,13 @@ class Config:
         """How many a node needs for that many ranks. With roles, it is what the fullest needs."""
         if not self.roles:
             return processes * self.topology.devices_per_process
+        return self._on_the_fullest_node(lambda role: role.devices_per_node)
+
+    def _on_the_fullest_node(self, need: Callable[[Role], int]) -> int:
         needed = Counter[int]()
-        for role in self.roles.values():
-            for index in itertools.chain(*role.nodes):
-                needed[index] += role.devices_per_node
+        for name in self.roles_here or self.roles:
+            for index in itertools.chain(*self.roles[name].nodes):
+                needed[index] += need(self.roles[name])
         return max(needed.values())
 
 
@@ -369,5 +386,6 @@ def keys(kind: Any) -> dict[str, "dataclasses.Field[Any]"]:
 
 def sections() -> dict[str, Any]:
     """Other than `roles`, and those of listeners."""
-    fields = (f for f in dataclasses.fields(Config) if f.name not in ("listeners", "roles"))
+    others = ("listeners", "roles", "roles_here")
+    fields = (field for field in dataclasses.fields(Config) if field.name not in others)
     return {field.name: field.default_factory for field in fields}

@@ -67,7 +67,7 @@ def arrival(job: Job, id: str, placement: Placement, rules: Rules, info: dict[st
         settings=rules.shared_settings,
         program="".join(_digest_of(each, job.code_prefix) for each in config.programs),
         node_rank=None if is_spare else node_rank,
-        problem=problem,
+        problem=placement.problem or problem,
         address=config.topology.address,
         interfaces=addresses.interfaces(),
         seat=os.uname().nodename,

@@ -92,7 +92,7 @@ def about_role(name: str) -> Iterator[None]:
 
 def _settle_roles(job: Job, registry: Registry, is_elsewhere: bool) -> Job:
     roles, facts = dict(job.config.roles), dict(job.roles)
-    for name in job.roles_here or job.roles:
+    for name in job.config.roles_here or job.roles:
         with about_role(name):
             part = settle(job.of_role(name), registry, is_elsewhere)
         own = {section: getattr(part.config, section) for section in ROLE_SECTIONS}
@@ -222,7 +222,7 @@ def check_runnable(job: Job, registry: Registry) -> None:
 
 
 def check_programs(job: Job, is_here: bool) -> None:
-    for name in job.roles_here or job.roles:
+    for name in job.config.roles_here or job.roles:
         with about_role(name):
             _check_program(job.config.roles[name].job, is_here)
     if not job.roles:

@@ -37,6 +37,13 @@ RUN_FAILED = 76
 PREPARING = """printf '\\n{"type":"preparing"}\\n'"""
 """Shell with which a route says that it has reached its node, which has yet to be set up."""
 _VACANT = """printf '\\n{"type":"vacant"}\\n'"""
+_WATCH_THE_CLIENT = """\
+exec 8>&1
+launch_watcher=$( (trap '' PIPE; while sleep 1 8>&- && kill -0 $$; do
+    echo >&8 || { kill -TERM -$$ || kill $$; exit; }
+done) </dev/null >/dev/null 2>&1 & echo $!)
+exec 8>&-"""
+"""Shell that ends the setup lines when nobody waits for them any more. sshd would let them run."""
 KEEPER_PORT = 29401
 _RELAY, _POD, _KEEPER = "launcher.node.relay", "launcher.pod", "launcher.node.files.keeper"
 
@@ -139,28 +146,34 @@ def unpacked_agent(folder: str) -> str:
 
 
 def _start(
-    job: Job, setup: Sequence[str], has_our_paths: bool, folder: str, arguments: list[str]
+    job: Job, setup: Sequence[str], is_by_a_route: bool, folder: str, arguments: list[str]
 ) -> list[str]:
     assert job.shipment
     asked, ours = job.config.job.python, shlex.quote(job.shipment.python)
-    lines = ["before=$(command -v python3)"] if has_our_paths and not asked else []
-    if job.roles_here:
-        lines.append(f"export {ROLES_HERE}={shlex.quote(' '.join(job.roles_here))}")
+    lines = ["before=$(command -v python3)"] if is_by_a_route and not asked else []
+    if job.config.roles_here:
+        lines.append(f"export {ROLES_HERE}={shlex.quote(' '.join(job.config.roles_here))}")
     if setup:
-        failed = """trap 'echo "backend.setup failed with exit code $?" >&2' EXIT"""
-        lines += [failed, "set -e", "{", *setup, "} </dev/null >&2", "set +e", "trap - EXIT"]
+        lines += _setup(setup, job.config.roles_here, is_by_a_route)
     if asked:
         lines += [f"python={shell_path(asked)}", '[ ! -d "$python" ] || python=$python/bin/python']
         missing = f"job.python is {asked}, and there is no such program. Give a Python's path."
     else:
         lines.append("python=$(command -v python3)")
-        if has_our_paths:  # unless the setup lines have activated an environment
+        if is_by_a_route:  # unless the setup lines have activated an environment
             lines.append(f'[ "$python" != "$before" ] || [ ! -x {ours} ] || python={ours}')
         missing = "there is no python3 on PATH. Set job.python, or activate one in backend.setup."
     lines.append(
         f'command -v "$python" >/dev/null || {{ echo {shlex.quote(missing)} >&2; exit 127; }}'
     )
     return [*lines, _run_in('"$python"', folder, arguments)]
+
+
+def _setup(setup: Sequence[str], roles: Sequence[str], is_by_a_route: bool) -> list[str]:
+    whose = f" in the role {', '.join(roles)}" if roles else ""
+    failed = f"""trap 'echo "backend.setup failed with exit code $?{whose}" >&2' EXIT"""
+    lines = [failed, "set -e", "{", *setup, "} </dev/null >&2", "set +e", "trap - EXIT"]
+    return [_WATCH_THE_CLIENT, *lines, 'kill "$launch_watcher"'] if is_by_a_route else lines
 
 
 def _run_in(python: str, folder: str, arguments: list[str]) -> str:

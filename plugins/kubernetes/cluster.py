@@ -113,7 +113,8 @@ class KubernetesJob(Submission):
         self.has_started = self.has_started or bool(now.answering)
         if not self._has_surely_ended():
             has_run = self.attempts > self.first_attempt
-            past = Past(list(self.fates.values()), self.has_started, has_run, self.has_existed)
+            fates, nodes = list(self.fates.values()), self.handle["nodes"]
+            past = Past(fates, self.has_started, has_run, self.has_existed, nodes)
             self.status = judge(self.label, now, past, self.details)
         self.snapshot, self.is_snapshot_current = now, True
 

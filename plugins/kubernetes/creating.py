@@ -56,7 +56,7 @@ def adopt(kubectl: Kubectl, job: Object, uid: str, has_a_claim: bool = False) ->
     # A strategic patch merges owners by uid. So it can be repeated, and a Secret that a sweep
     # shares keeps its other owners.
     patch = json.dumps({"metadata": {"ownerReferences": [owner]}})
-    service = job["spec"]["template"]["spec"].get("subdomain", name)
+    service = job["metadata"]["labels"].get(manifest.LABEL, name)
     owned = [f"service/{service}", *(f"secret/{each}" for each in manifest.secrets_of(job))]
     if has_a_claim:
         owned.append(f"persistentvolumeclaim/{name}")

@@ -73,7 +73,7 @@ def objects(jobs: Sequence[Job], settings: _Settings) -> list[list[Object]]:
         attempts = bare("v1", "Secret", note_name, {LABEL: name}) | note
         mounted = [f"{name}-start", note_name, *sources]
         batch += [script, attempts, service(name, {LABEL: name})]
-        batch += _jobs(job, settings, name, mounted, sweep)
+        batch += _jobs(job, settings, mounted, sweep)
         found.append(batch)
     return found
 
@@ -138,14 +138,17 @@ def service(name: str, labels: dict[str, str]) -> Object:
     return bare("v1", "Service", name, labels) | {"spec": spec}
 
 
-def _jobs(job: Job, settings: _Settings, name: str, mounted: list[str], sweep: str) -> list[Object]:
+def _jobs(job: Job, settings: _Settings, mounted: list[str], sweep: str) -> list[Object]:
     """One for each shape of pod. The first has the job's name, and node 0."""
     kinds, options = job.kinds_of_node(), settings(job.config)
+    if options.queue and all(
+        each.node_keys.keys() <= {"setup"} for each in job.config.roles.values()
+    ):
+        kinds = [(nodes, job) for nodes, _ in kinds]  # so that all pods are alike
     pods: list[Object] = []
     nodes_of: dict[int, list[int]] = {}
     for nodes, own in kinds:
-        theirs = settings(own.config)
-        pods.append(patched(_pod(own, theirs, name, mounted), theirs.patch))
+        pods.append(_patched_pod(own, settings(own.config), options.patch, mounted))
         nodes_of.setdefault(pods.index(pods[-1]), []).extend(nodes)
     if options.queue and len(nodes_of) > 1:
         raise LaunchError(
@@ -160,6 +163,17 @@ def _jobs(job: Job, settings: _Settings, name: str, mounted: list[str], sweep: s
         if number:
             found[-1]["metadata"]["name"] += f"-k{number}"
     return found
+
+
+def _patched_pod(job: Job, options: Options, jobs_patch: Object, mounted: list[str]) -> Object:
+    """A role's patch is applied after the job's."""
+    patches = [jobs_patch] if options.patch == jobs_patch else [jobs_patch, options.patch]
+    if job.resource.not_on_kubernetes:
+        raise LaunchError(job.resource.not_on_kubernetes)
+    has_a_selector = any("nodeSelector" in each.get("spec", each) for each in patches)
+    if job.resource.lacking and not has_a_selector:
+        raise LaunchError(job.resource.lacking)
+    return patched(_pod(job, options, name_of(job), mounted), *patches)
 
 
 def _give_node_ranks(pod: Object, ranks: list[int]) -> None:
@@ -313,10 +327,6 @@ def _resources(job: Job, options: Options) -> Object:
         topology.processes_per_node if isinstance(topology.processes_per_node, int) else None
     )
     devices = job.config.accelerator.count or (processes and job.config.devices_for(processes))
-    if job.resource.not_on_kubernetes:
-        raise LaunchError(job.resource.not_on_kubernetes)
-    if job.resource.lacking and "nodeSelector" not in options.patch.get("spec", options.patch):
-        raise LaunchError(job.resource.lacking)
     if job.resource.kubernetes:
         if not devices:
             raise LaunchError(

@@ -11,11 +11,13 @@ MAIN, RESULTS = "launch", "results"
 _VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"
 
 
-def patched(pod: Object, patch: Object) -> Object:
-    """Keys of `patch` other than `metadata` and `spec` are taken to be in `spec`."""
-    inner = {key: value for key, value in patch.items() if key not in pod}
-    outer = {key: value for key, value in patch.items() if key in pod}
-    merged: Object = _merged(_merged(pod, outer), {"spec": inner})
+def patched(pod: Object, *patches: Object) -> Object:
+    """Keys of a patch other than `metadata` and `spec` are taken to be in `spec`."""
+    merged = pod
+    for patch in patches:
+        inner = {key: value for key, value in patch.items() if key not in pod}
+        outer = {key: value for key, value in patch.items() if key in pod}
+        merged = _merged(_merged(merged, outer), {"spec": inner})
     main, results = container(merged, MAIN), container(merged, RESULTS)
     # Both run one image and share a pipe, so they need the same user. And a namespace's security
     # policy asks the same of every container.

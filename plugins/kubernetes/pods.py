@@ -46,9 +46,12 @@ class Pod:
     def index(self) -> int:
         """Its node rank."""
         index = int(self._annotations.get("batch.kubernetes.io/job-completion-index", -1))
-        if ranks := self._annotations.get(NODES):
-            return int(ranks.split()[index])
-        return index
+        return int(self.kind.split()[index]) if self.kind else index
+
+    @property
+    def kind(self) -> str:
+        """In a job whose roles have nodes of several kinds, it is the same for a Job's pods."""
+        return str(self._annotations.get(NODES, ""))
 
     @property
     def earlier_failures(self) -> int:

@@ -90,6 +90,7 @@ class Past:
     has_run: bool
     """The job has begun an attempt, so its image and its setup lines have worked."""
     is_known_to_have_existed: bool
+    nodes: int
 
 
 def judge(label: str, now: Snapshot, past: Past, details: Details) -> Status:
@@ -99,9 +100,14 @@ def judge(label: str, now: Snapshot, past: Past, details: Details) -> Status:
     complete = [job for job in now.jobs if "Complete" in _conditions(job, "True")]
     failed = [job for job in now.jobs if "Failed" in _conditions(job, "True")]
     if len(complete) == len(now.jobs):
+        if now.pods_wanted < past.nodes:
+            return Status("ended", f"one of the Jobs of {label} was deleted", "cancelled")
         return _complete(label, now)
     if len(complete) + len(failed) == len(now.jobs):
         return _failed(label, failed[0], now, past)
+    if not past.has_run and not now.shows_an_earlier_run:
+        if proof := _why_a_role_is_hopeless(now, details):
+            return Status("pending", proof, "start_failed", is_hopeless=True)
     if now.answering:
         return Status("running")
     if lost := now.out_of_reach:
@@ -159,7 +165,7 @@ def _failed(label: str, job: Object, now: Snapshot, past: Past) -> Status:
         return Status("ended", f"{pod} {fate}", kind)
     reason = f"{label} failed: {_conditions(job, 'True')['Failed'].get('message', '')}"
     if indexes := job["status"].get("failedIndexes"):
-        reason += f" ({indexes})"
+        reason += f" ({indexes} of {job['metadata']['name']})" if now.jobs[1:] else f" ({indexes})"
     if past.fates:
         pod, fate = past.fates[-1]
         reason += f". Before that, {pod} {fate}"
@@ -191,8 +197,30 @@ def _why_suspended(job: Object, past: Past, details: Details) -> str:
 
 def _why_hopeless(now: Snapshot, details: Details) -> str | None:
     """Proof that no pod will ever run the job, if there is any."""
+    if proof := _why_none_can_start(list(now.newest.values()), details):
+        return proof
+    failed = {pod.index: pod for pod in now.pods if pod.script_failure()}
+    if len(failed) == now.pods_wanted:
+        pod = failed[min(failed)]
+        return f"{pod} cannot start: {pod.script_failure()}"
+    return None
+
+
+def _why_a_role_is_hopeless(now: Snapshot, details: Details) -> str | None:
+    """The same for a job with several kinds of node, which needs every one of them."""
+    for kind in sorted({pod.kind for pod in now.pods} - {""}):
+        own = [pod for pod in now.newest.values() if pod.kind == kind]
+        if proof := _why_none_can_start(own, details):
+            return proof
+        for pod in own:
+            if pod.earlier_failures and pod.script_failure():
+                return f"{pod} cannot start: {pod.script_failure()}"
+    return None
+
+
+def _why_none_can_start(pods: list[Pod], details: Details) -> str | None:
     advice = "Check backend.image, and any imagePullSecrets."
-    placed = [pod for pod in now.newest.values() if pod.machine]
+    placed = [pod for pod in pods if pod.machine]
     for pod in placed:
         if pod.has_no_such_image:
             return f"{pod} cannot start: {pod.why_pending()}. {advice}"
@@ -202,10 +230,6 @@ def _why_hopeless(now: Snapshot, details: Details) -> str | None:
     if placed and all(pod.cannot_pull for pod in placed):
         if all(_failed_pulls(pod, details) >= _FAILED_PULLS for pod in placed):
             return f"{placed[0]} cannot start: {placed[0].why_pending()}. {advice}"
-    failed = {pod.index: pod for pod in now.pods if pod.script_failure()}
-    if len(failed) == now.pods_wanted:
-        pod = failed[min(failed)]
-        return f"{pod} cannot start: {pod.script_failure()}"
     return None
 
 

@@ -117,6 +117,7 @@ class Slurm(Backend):
             nodes=int(environ["SLURM_STEP_NUM_NODES"]),
             meeting_file=f"{job.own_dir}/meeting{requeues}",
             host=environ.get("SLURMD_NODENAME"),
+            problem=environ.get("LAUNCH_CANNOT_START"),
             replaces="job" if may_requeue else "nothing",
         )
 

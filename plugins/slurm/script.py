@@ -23,9 +23,6 @@ _OF_ONE_TASK = (
 """srun reads these, and would give the agent one task's share of its node."""
 _CPU_OPTIONS = {"cpus-per-gpu", "cpus-per-task", "mincpus"}
 _GPU_OPTIONS = {"gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task"}
-_SAY_IF_SETUP_FAILS = (
-    """trap 'echo "backend.setup failed on $SLURMD_NODENAME with exit code $?" >&2' EXIT"""
-)
 _EITHER_PYTHON = (
     '"$1" -c "import launcher, psutil" 2>/dev/null && [ -e "$2" ] || shift 2; exec "$1" "$2" "$0"'
 )
@@ -156,9 +153,15 @@ def _srun(job: Job, options: Options, inside: dict[str, Any]) -> list[str]:
         given["container-mounts"] = pyxis.mounts(job, given, agent_copy(job, options))
     srun = shlex.join(["srun", *_flags(wanted | inside | given)])
     before, agent = _setup(options), [*options.wrapper, *_agent(job, options)]
-    if any(role.node_keys for role in job.config.roles.values()):
+    if node_keys := {key for role in job.config.roles.values() for key in role.node_keys}:
         # In a variable, because setup lines can hold secrets, and anyone can read a command line.
-        before = [f"export LAUNCH_ON_A_NODE={shlex.quote(_by_kind_of_node(job, options))}"]
+        before = [
+            *(() if "setup" in node_keys else before),
+            "read -r -d '' LAUNCH_ON_A_NODE <<'END_OF_WHAT_EACH_NODE_RUNS'",
+            _by_kind_of_node(job, options, has_setup="setup" in node_keys),
+            "END_OF_WHAT_EACH_NODE_RUNS",
+            "export LAUNCH_ON_A_NODE",
+        ]
         agent = ["bash", "-c", 'eval "$LAUNCH_ON_A_NODE"']
     return [
         *before,
@@ -169,13 +172,21 @@ def _srun(job: Job, options: Options, inside: dict[str, Any]) -> list[str]:
     ]
 
 
-def _by_kind_of_node(job: Job, options: Options) -> str:
+def _by_kind_of_node(job: Job, options: Options, has_setup: bool) -> str:
     """Shell that runs the setup lines of the node that it is on, and then its agent."""
-    lines = ["unset LAUNCH_ON_A_NODE", 'case "$SLURM_PROCID" in']
+    # The others would wait for a node that had only exited.
+    say_so = 'export LAUNCH_CANNOT_START="$launch_doing failed with exit code $?. See slurm.log."'
+    on_exit = f"{say_so}; exec {shlex.join(job.agent_command)}"
+    lines = ["unset LAUNCH_ON_A_NODE", f"trap {shlex.quote(on_exit)} EXIT"]
+    lines.append('case "$SLURM_PROCID" in')
     for nodes, own in job.kinds_of_node():
         changed = {key: own.config.backend.extra.get(key, []) for key in ("setup", "wrapper")}
         theirs = dataclasses.replace(options, **changed)
-        lines += [f"{'|'.join(map(str, nodes))})", _SAY_IF_SETUP_FAILS, *_setup(theirs)]
+        lines.append(f"{'|'.join(map(str, nodes))})")
+        whose = f"in the role {', '.join(own.config.roles_here)}"
+        if has_setup:
+            lines += [f"launch_doing='{whose}, backend.setup'", *_setup(theirs)]
+        lines.append(f"launch_doing='{whose}, backend.wrapper'")
         lines.append(f"exec {shlex.join([*theirs.wrapper, *_agent(own, theirs)])};;")
     return "\n".join([*lines, "esac"])
 

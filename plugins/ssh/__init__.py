@@ -195,7 +195,8 @@ class Ssh(Backend):
             spare = ", a spare" if number >= job.config.topology.max_nodes else ""
             lines.append(f"{shlex.join(route.command)}  # in {route.run_dir}{spare}")
         for nodes, own in job.kinds_of_node():
-            which = f"Each host of {', '.join(own.roles_here)}" if own.roles_here else "Each"
+            roles = ", ".join(own.config.roles_here)
+            which = f"Each host of {roles}" if roles else "Each"
             lines.append(f"# {which} is given this on stdin, with its own run_dir:")
             lines.append(routes[nodes[0]].input)
         return "\n".join(lines)

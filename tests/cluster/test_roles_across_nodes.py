@@ -30,3 +30,5 @@ def test_each_role_runs_in_its_own_image(launch, kube):
     written = [next(run.dir.rglob(f"{name}.txt")).read_text() for name in ("first", "second")]
     assert written == ["localhost/machine:1\n", "localhost/machine:1-other\n"]
     assert "Kueue would admit" in launch.refuses(job, "backend.queue=q", *kube.two)
+    run = launch(job, *kube.two, "roles.second.backend.image=No such name", code=None)
+    assert run.code and run.cause["kind"] == "start_failed" and "InvalidImageName" in run.err

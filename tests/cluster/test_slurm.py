@@ -93,6 +93,8 @@ def test_a_fault_on_the_second_node(launch, fault, kind):
 
 def test_roles_divide_one_allocation(launch):
     check_across_nodes(launch, ["backend=slurm"])
+    run = launch("job.yaml", "backend=slurm", "roles.server.backend.setup=[false]", code=2)
+    assert "in the role server, backend.setup failed with exit code 1" in run.cause["summary"]
 
 
 def test_text_stays_text_and_the_plan_is_the_script(launch):

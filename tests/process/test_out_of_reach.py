@@ -339,3 +339,17 @@ def test_clean_asks_about_a_detached_run_that_nobody_has_looked_at(launch, far):
     far.let_end()
     assert "Removed 1 of 1" in launch.cli("clean", ".", "--keep=0", "--yes").out
     assert not far.run_folders()
+
+
+def test_cancelling_ends_the_setup_lines(launch, far):
+    run = far.start(f"backend.setup='echo >>{launch.folder}/began; sleep 600'")
+    wait_until(lambda: Path("began").exists() and Path("began").read_text() == "\n\n")
+    run.send(signal.SIGTERM)
+    run.wait()
+    wait_until(lambda: not launch.processes(), "the setup lines to end")
+
+
+def test_a_secret_that_a_failing_setup_prints_is_not_in_the_report(launch, far):
+    run = far.start("backend.setup=['export DB_PASSWORD=Zq9otherPw55','echo $DB_PASSWORD',false]")
+    assert "backend.setup failed" in run.wait(2).err
+    assert "Zq9otherPw55" not in run.err + (run.dir / "report.json").read_text()

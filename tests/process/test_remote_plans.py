@@ -184,3 +184,33 @@ def test_an_operators_variables_hold_whatever_is_added(launch, words):
     }
     launch.write("t.py", "")
     assert launch.plan(*words, env=env)["world_size"] == 4
+
+
+ROLES_WITH_IMAGES = """
+backend: {name: kubernetes, image: train, patch: {containers: [{env: [{name: A, value: a}]}]}}
+accelerator: cuda
+roles:
+  trainer:
+    topology: {processes_per_node: 8}
+    job: {command: [sleep, 1]}
+  judge:
+    accelerator: cpu
+    backend: {image: judge, cpus_per_process: 3, patch: {containers: [{env: [{name: B, value: b}]}]}}
+    job: {command: [sleep, 1]}
+"""
+
+
+def test_a_role_with_its_own_image_asks_only_for_what_it_needs(launch):
+    request = launch.plan(launch.write("job.yaml", ROLES_WITH_IMAGES))["request"]
+    jobs = [each for each in yaml.safe_load_all(request) if each["kind"] == "Job"]
+    judge, trainer = (job["spec"]["template"]["spec"]["containers"][0] for job in jobs[-2:])
+    assert (judge["image"], judge["resources"]) == ("judge", {"requests": {"cpu": "3"}})
+    assert trainer["resources"] == {"limits": {"nvidia.com/gpu": "8"}}
+    assert {"A", "B"} <= {each["name"] for each in judge["env"]}
+
+
+def test_a_secret_with_a_quote_in_a_roles_setup_is_not_shown_on_slurm(launch):
+    setup = """setup: ['export DB_PASSWORD="Zk3n9''Qx7Lm2P"']"""
+    text = ROLES_WITH_IMAGES.replace("image: judge, cpus_per_process: 3", setup)
+    shown = launch.cli("plan", launch.write("job.yaml", text), "backend=slurm").out
+    assert "DB_PASSWORD" in shown and "Qx7Lm2P" not in shown

@@ -152,10 +152,23 @@ def test_a_file_with_a_roles_image_runs_on_one_local_node():
         ("roles.server.backend=ssh", "backend is for the whole job"),
         ("topology.nodes=1", "different `backend` keys cannot share one"),
         ("topology.spares=1", "Set topology.spares=0"),
-        ("roles.server.beside=trainer", "has that role's `backend` keys"),
+        ("roles.server.beside=trainer", "Leave out backend.image"),
     ],
 )
 def test_backend_keys_that_a_role_cannot_have_are_refused(words, message):
     with pytest.raises(LaunchError) as refusal:
         config(*ON_KUBERNETES, *words.split())
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(("nodes", "spread_over"), [(5, 4), (3, 2), (2, 1)])
+def test_replicas_with_their_own_image_are_spread_over_their_share(nodes, spread_over):
+    words = ["roles.trainer.replicas=4", "roles.trainer.backend.image=x", f"topology.nodes={nodes}"]
+    found = places(*ON_KUBERNETES, *words)
+    assert len({found[f"trainer.{number}"] for number in range(4)}) == spread_over
+
+
+def test_a_stored_role_follows_the_image_of_the_one_that_it_is_beside():
+    stored = as_yaml(config(*ON_KUBERNETES, "roles.trainer.beside=server"))
+    again = config("roles.server.backend.image=newer", text=stored)
+    assert again.of_role("trainer").backend.extra["image"] == "newer"

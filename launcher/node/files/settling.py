@@ -26,8 +26,9 @@ def settle(job: Job, shipment: Shipment) -> Job:
     """Do here what the client does for a job on its own machine."""
     registry = installed()
     config = job.config.with_programs(functools.partial(_as_here, job, shipment))
-    roles_here = tuple(os.environ.pop(ROLES_HERE, "").split())
-    job = dataclasses.replace(job, config=config, roles_here=roles_here)
+    if roles_here := os.environ.pop(ROLES_HERE, ""):
+        config = config.on_nodes_of(tuple(roles_here.split()))
+    job = dataclasses.replace(job, config=config)
     try:
         job = prepare.settle(job, registry)
         prepare.check_programs(job, is_here=True)
