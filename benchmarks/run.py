@@ -22,6 +22,7 @@ from clusters import kubernetes, slurm, ssh
 from control import agents, coordinator
 from daily import runs, spare, sweep
 from files import copying, fetching
+from findings import checking, findings
 from following import following
 from measure import (
     LAUNCH,
@@ -335,6 +336,8 @@ def main() -> None:
         sweep,
         spare,
         stragglers,
+        findings,
+        checking,
     )
     known = {benchmark.__name__: benchmark for benchmark in everything}
     if unknown := set(sys.argv[1:]) - known.keys():

@@ -1,6 +1,7 @@
 """backend=ssh, on real sshd hosts. See test_remote.py for what it shares with Kubernetes."""
 
 import json
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -74,7 +75,8 @@ def test_a_laptop_that_loses_its_network_catches_up(launch, hosts):
     run = launch.start(*hosts.two, *holding(launch)).until("up", 2)
     hosts.run_on("login", "ip address flush dev eth0")
     try:
-        run.until("cannot reach", 2)
+        for node in ("node1", "node2"):  # which share a line if they are missed at one moment
+            wait_until(lambda node=node: re.search(f"cannot reach.*{node}", run.err))
         hosts.touch(launch.mark)
         hosts.wait_for_the_end()
     finally:
