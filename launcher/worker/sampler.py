@@ -29,8 +29,6 @@ if TYPE_CHECKING:
         is_on_a_device: bool
         """If so, samples do not show when the rank's work is done."""
         optimizer_steps: int | None
-        workers: dict[str, str] | None
-        """The `name` of the processes that load data, and the file in which they `work`."""
 
         def steps(self) -> int:
             """A count that goes up with each training step."""
@@ -40,9 +38,6 @@ if TYPE_CHECKING:
 
         def is_alone(self) -> bool: ...
 
-        def epoch_starts(self, frame: FrameType) -> bool | None:
-            """In a data loader: whether it is starting a pass over its data. Otherwise None."""
-
         def is_waiting(self, frame: FrameType, is_asleep: Callable[[], bool]) -> bool:
             """`frame` is the main thread's innermost."""
 
@@ -51,6 +46,13 @@ if TYPE_CHECKING:
 
         def settle(self, steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
             """Correct `busy` where samples cannot tell it. Steps may be held for a later call."""
+
+    class Loader(Protocol):
+        workers: dict[str, str]
+        """The `name` of the processes that load data, and the file in which they `work`."""
+
+        def is_starting(self, frame: FrameType) -> bool | None:
+            """Whether the loader that the thread is in starts an epoch. None if it is in none."""
 
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.016, 0.25
@@ -62,6 +64,9 @@ _LONGEST_BATCH = 2
 _LATELY = 10
 _MOST_LINES = 6
 _GOLDEN_RATIO = 0.6180339887
+_STATE, _PAGES = 0, 21
+"""Fields of a thread's `stat`, after its name."""
+_NOTABLE_PAGES = 256
 
 
 class Sampler:
@@ -69,6 +74,7 @@ class Sampler:
         self.send, self.main_thread = send, main_thread
         self.pacer: Pacer | None = None
         """Set by the framework whose group the rank has joined, or else that trains in it."""
+        self.loader: Loader | None = None
         self.sends_pace = False
         self.periods = periods.Periods()
         self.last_step = 0
@@ -78,7 +84,8 @@ class Sampler:
         self.is_own: dict[str, bool] = {}
         self.status: Descriptor | None = None
         self.phase = self.last_step_took = self.sampled_at = 0.0
-        self.count = 0
+        self.count = self.most_pages = 0
+        self.grew_at: Line | None = None
         self.began: float | None = None
         self.busy = 0.0
         self.lines: dict[Line, float] = {}
@@ -105,15 +112,23 @@ class Sampler:
         if pacer is None or frame is None:
             return
         line, count = self._line(frame), pacer.steps()
-        is_waiting = pacer.is_waiting(frame, self._is_asleep)
-        self.periods.add(now, seconds, count, _activity(pacer, frame, is_waiting), line)
+        status = self._main_threads_status()
+        is_waiting = pacer.is_waiting(frame, lambda: status[_STATE] == b"S")
+        self._tell_where_it_grows(status, line)
+        self.periods.add(now, seconds, count, self._activity(frame, is_waiting), line)
         is_the_last = 0 < self.last_step <= count and not pacer.steps_are_calls()
         if is_the_last or self.periods.is_due(now):
-            self.send_period(line)
+            self.send_period()
         if is_the_last:
             self.last_step = 0
         if self.sends_pace:
             self._add_to_step(now, seconds, count, is_waiting, line)
+
+    def _activity(self, frame: FrameType, is_waiting: bool) -> int:
+        epoch_starts = self.loader.is_starting(frame) if self.loader and not is_waiting else None
+        if epoch_starts is None:
+            return periods.WAITING if is_waiting else periods.COMPUTING
+        return periods.STARTING_AN_EPOCH if epoch_starts else periods.LOADING
 
     def _add_to_step(
         self, now: float, seconds: float, count: int, is_waiting: bool, line: Line | None
@@ -151,7 +166,7 @@ class Sampler:
             self.sends_pace and pacer and not (pacer.is_on_a_device or pacer.steps_are_calls())
         )
 
-    def send_period(self, line: Line | None = None) -> None:
+    def send_period(self) -> None:
         if (pacer := self.pacer) is None or self.due_at is None:
             return
         count = pacer.steps()
@@ -163,8 +178,13 @@ class Sampler:
             period["waiting"] = min(share * length, length - period["data"] - period["collecting"])
         if not self._has_fine_steps():
             found["works"] = []
-        found |= {"steps": count, "steps_are_calls": pacer.steps_are_calls(), "line": line}
-        self.send("period", **found, is_alone=pacer.is_alone(), workers=pacer.workers)
+        found |= {"steps": count, "steps_are_calls": pacer.steps_are_calls()}
+        self.send(
+            "period",
+            **found,
+            is_alone=pacer.is_alone(),
+            workers=self.loader and self.loader.workers,
+        )
 
     def _waiting_on_its_device(self) -> float | None:
         """As a share of its time. Gaps say nothing without the other ranks'."""
@@ -206,11 +226,23 @@ class Sampler:
             frame = frame.f_back
         return None
 
-    def _is_asleep(self) -> bool:
+    def _main_threads_status(self) -> list[bytes]:
         if self.status is None or not self.status.is_ours():
             path = f"/proc/self/task/{os.getpid()}/stat"
             self.status = Descriptor(os.open(path, os.O_RDONLY))
-        return os.pread(self.status.number, 64, 0).rpartition(b")")[2].startswith(b" S")
+        return os.pread(self.status.number, 512, 0).rpartition(b") ")[2].split(None, _PAGES + 1)
+
+    def _is_asleep(self) -> bool:
+        return self._main_threads_status()[_STATE] == b"S"
+
+    def _tell_where_it_grows(self, status: list[bytes], line: Line | None) -> None:
+        """A rank that the kernel kills for memory leaves no stack. It was at such a line."""
+        if (pages := int(status[_PAGES])) < self.most_pages + _NOTABLE_PAGES:
+            return
+        self.most_pages = pages
+        if status[_STATE] == b"R" and line and line != self.grew_at:
+            self.grew_at = line
+            self.send("grows", line=line)
 
     def forget(self) -> None:
         """In a forked child."""
@@ -235,12 +267,3 @@ class Sampler:
             if not self.waited and self.settled:
                 seen["waiting"] = self._waiting_on_its_device()
         return seen
-
-
-def _activity(pacer: Pacer, frame: FrameType, is_waiting: bool) -> int:
-    if is_waiting:
-        return periods.WAITING
-    epoch_starts = pacer.epoch_starts(frame)
-    if epoch_starts is None:
-        return periods.COMPUTING
-    return periods.STARTING_AN_EPOCH if epoch_starts else periods.LOADING

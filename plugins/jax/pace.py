@@ -15,7 +15,6 @@ class Pacer:
     """See `Pacer` in worker/sampler.py. A step is a program with collectives in it."""
 
     runs_ahead = is_on_a_device = True
-    workers: dict[str, str] | None = None
     optimizer_steps: int | None = None
 
     def __init__(self, dispatches: Dispatches) -> None:
@@ -29,9 +28,6 @@ class Pacer:
 
     def is_alone(self) -> bool:
         return False
-
-    def epoch_starts(self, frame: FrameType) -> bool | None:
-        return None
 
     def is_waiting(self, frame: FrameType, is_asleep: Callable[[], bool]) -> bool:
         for dispatch in reversed(self.dispatches.latest.copy()):

@@ -6,18 +6,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
 
-WORKERS = {"name": "pt_data_worker", "work": "torch/utils/data/_utils/fetch.py"}
-"""What a worker's process is called, and the file that it is in while it loads."""
 _FILES = ("/torch/utils/data/dataloader.py", "/stateful_dataloader/stateful_dataloader.py")
 _BETWEEN_EPOCHS = ("__iter__", "_shutdown_workers", "__del__")
 
 
 class Loader:
+    """See `Loader` in worker/sampler.py."""
+
     def __init__(self) -> None:
+        self.workers = {"name": "pt_data_worker", "work": "torch/utils/data/_utils/fetch.py"}
         self.is_its_file: dict[str, bool] = {}
 
     def is_starting(self, frame: FrameType | None) -> bool | None:
-        """Whether the loader that the thread is in starts an epoch. None if it is in none."""
         found = None
         while frame is not None:
             code = frame.f_code

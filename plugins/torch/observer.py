@@ -28,6 +28,7 @@ _UNSEEN_GRAPHS = "collectives inside CUDA graphs are not noticed"
 def install(observer: Observer) -> None:
     from . import captured, compiler, ddp
     from .collectives import Collectives
+    from .loader import Loader
     from .meeting import Meeting
     from .pace import Pacer
 
@@ -55,6 +56,7 @@ def install(observer: Observer) -> None:
         collectives.after_init.append(pacer.begin)
         observer.on_import("torch.optim.optimizer", pacer.count_optimizer_steps, _NO_STEPS)
         pacers.append(pacer)
+        observer._sampler.loader = Loader()
         observer.on_import("torch.cuda.graphs", lambda m: graphs.watch(m.CUDAGraph), _UNSEEN_GRAPHS)
         observer.on_import(
             "torch.accelerator.graphs",

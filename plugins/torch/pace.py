@@ -6,7 +6,7 @@ import math
 import sys
 import time
 
-from . import devices, loader
+from . import devices
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -56,8 +56,6 @@ class Pacer:
         self.read_at = 0.0
         """When the recorder is read next, by the wall clock."""
         self.readings_in_vain = 0
-        self.loader = loader.Loader()
-        self.workers: dict[str, str] | None = loader.WORKERS
 
     def begin(self) -> None:
         """After `init_process_group`."""
@@ -102,9 +100,6 @@ class Pacer:
         if file.endswith(_ALWAYS_WAITS):
             return True
         return any(part in file for part in _WAITS_IF_ASLEEP) and is_asleep()
-
-    def epoch_starts(self, frame: FrameType) -> bool | None:
-        return self.loader.is_starting(frame)
 
     def collectives(self) -> dict[str, int]:
         found: dict[str, int] = {}

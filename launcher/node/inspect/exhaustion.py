@@ -12,19 +12,22 @@ _NAMES_A_PROCESS = re.compile(r"\bpid(?:\(s\))?\W{1,2}(\d{1,9})\b", re.IGNORECAS
 _PERIODS = 8
 
 
-def noted(found: RankEvidence, watched: WatchedRank | None) -> RankEvidence:
+def noted(
+    found: RankEvidence, watched: WatchedRank | None, grew_at: Location | None
+) -> RankEvidence:
     """It is the rank that was killed, or else perhaps a worker, whose death the rank has raised."""
     is_of_a_worker = not found.out_of_memory
     if is_of_a_worker and not (found.error and _tells_of_a_killed_process(found.error.message)):
         return found
     found = dataclasses.replace(found, out_of_memory=True, exhaustion=Exhaustion(is_of_a_worker))
+    found = dataclasses.replace(found, stack=found.stack or _as_a_stack(grew_at))
     if watched is None:
         return found
     found = dataclasses.replace(found, exhaustion=_measured(watched, is_of_a_worker))
     if is_of_a_worker and found.error and watched.samples.workers:
         frames = (*found.error.frames, *_as_a_stack(watched.samples.workers.location))
         return dataclasses.replace(found, error=dataclasses.replace(found.error, frames=frames))
-    return dataclasses.replace(found, stack=found.stack or _as_a_stack(watched.line))
+    return found
 
 
 def _as_a_stack(line: Location | None) -> tuple[Frame, ...]:
@@ -46,8 +49,9 @@ def _measured(watched: WatchedRank, is_of_a_worker: bool) -> Exhaustion:
         (period.end, period.workers_memory if is_of_a_worker else period.memory)
         for period in watched.samples.periods
     ]
-    # The last may have been measured when it was gone.
-    while len(sizes) > 1 and sizes[-1][1] < sizes[-2][1] / 2:
+    # The last few may have been measured when it was gone.
+    peak = max(size for _, size in sizes[-_PERIODS:])
+    while sizes[-1][1] < peak / 2:
         sizes.pop()
     (then, before), (now, size) = sizes[-_PERIODS:][0], sizes[-1]
     rate = (size - before) / (now - then) if now > then else 0

@@ -38,8 +38,6 @@ class WatchedRank:
         self.pid, self.threads = pid, footprint.Threads(pid)
         self.samples = Samples(rank)
         """With all that is remembered of its periods."""
-        self.line: Location | None = None
-        """Where it was last seen."""
         self.look_at, self.pause = 0.0, _FIRST_PAUSE_BETWEEN_LOOKS
         self.looking: asyncio.Task[None] | None = None
 
@@ -80,8 +78,6 @@ class SampleReporter:
         own.note(is_on_a_device=self.device_busy is not None)
         if message["data_line"]:
             own.note(data_line=Location(*message["data_line"]))
-        if message["line"]:
-            own.line = Location(*message["line"])
         self._look_closer(own, period, loaders, message["workers"])
         news = dataclasses.replace(
             own.samples,
