@@ -135,6 +135,8 @@ class Provider:
     """Matches an error that a rank gets because another made a different call."""
     hardware_errors: str | None = None
     """Matches an error that shows a fault of the node's own hardware."""
+    error_reasons: str | None = None
+    """Its first group matches the line of a long message that says why, for the verdict."""
 
     def settings(self, config: Config) -> Any:
         """This provider's `options`, filled in from the config."""
@@ -162,6 +164,10 @@ class Provider:
 
     def read_abort(self, stderr: str) -> Abort | None:
         """Why a rank was aborted, if the end of its stderr shows that a watchdog did it."""
+        return None
+
+    def advise(self, error: str) -> str | None:
+        """What to do about a rank's error, given as its type and message, if you know it."""
         return None
 
     def examine(self, config: Config) -> Iterable[Finding]:

@@ -1,8 +1,9 @@
 """Verdicts about nodes."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from launcher.diagnosis import exits
 from launcher.diagnosis.quiet import circumstance
 from launcher.model.evidence import OUR_BUG, Cause, RankEvidence
 from launcher.model.ledger import Peer
@@ -63,11 +64,12 @@ def after_takeover(layout: Layout | None, gone: Collection[Peer], loss: Loss) ->
     return lost(layout, {peer.id for peer in gone}, [peer.host for peer in gone], loss)
 
 
-def requested(request: StopRequest, evidence: Iterable[RankEvidence] = ()) -> Cause:
+def requested(request: StopRequest, evidence: Sequence[RankEvidence] = ()) -> Cause:
     advice = ""
     if request.kind == "timeout":
         advice = "Allow it more time, or have it resume from a checkpoint."
-    return circumstance(request.kind, request.summary, advice, request.exit_code, evidence)
+    cause = circumstance(request.kind, request.summary, advice, request.exit_code, evidence)
+    return exits.explain_ending(cause, evidence)
 
 
 def unfit(host: str, problem: str) -> Cause:

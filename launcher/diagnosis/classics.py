@@ -52,6 +52,14 @@ def _is_averaging(rank: RankEvidence, call: Operation | None) -> bool:
     return any(frame.function == "backward" for frame in frames)
 
 
+def _has_got_past(rank: RankEvidence, call: Operation | None) -> bool:
+    """Whether it has gone on from that call to average the gradients of another step."""
+    if call is None or not call.site:
+        return False
+    later = [each for each in rank.operations if each.group == call.group and each.seq > call.seq]
+    return any(_is_averaging(rank, each) for each in later)
+
+
 def _by_passes(ranks: Sequence[RankEvidence], calls: Mapping[int, Operation]) -> Classic | None:
     """Some ranks are averaging the gradients of a step, and the others have gone on."""
     training = [rank for rank in ranks if rank.forwards]
@@ -63,6 +71,8 @@ def _by_passes(ranks: Sequence[RankEvidence], calls: Mapping[int, Operation]) ->
     skips = usual.forwards - usual.backwards
     if skipped := [rank for rank in training if rank.forwards - rank.backwards > skips]:
         return _about(skipped, _SKIPPED)
+    if any(_has_got_past(rank, calls.get(rank.rank)) for rank in gone_on):
+        return None  # its passes were counted later than the call
     if unused := [rank for rank in gone_on if rank.forwards >= usual.forwards]:
         return _about(unused, _UNUSED)
     if not gone_on:

@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from launcher.diagnosis import pytext, threads
+from launcher.diagnosis import forks, messages, pytext, threads
 from launcher.diagnosis.positions import is_setup
 from launcher.diagnosis.waits import Wait
 from launcher.model.evidence import Error, Frame, Group, Operation, RankEvidence, Thread
@@ -22,21 +22,19 @@ def agree(ranks: Sequence[int], predicate: str) -> str:
     return f"{named(ranks)}{predicate}"
 
 
-def first_line(text: str) -> str:
-    return next(iter(text.strip().splitlines()), "")[:300]
-
-
 def headline(error: Error) -> str:
-    first = first_line(error.message)
-    text = f"{error.type}: {first}" if first else error.type
+    gist = messages.gist(error.message, "" if error.origin else error.reason)
+    text = f"{error.type}: {gist}" if gist else error.type
     if not error.origin:
         return text
-    return f"{first_line(error.origin)}, passed on as {text[:120]}"
+    return f"{messages.gist(error.origin, error.reason)}, passed on as {text[:120]}"
 
 
 def operation(call: Operation) -> str:
     name = call.called_as if "object" in call.called_as else call.name or "a collective"
     size = f"({call.size})" if call.size and "object" not in name else ""
+    if call.inputs:  # a program's size is only there to be compared
+        size = ""
     if is_setup(call):
         return f"{name}{size}"
     if not call.seq and not call.group:
@@ -46,7 +44,8 @@ def operation(call: Operation) -> str:
         return f"{name} with {'any rank' if call.peer is None else f'rank {call.peer}'}"
     group = f" of group {call.group}" if call.group else ""
     members = f" (ranks {call.members})" if call.members else ""
-    return f"{name}{size} #{call.seq}{group}{members}"
+    number = "" if call.is_counted_apart else f" #{call.seq}"
+    return f"{name}{size}{number}{group}{members}"
 
 
 def grouped(texts: Iterable[tuple[int, str]]) -> tuple[Group, ...]:
@@ -89,15 +88,20 @@ def frames(rank: RankEvidence) -> Sequence[Frame]:
     if rank.error and rank.error.frames:
         return rank.error.frames
     thread = threads.awaited(rank) if rank.exit_code is None else None
-    if thread and threads.place(threads.frames_of(thread)):
+    if thread and (rank.is_exiting or threads.place(threads.frames_of(thread))):
         return threads.frames_of(thread)
     return rank.exit_stack or rank.stack
+
+
+def _goes_by_its_call(rank: RankEvidence, call: Operation | None) -> bool:
+    has_a_stack = any(not frame.library for frame in frames(rank))
+    return bool(call and call.site and not (has_a_stack and pytext.is_library(call.site)))
 
 
 def line(rank: RankEvidence, call: Operation | None = None) -> str:
     """Where the rank made this call, or else where it is."""
     python = [frame for frame in frames(rank) if not frame.library]
-    if call and call.site and not (python and pytext.is_library(call.site)):
+    if call and _goes_by_its_call(rank, call):
         return ", from ".join((call.site, *call.callers))
     frame = threads.place(python) or next(reversed(python), None)
     return f"{frame.file}:{frame.line}, in {frame.function}" if frame else ""
@@ -106,8 +110,25 @@ def line(rank: RankEvidence, call: Operation | None = None) -> str:
 def places(
     ranks: Iterable[RankEvidence], made: Mapping[int, Operation] | None = None
 ) -> tuple[Group, ...]:
-    """The smaller groups come first."""
-    groups = grouped((rank.rank, line(rank, (made or {}).get(rank.rank))) for rank in ranks)
+    """Each rank's line, with the way that it has gone from there if all are inside one call of a
+    library. `made` has the calls that matter. The smaller groups come first."""
+    ranks, made = list(ranks), made or {}
+    lines = {rank.rank: line(rank, made.get(rank.rank)) for rank in ranks}
+    ways = forks.inside_one_call({rank.rank: frames(rank) for rank in ranks})
+    for rank in ranks:
+        if rank.rank in ways and not _goes_by_its_call(rank, made.get(rank.rank)):
+            lines[rank.rank] += f", then {ways[rank.rank]}"
+    return smallest_first(grouped(lines.items()))
+
+
+def places_in_a_library(ranks: Sequence[RankEvidence], culprits: set[int]) -> tuple[Group, ...]:
+    """The same, but only if a culprit's line is no different from the other ranks'."""
+    running = [rank for rank in ranks if rank.exit_code is None or rank.error]
+    ways = forks.inside_one_call({rank.rank: frames(rank) for rank in running})
+    return () if culprits.isdisjoint(ways) else places(running)
+
+
+def smallest_first(groups: Iterable[Group]) -> tuple[Group, ...]:
     return tuple(sorted(groups, key=lambda group: len(group.ranks)))
 
 
@@ -158,7 +179,9 @@ def stacks(ranks: Sequence[RankEvidence], culprits: set[int]) -> tuple[Group, ..
     groups = grouped(
         (
             rank.rank,
-            _stack_or_error(rank, rank.rank in culprits, rank.rank in culprits or not culprits),
+            messages.without_colours(
+                _stack_or_error(rank, rank.rank in culprits, rank.rank in culprits or not culprits)
+            ),
         )
         for rank in ranks
     )

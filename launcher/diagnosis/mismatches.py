@@ -134,9 +134,9 @@ def _against_native_calls(ranks: Sequence[RankEvidence], graph: waits.Graph) -> 
     if not ahead:
         return None
     others = {
-        number: last[0]
+        number: next(filter(is_unfinished, recorded), recorded[-1])
         for number in graph.called.missing(next(iter(ahead.values())))
-        if number in graph.ranks and (last := positions.recorded(graph.ranks[number])[-1:])
+        if number in graph.ranks and (recorded := positions.recorded(graph.ranks[number]))
     }
     return Mismatch(ahead | others, tuple(sorted(ahead)), settled=True)
 

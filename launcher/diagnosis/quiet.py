@@ -71,7 +71,7 @@ def by_stacks(evidence: Iterable[RankEvidence]) -> tuple[Cause, float] | None:
     """Where collectives are not recorded: the ranks that stand still somewhere else than most do,
     and for how long all have stood still. It is certain only if there is a majority."""
     everyone, running = _in_order(evidence), _running(evidence)
-    places = describe.places(running)
+    places = describe.smallest_first(describe.grouped((r.rank, describe.line(r)) for r in running))
     if len(places) < 2 or not all(rank.is_blind for rank in running):
         return None
     usual = set(places[-1].ranks) if 2 * len(places[-1].ranks) > len(running) else set()

@@ -7,6 +7,7 @@ import textwrap
 import time
 from collections.abc import Sequence
 
+from launcher.diagnosis.messages import without_colours
 from launcher.model.evidence import Cause, Location
 from launcher.model.findings import JobFinding, StepTime
 from launcher.model.live import Straggler
@@ -102,7 +103,8 @@ def time_spent(report: Report) -> str:
 
 
 def _field(name: str, text: str, wrap: bool = True) -> list[str]:
-    text = text if len(text) < 500 else f"{text[:500]}..."
+    text = without_colours(text)
+    text = text if len(text) < 600 else f"{text[:600]}..."
     parts = textwrap.wrap(text, _WIDTH - 11, break_long_words=False, break_on_hyphens=False)
     lines = parts if wrap else [text]
     return [f"  {name if index == 0 else '':<9}{line}" for index, line in enumerate(lines)]

@@ -36,11 +36,25 @@ def is_of_interest(thread: Thread) -> bool:
     return bool(thread.error or place(thread.stack)) or not _is_waiting(thread.stack)
 
 
+def _keeping_alive(rank: RankEvidence) -> Thread | None:
+    """Of the threads that are no daemons, the newest in the user's code. Failing that, a library's,
+    unless that only waits for a child process which is in the user's code."""
+    alive = [each for each in rank.threads if not each.error]
+    keepers = [each for each in alive if not (each.is_daemon or each.pid)]
+    if own := [each for each in keepers if place(each.stack)]:
+        return own[-1]
+    if any(each.pid and place(each.stack) for each in alive):
+        return None
+    return max(reversed(keepers), key=is_of_interest, default=None)
+
+
 def awaited(rank: RankEvidence) -> Thread | None:
     """The thread or child process that holds the rank's main thread up, if one seems to."""
     holder = next((thread for thread in rank.threads if thread.holds_gil), None)
     if holder and not rank.responsive:  # or else it only happened to be running
         return holder
+    if rank.is_exiting and (keeper := _keeping_alive(rank)):
+        return keeper
     if not _is_waiting(rank.stack):
         return None
     inside = _library_part(rank.stack)

@@ -8,14 +8,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from launcher.diagnosis import (
     classics,
     describe,
+    exits,
     memory,
     mismatches,
+    numbering,
     positions,
     pytext,
     quiet,
+    shapes,
     spawned,
     threads,
     waits,
+    world,
+    writers,
 )
 from launcher.diagnosis.mismatches import Mismatch
 from launcher.errors import NO_MORE_PROCESSES
@@ -65,7 +70,7 @@ def diagnose(evidence: Iterable[RankEvidence]) -> Cause | None:
     cause = spawned.look_inside(cause, ranks, diagnose)
     if cause and (advice := classics.joined_again([r for r in ranks if r.rank in cause.ranks])):
         return dataclasses.replace(cause, advice=advice)
-    return cause
+    return cause and writers.with_the_writer(cause, ranks)
 
 
 def _when(rank: RankEvidence) -> tuple[float, int]:
@@ -112,7 +117,7 @@ def _is_a_symptom(rank: RankEvidence, found: Mismatch) -> bool:
 
 class _Case:
     def __init__(self, ranks: Sequence[RankEvidence]) -> None:
-        self.ranks = positions.settled(ranks)
+        self.ranks = positions.settled(numbering.marked(ranks))
         self.by_number = {rank.rank: rank for rank in self.ranks}
         self.graph = waits.Graph(self.ranks)
         self.waits = self.graph.waits
@@ -125,6 +130,9 @@ class _Case:
         failed = sorted(filter(has_failed, self.ranks), key=_when)
         mismatch = mismatches.find(self.ranks, self.graph)
         own = [rank for rank in failed if not waits.is_victim(rank) or rank.out_of_memory]
+        wrong_sizes = world.wrong_sizes(self.ranks)
+        if wrong_sizes and all(rank.rank in wrong_sizes for rank in own):
+            return self.wrong_world_size(wrong_sizes)
         if own and not (mismatch and all(_is_a_symptom(rank, mismatch) for rank in own)):
             unwinding = [rank for rank in self.ranks if rank.own_trouble and not has_failed(rank)]
             return self.failure([*own, *map(_as_raised, unwinding)])
@@ -151,8 +159,15 @@ class _Case:
             told = [r for r in self.victims if r.error and r.error.blame == "mismatch"]
             summary = f"{named(r.rank for r in told)} got data that does not fit the collective"
             return self.cause("mismatch", told, f"{summary}; its sender is not known")
+        if astray := world.calls_to_nobody(self.graph):
+            summary = f"{describe.calls(astray)}, but {world.the_job_has(self.ranks)}"
+            return self.strayed(sorted(astray), astray, summary, world.NO_SUCH_PEER)
+        if awaited and world.are_absent(self.graph.roots(), self.graph):
+            # A job's ranks may be waiting for processes that are doing well.
+            is_harmless = self.ranks[0].world_size and not failed
+            return None if is_harmless else world.waiting_for_the_absent(self.graph)
         if awaited:
-            return self.hang(awaited)
+            return self.hang([rank for rank in awaited if world.exists(rank.rank, self.ranks)])
         return self.all_waiting() or (self.all_timed_out(failed) if failed else None)
 
     def left_before_errors(self) -> list[RankEvidence]:
@@ -188,7 +203,7 @@ class _Case:
         if first.error and not first.out_of_memory:
             error = describe.headline(first.error)
             summary = f"{who} raised {error}"
-            advice = _BAD_DEVICE if first.error.is_hardware else first.lacks
+            advice = _BAD_DEVICE if first.error.is_hardware else first.lacks or first.error.advice
             cause = self.cause("exception", culprits, summary, advice, exit_code)
             return dataclasses.replace(cause, error=error)
         if first.out_of_memory:
@@ -217,16 +232,18 @@ class _Case:
     # Ranks that went different ways.
 
     def mismatch(self, found: Mismatch, symptoms: Sequence[RankEvidence]) -> Cause:
-        classic = classics.recognise(self.ranks, found.calls)
+        classic = shapes.recognise(self.ranks, found.calls)
+        classic = classic or classics.recognise(self.ranks, found.calls)
+        shown = shapes.in_contrast(found.calls)
         has_majority = len(found.odd) < len(found.calls)
         odd = found.odd
         if classic.ranks and set(classic.ranks) < found.calls.keys():
             odd, has_majority = classic.ranks, True
-        usual = {n: call for n, call in found.calls.items() if n not in odd}
-        summary = describe.calls({number: found.calls[number] for number in odd})
+        usual = {n: call for n, call in shown.items() if n not in odd}
+        summary = describe.calls({number: shown[number] for number in odd})
         if usual:
             summary += f", but {describe.calls(usual)}"
-        elif not has_majority and len({describe.operation(c) for c in found.calls.values()}) > 1:
+        elif not has_majority and len({describe.operation(c) for c in shown.values()}) > 1:
             summary += "; no majority says who is wrong"
         else:
             summary += ", while the others were in a collective from C++"
@@ -251,6 +268,11 @@ class _Case:
                 location = Location(file, int(line))
                 return dataclasses.replace(cause, location=location, source=call.source)
         return cause
+
+    def wrong_world_size(self, calls: Mapping[int, Operation]) -> Cause:
+        cause = self.strayed(sorted(calls), calls, world.summary(calls, self.ranks), world.ADVICE)
+        # Whom the others wait for follows from sizes that are wrong.
+        return dataclasses.replace(cause, waiting=())
 
     def early_exit(self, gone: list[RankEvidence]) -> Cause:
         numbers = {rank.rank for rank in gone}
@@ -313,9 +335,11 @@ class _Case:
         if "timeout" in self.blames and not waits.is_victim(first):
             summary += ", and the others timed out waiting"
         on_device = first.rank in self.graph.late or first.rank in self.graph.left_behind
-        return self.cause(
-            "hang", culprits, summary + self.watchdog_said(), _STUCK_DEVICE if on_device else None
-        )
+        advice = exits.ADVICE if first.is_exiting else None
+        summary += self.watchdog_said()
+        cause = self.cause("hang", culprits, summary, _STUCK_DEVICE if on_device else advice)
+        places = describe.places_in_a_library(self.ranks, set(cause.ranks))
+        return dataclasses.replace(cause, places=places)
 
     def how_stuck(self, rank: RankEvidence) -> str:
         if rank.rank not in self.by_number:
@@ -326,6 +350,8 @@ class _Case:
             return f"has queued {describe.operation(call)}, but its device never started it"
         if rank.stopped:
             return "is stopped (SIGSTOP, or a debugger)"
+        if rank.is_exiting:
+            return exits.predicate(rank)
         thread = threads.awaited(rank)
         if thread and thread.error:
             error = describe.headline(thread.error)

@@ -51,6 +51,18 @@ class Operation:
     """It is a send or a receive that is in no batch, and that what follows has to wait for."""
     computes: bool = False
     """It is a whole program with collectives in it, which may take any time by itself."""
+    inputs: tuple[str, ...] = ()
+    """For such a program, the shapes of its arguments. `size` is what its collectives exchange."""
+    is_counted_apart: bool = False
+    """Its `seq` leaves out the collectives made from C++, which the recorder's numbers include."""
+
+
+@dataclass(frozen=True)
+class File:
+    """The inode tells a file on a shared disk from one that another host has under that path."""
+
+    path: str
+    inode: int
 
 
 @dataclass(frozen=True)
@@ -68,6 +80,12 @@ class Error:
     is_hardware: bool = False
     python: str = ""
     """The interpreter that raised it."""
+    reason: str = ""
+    """The line of a long message that says why, if a plugin knows which that is."""
+    advice: str = ""
+    """From a plugin that knows this error."""
+    files: tuple[File, ...] = ()
+    """Those that the failing line was working on."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +138,24 @@ class Dump:
 
 
 @dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+    function: str = ""
+
+
+@dataclass(frozen=True)
+class Writing:
+    """A file that a rank has been seen to have open for writing."""
+
+    file: File
+    seen_at: float
+    lines: tuple[Location, ...] = ()
+    """Where its threads were then, the main one first."""
+    is_by_a_child: bool = False
+
+
+@dataclass(frozen=True)
 class RankEvidence:
     """Times are on the coordinator's monotonic clock. Stacks have their innermost frame last."""
 
@@ -145,6 +181,10 @@ class RankEvidence:
     calls: tuple[Operation, ...] = ()
     """Those made from Python, which are known even if it cannot answer."""
     joined: bool = False
+    world_size: int = 0
+    """How many ranks its job or its gang has; 0 if that is not known."""
+    joined_as: int | None = None
+    """The rank that it gave for itself when it last joined a group."""
     left_at: float | None = None
     stopped: bool = False
     responsive: bool = True
@@ -165,6 +205,11 @@ class RankEvidence:
     """If so, for how many seconds its main thread has been seen in one place."""
     has_finished: bool = False
     """Its program is over, and it waits for the other ranks before it exits."""
+    is_exiting: bool = False
+    """Its program is over, and Python waits for another thread before it exits."""
+    exit_wait: float = 0
+    """For how many seconds it has done so, with no collective made."""
+    writing: tuple[Writing, ...] = ()
     was_interrupted: bool = False
     """`stack` is from just before it was told to stop."""
     forwards: int = 0
@@ -196,13 +241,6 @@ class RankEvidence:
 
 
 @dataclass(frozen=True)
-class Location:
-    file: str
-    line: int
-    function: str = ""
-
-
-@dataclass(frozen=True)
 class Group:
     """Ranks that have something in common."""
 
@@ -226,7 +264,7 @@ class Cause:
     certain: bool = field(default=True, compare=False)
     """False if only victims have been seen so far, or the evidence is thin."""
     error: str = ""
-    """The exception's type and first line, or why the program could not be started."""
+    """The exception's type and its message in one line, or why the program could not be started."""
     places: tuple[Group, ...] = ()
     """Which line each rank was at, where one `location` does not tell the story."""
     notes: tuple[str, ...] = ()

@@ -282,7 +282,7 @@ class Reading(OfAGang):
     attempt: int
     paused: bool = False
     waited: float = 0
-    """The longest that a rank has waited for others."""
+    """The longest that a rank has waited for others, or for a thread before it can exit."""
     silent: float = 0
     """For how long no rank has printed or made a collective call."""
     is_idle: bool = False

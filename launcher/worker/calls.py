@@ -57,13 +57,21 @@ class CallLog:
         return file
 
     def describe(
-        self, name: str, group: str, members: str, size: str, peer: int, sites: Sequence[str]
+        self,
+        name: str,
+        group: str,
+        members: str,
+        size: str,
+        peer: int,
+        sites: Sequence[str],
+        inputs: Sequence[str] = (),
     ) -> int:
         """Add a kind of call. `sites` are its FILE:LINE, and then those of its callers."""
+        shapes = _BETWEEN_SITES.join(inputs)
         # Members that are unknown mislead less than half of them would.
         for known, places in ((members, sites), (members, sites[:1]), ("", sites[:1])):
             place = _BETWEEN_SITES.join(site[-400:] for site in places)
-            text = _BETWEEN_FIELDS.join((name, group, size, str(peer), place, known))
+            text = _BETWEEN_FIELDS.join((name, group, size, str(peer), shapes, place, known))
             if len(encoded := text.encode("utf-8", "replace")) < _KIND_SIZE:
                 break
         kind, self.described = self.described % _KINDS, self.described + 1
@@ -88,6 +96,10 @@ class CallLog:
         words[at] = RUNNING
         words[_NEWEST] = at
         return at
+
+    def add_returned(self, kind: int, seq: int) -> None:
+        """For a call that is not followed to its end."""
+        self.words[self.begin(kind, seq)] = DONE
 
     def count_passes(self, forwards: int, backwards: int) -> None:
         self.forwards = forwards
@@ -119,9 +131,14 @@ class Reader:
     def _kind(self, kind: int) -> dict[str, object]:
         assert self.file is not None
         text = os.pread(self.file, _KIND_SIZE, _TABLE + kind * _KIND_SIZE).partition(b"\0")[0]
-        name, group, size, peer, place, members = text.decode(errors="replace").split(
-            _BETWEEN_FIELDS
-        )
+        fields = text.decode(errors="replace").split(_BETWEEN_FIELDS)
+        name, group, size, peer, shapes, place, members = fields
+        inputs = shapes.split(_BETWEEN_SITES) if shapes else []
         site, *callers = place.split(_BETWEEN_SITES)
         call = {"name": name, "group": group, "members": members, "size": size, "site": site}
-        return {**call, "callers": callers, "peer": None if peer == "-1" else int(peer)}
+        return {
+            **call,
+            "callers": callers,
+            "inputs": inputs,
+            "peer": None if peer == "-1" else int(peer),
+        }

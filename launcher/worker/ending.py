@@ -102,7 +102,7 @@ def _is_multiprocessing_child() -> bool:
     return process is not None and process.parent_process() is not None
 
 
-def _is_program(frame: FrameType) -> bool:
+def is_program(frame: FrameType) -> bool:
     """Whether this is the frame in which the interpreter runs the script or module."""
     return frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
 
@@ -110,14 +110,14 @@ def _is_program(frame: FrameType) -> bool:
 def _escaped(error: BaseException, running: FrameType | None) -> bool:
     """Whether this error has ended the program. `running` is the main thread's current frame."""
     while running is not None:
-        if _is_program(running):
+        if is_program(running):
             return False
         running = running.f_back
     trace = error.__traceback__
     if trace is None:
         # In the script itself, which never ran. A console's are in files such as "<input>".
         return isinstance(error, SyntaxError) and not str(error.filename).startswith("<")
-    if not _is_program(trace.tb_frame):
+    if not is_program(trace.tb_frame):
         return False
     from opcode import opname
 

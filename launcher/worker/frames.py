@@ -75,7 +75,7 @@ def error(exception: BaseException) -> dict[str, Any]:
     causes: list[str] = []
     cause = exception.__cause__ or exception.__context__
     while cause is not None and len(causes) < 8:
-        causes.append(f"{type(cause).__name__}: {_message(cause)}")
+        causes.append(f"{type(cause).__name__}: {message(cause)}")
         cause = cause.__cause__ or cause.__context__
     lines = traceback.format_exception(type(exception), exception, exception.__traceback__)
     found = callers + _describe(places) + _syntax_error_place(exception)
@@ -84,9 +84,9 @@ def error(exception: BaseException) -> dict[str, Any]:
         found += _describe(list(traceback.walk_tb(origin.__traceback__)))
     return {
         "type": type(exception).__name__,
-        "message": _message(exception),
+        "message": message(exception),
         "causes": causes,
-        "origin": "" if origin is exception else f"{type(origin).__name__}: {_message(origin)}",
+        "origin": "" if origin is exception else f"{type(origin).__name__}: {message(origin)}",
         "frames": found,
         "traceback": "".join(lines)[-20_000:],
         "time": time.monotonic(),
@@ -131,7 +131,7 @@ def chain(exception: BaseException | None) -> list[dict[str, Any]]:
     return [error(each) for each in found if not isinstance(each, StopIteration)]
 
 
-def _message(exception: BaseException) -> str:
+def message(exception: BaseException) -> str:
     try:
         text = str(exception)
         # An error that is passed on as text has its origin at the end.

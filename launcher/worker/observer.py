@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
 
-from . import calls, debugger, frames, imports, ranges, relocation, rich_width, threads
+from . import calls, debugger, files, frames, imports, ranges, relocation, rich_width, threads
 from .debug import log, swallow
 from .ending import Ending
 from .link import (
@@ -371,6 +371,7 @@ class Observer:
             "position": threads.position(self._ending.main_thread) if needs_position else None,
             "wakings": threads.wakings() if is_unawaited else None,
             "finished": self.has_finished,
+            "exiting": threads.holds_up_the_exit(self._ending.main_thread),
         }
 
     def _snapshot(self, dump: bool, on_request: bool = False) -> dict[str, Any]:
@@ -390,6 +391,7 @@ class Observer:
             "dumps": {name: json.dumps(contents | stamp) for name, contents in dumps.items()},
             "is_blind": self.is_blind,
             "has_finished": self.has_finished,
+            "is_exiting": threads.holds_up_the_exit(self._ending.main_thread),
             "operations": operations,
             "joined": self.joined,
             "left_at": self._left_at,
@@ -414,7 +416,10 @@ class Observer:
 
     def _raised(self, exception: BaseException) -> None:
         self._behind_error = frames.chain(exception.__context__)
-        self.failed, self._error = True, frames.error(exception)
+        error = frames.error(exception)
+        with swallow(Exception):
+            error["files"] = files.behind(exception)
+        self.failed, self._error = True, error
         extra = {"py_callstack": self._error["traceback"], "timestamp": str(int(time.time()))}
         summary = f"{self._error['type']}: {self._error['message']}"
         path = os.path.join(os.environ["LAUNCH_LOG_DIR"], "error.json")

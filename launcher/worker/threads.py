@@ -12,6 +12,7 @@ from types import FrameType
 
 from . import frames
 from .debug import swallow
+from .ending import is_program
 from .standin import StandIn
 
 TYPE_CHECKING = False
@@ -101,6 +102,25 @@ def any_runs(files: Sequence[str]) -> bool:
                 return True
             frame = frame.f_back
     return False
+
+
+def holds_up_the_exit(main: int | None) -> bool:
+    """Whether the program is over, and the main thread waits for another before Python exits."""
+    frame = current_frames().get(main or 0)
+    threading = getattr(sys.modules.get("threading"), "__file__", None)
+    if frame is None or frame.f_code.co_filename != threading:
+        return False
+    is_joining = False
+    while frame is not None:
+        name = frame.f_code.co_name
+        if frame.f_code.co_filename == threading:
+            if name == "_shutdown":
+                return True
+            is_joining |= name == "join"
+        if is_program(frame):
+            return False
+        frame = frame.f_back
+    return is_joining  # in an exit handler
 
 
 def position(thread: int | None) -> tuple[int, int] | None:

@@ -7,10 +7,11 @@ contain them in the same order, so their count is a position, as a collective's 
 from __future__ import annotations
 
 import functools
-import re
 import sys
 import weakref
 from collections import deque
+
+from . import shapes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,10 +20,6 @@ if TYPE_CHECKING:
 
     from launcher.hookspecs import Observer
 
-_COLLECTIVE = re.compile(
-    r" (all-reduce|all-gather|all-to-all|reduce-scatter|ragged-all-to-all|collective-\w+)"
-    r"(-start)?\(|is_host_transfer=true"
-)
 LOSS = "JAX's programs are not seen, so a wait is judged by the ranks' stacks alone"
 _REMEMBERED = 64
 _PROOF = 3
@@ -33,6 +30,8 @@ _RUN_AT_ONCE_BELOW = 10_000  # flops. XLA runs a small program on the CPU in the
 class _Program:
     def __init__(self, name: str, members: str, may_block: bool) -> None:
         self.name, self.members, self.may_block = name, members, may_block
+        self.size = ""
+        self.inputs: list[str] = []
 
 
 class _Dispatch:
@@ -42,6 +41,10 @@ class _Dispatch:
         self.program, self.seq, self.site = program, seq, site
         self.is_returned = self.has_failed = False
         self.outputs: list[weakref.ref[Any]] = []
+
+    @property
+    def place(self) -> str:
+        return f"{self.site[0]}:{self.site[1]}" if self.site else ""
 
     def returned(self, outputs: Sequence[Any]) -> None:
         """Weak references keep no memory on a device alive."""
@@ -99,7 +102,7 @@ class Dispatches:
             dispatch = None
             self.runs += 1
             with self.observer.relying(LOSS, blinds=True):
-                if program := self._program(runner):
+                if program := self._program(runner, args):
                     dispatch = self._begin(program)
             try:
                 outputs = execute(runner, *args)
@@ -132,24 +135,26 @@ class Dispatches:
         self._begin(root.program).returned(outputs)
         return root.tree.unflatten(outputs)
 
-    def _program(self, runner: Any) -> _Program | None:
+    def _program(self, runner: Any, args: Sequence[Any]) -> _Program | None:
         key = id(runner.xla_executable)
         if key not in self.programs:
             self.programs_run += 1
             forget = weakref.ref(runner, lambda _: self.programs.pop(key, None))
             self.programs[key] = forget, None
-            self.programs[key] = forget, self._examine(runner)
+            self.programs[key] = forget, self._examine(runner, args)
         return self.programs[key][1]
 
-    def _examine(self, runner: Any) -> _Program | None:
+    def _examine(self, runner: Any, args: Sequence[Any]) -> _Program | None:
         """None for a program that needs no other process."""
         shardings = (*runner.in_handler.in_shardings, *runner.out_handler.out_shardings)
         shared = next((each for each in shardings if not each.is_fully_addressable), None)
         if shared is None:
             return None
         executable = runner.xla_executable
+        collectives: list[str] = []
         with self.observer.swallow(RuntimeError):  # not every runtime shows its programs
-            if not any(_COLLECTIVE.search(each.to_string()) for each in executable.hlo_modules()):
+            collectives = shapes.collectives(each.to_string() for each in executable.hlo_modules())
+            if not collectives:
                 return None
         may_block = False
         if runner.backend.platform == "cpu":
@@ -157,7 +162,11 @@ class Dispatches:
             is_small = executable.cost_analysis().get("flops", 0) < _RUN_AT_ONCE_BELOW
             may_block = not is_async or (is_small and len(executable.local_devices()) == 1)
         members = self.observer.members([device.process_index for device in shared.device_set])
-        return _Program(runner.name, members, may_block)
+        program = _Program(runner.name, members, may_block)
+        with self.observer.relying(shapes.LOSS):
+            program.inputs = shapes.inputs(runner, args)
+            program.size = shapes.exchanged(collectives)
+        return program
 
     def _begin(self, program: _Program) -> _Dispatch:
         seq = self.counts[program.members] = self.counts.get(program.members, 0) + 1
@@ -166,7 +175,19 @@ class Dispatches:
             frame = frame.f_back
         dispatch = _Dispatch(program, seq, frame and (frame.f_code.co_filename, frame.f_lineno))
         self.latest.append(dispatch)
+        self._log(dispatch)
         return dispatch
+
+    def _log(self, dispatch: _Dispatch) -> None:
+        """A process that gets data of the wrong size is aborted, and leaves only this log."""
+        log, program = self.observer._calls, dispatch.program
+        if (kind := log.kinds.get((program, dispatch.site))) is None:
+            sites = [dispatch.place]
+            kind = log.describe(
+                program.name, "", program.members, program.size, -1, sites, program.inputs
+            )
+            log.kinds[program, dispatch.site] = kind
+        log.add_returned(kind, dispatch.seq)
 
     def _check_that_runs_are_seen(self) -> None:
         """What we have replaced may still be there, and no longer be what JAX calls."""
@@ -209,7 +230,7 @@ class Dispatches:
         ]
         for each in dispatches:
             program, state = each.program, "pending" if each in unfinished else "done"
-            site = f"{each.site[0]}:{each.site[1]}" if each.site else ""
-            place = {"members": program.members, "seq": each.seq, "site": site}
-            found.append({"name": program.name, "state": state, **place})
+            place = {"members": program.members, "seq": each.seq, "site": each.place}
+            data = {"size": program.size, "inputs": program.inputs}
+            found.append({"name": program.name, "state": state, **place, **data})
         return [each | {"group": "", "queued": True, "computes": True} for each in found]

@@ -1,6 +1,7 @@
 """framework=torch"""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,13 @@ from launcher.hookspecs import (
 )
 
 from . import versions, watchdog
+
+_SHARED_DEVICE = r"Duplicate GPU detected|Multiple Ranks are using the same GPU"
+_ONE_DEVICE_EACH = (
+    "Several ranks use the same GPU, and NCCL needs one for each. Call "
+    'torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) before the first collective, put no '
+    "tensor on cuda:0 by name, and start no more ranks than the node has GPUs."
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class Torch(Framework):
     )
 
     hardware_errors = rf"(CUDA|NPU|ACL|NCCL|HCCL)(?s:.){{0,2000}}({watchdog.HARDWARE})"
+    error_reasons = rf"(?:{watchdog.LAST_ERROR}|WeightsUnpickler error:\s*)(\S.*)"
 
     def detect(self, modules: frozenset[str]) -> bool:
         return True  # even behind a shell script: it does nothing until torch is imported
@@ -103,6 +112,9 @@ class Torch(Framework):
 
     def read_abort(self, stderr: str) -> Abort | None:
         return watchdog.read_abort(stderr)
+
+    def advise(self, error: str) -> str | None:
+        return _ONE_DEVICE_EACH if re.search(_SHARED_DEVICE, error) else None
 
     def examine(self, config: Config) -> Iterator[Finding]:
         version = self.installed_version(config)

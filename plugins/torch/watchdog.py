@@ -16,6 +16,8 @@ _LAST_WORDS = re.compile(
     r"(?P<monitor>ProcessGroup[NH]CCL's watchdog (got stuck|detected).*)|"
     r"(?P<nccl2>Aborting process (on rank \d+ )?due to .*)"
 )
+LAST_ERROR = r"Last error:[ \t]*\n?(?!Exception raised from)"
+"""NCCL's own account follows this, if it has one."""
 _FROM_A_PEER = r"ncclRemoteError|remote process exit|communicator was aborted|SUSPECT REMOTE ERROR"
 HARDWARE = (
     r"\bECC\b|\bUCE\b|uncorrectable|fallen off the bus|GPU is lost|NVLink error|device mem error"
@@ -36,8 +38,11 @@ def read_abort(stderr: str) -> Abort | None:
     elif re.search(_FROM_A_PEER, details):
         blame = "peer"
     group, call = re.search(r"(?:PG GUID |\[name=)(\w+)", line), re.search(r"OpType=(\w+)", line)
+    message = message.partition(". This typically")[0].strip()
+    if blame == "own" and (reason := re.search(rf"{LAST_ERROR}(\S.*)", details)):
+        message += f" ... {reason[1]}"
     return Abort(
-        message=message.partition(". This typically")[0].strip(),
+        message=message,
         blame=blame,
         is_hardware=blame == "own" and bool(re.search(HARDWARE, details)),
         backend="hccl" if "HCCL" in line else "nccl",

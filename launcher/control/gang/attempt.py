@@ -16,7 +16,7 @@ from launcher.control.gang.stalls import Stall, Stalls
 from launcher.control.journal import GangJournal, Journal
 from launcher.control.restarts import GiveUp
 from launcher.control.rules import Rules
-from launcher.diagnosis import quiet, verdict, waits
+from launcher.diagnosis import exits, quiet, verdict, waits
 from launcher.model import events
 from launcher.model.evidence import OUR_BUG, Cause, RankEvidence
 from launcher.model.gangs import role_and_replica
@@ -399,7 +399,8 @@ class Attempt:
             limit = f"timeouts.silence ({self.limits.silence:g} s)"
             summary = f"no output and no collective for {limit}"
             self.stalled_for = self.limits.silence or 0
-            self._end(Failed(cause or quiet.frozen(self.evidence, summary)))
+            frozen = quiet.frozen(self.evidence, summary)
+            self._end(Failed(cause or exits.explain_ending(frozen, self.evidence)))
 
     # Failures.
 

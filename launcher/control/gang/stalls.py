@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from launcher.control.journal import GangJournal
 from launcher.control.rules import Rules
-from launcher.diagnosis import quiet, render
+from launcher.diagnosis import exits, quiet, render, world
 from launcher.model import events
 from launcher.model.evidence import Cause, RankEvidence
 from launcher.model.messages import Reading
@@ -95,6 +95,11 @@ class Stalls:
             blamed = set(cause.ranks)
             silences = [rank.quiet for rank in ranks if rank.rank in blamed]
             return Stall(cause, min([max(rank.waited for rank in ranks), *silences]), True)
+        # Neither of the next two ends the job: what the ranks wait for may be hard at work.
+        if cause := world.waiting_for_outsiders(ranks):
+            return Stall(cause, max(rank.waited for rank in ranks), False)
+        if (held := exits.held_by_threads(ranks)) and held[1] >= self.limit:
+            return Stall(*held, may_end_the_job=False)
         if (seconds := self._linger_for(nodes, clock)) and (cause := quiet.lingering(ranks)):
             return Stall(cause, seconds, False)
         if found := quiet.by_stacks(ranks):

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.diagnosis import dumps, missing, pytext
+from launcher.diagnosis import dumps, messages, missing, pytext
 from launcher.hookspecs import Provider
 from launcher.model.evidence import Abort, Error, Frame, Operation, RankEvidence, Thread
 from launcher.model.job import Job
@@ -45,6 +45,7 @@ class Annotator:
             if (pattern := getattr(provider, f"{blame}_errors"))
         ]
         self.hardware = [re.compile(p.hardware_errors) for p in providers if p.hardware_errors]
+        self.reasons = [re.compile(p.error_reasons) for p in providers if p.error_reasons]
         linecache.checkcache()
 
     def blame(self, text: str) -> tuple[str, str]:
@@ -71,15 +72,27 @@ class Annotator:
 
     def error(self, error: Error, rank: int, offset: float) -> Error:
         text = "\n".join([f"{error.type}: {error.message}", *error.causes])
+        text = messages.without_colours(text)
         blame, _ = self.blame(text)
         if (raisers := pytext.relayed_from(error)) and rank not in raisers:
             blame = "peer"
         error = pytext.with_origin(error)
         frames = self.frames(error.frames)
         is_hardware = blame == "own" and any(pattern.search(text) for pattern in self.hardware)
+        advice = (provider.advise(text) for provider in self.providers)
         return dataclasses.replace(
-            error, blame=blame, frames=frames, time=error.time + offset, is_hardware=is_hardware
+            error,
+            blame=blame,
+            frames=frames,
+            time=error.time + offset,
+            is_hardware=is_hardware,
+            reason=self.reason(error.origin or error.message),
+            advice=next(filter(None, advice), ""),
         )
+
+    def reason(self, message: str) -> str:
+        found = (pattern.search(messages.without_colours(message)) for pattern in self.reasons)
+        return next((match[1].strip() for match in found if match), "")
 
     def thread(self, thread: Thread, rank: int, offset: float) -> Thread:
         error = thread.error and self.error(thread.error, rank, offset)
@@ -132,6 +145,7 @@ class Annotator:
             lacks=missing.advice(rank, self.setting),
             threads=tuple(self.thread(each, number, offset) for each in rank.threads),
             spawned=tuple(self(each, offset) for each in rank.spawned),
+            writing=tuple(dataclasses.replace(w, seen_at=w.seen_at + offset) for w in rank.writing),
             stack=self.frames(stack),
             exit_stack=self.frames(rank.exit_stack),
             operations=self.operations(operations),

@@ -17,6 +17,8 @@ class Progress:
     waited: float = 0
     """For how much of that it may have been waiting for other ranks."""
     unmoved: float = 0
+    exit_wait: float = 0
+    """For how much of `quiet` its program has been over, and Python has waited for a thread."""
     was_waiting: bool = False
     """Whether its last two answers both showed it in the same pending collective."""
     _seen: object = None
@@ -44,11 +46,12 @@ class Progress:
         if answers or has_progressed:
             self.was_waiting = not has_progressed and bool(pulse.get("pending"))
         if has_progressed or pulse.get("compiling") or is_debugged:
-            self.quiet = self.waited = self.unmoved = 0
+            self.quiet = self.waited = self.unmoved = self.exit_wait = 0
             return
         # A program may start a call early, and get on with its work until it needs the result.
         works_meanwhile = wakings is not None and (has_moved or has_woken)
         is_pending = (pulse.get("pending") or pulse.get("may_wait")) and not works_meanwhile
         may_wait = log.is_in_a_call or is_pending
         self.quiet += seconds
+        self.exit_wait = self.exit_wait + seconds if pulse.get("exiting") else 0
         self.waited = self.waited + seconds if may_wait and not is_stopped else 0

@@ -334,6 +334,8 @@ class LocalAttempt:
                 self.silent = 0  # suspended, not frozen
         waited = max((rank.waited for rank in running), default=0)
         waited = max([waited, *(each.seconds for each in self.blockages.values())])
+        if not self.is_a_service:  # which may well leave all its work to a thread
+            waited = max([waited, *(rank.exit_wait for rank in running)])
         silent = self.silent if limits.silence else 0
         is_idle = limits.stall is not None and self.silent >= limits.stall
         finished = sum(rank.has_finished for rank in self.ranks)

@@ -17,6 +17,7 @@ from launcher.model.evidence import Error, Frame, Operation, RankEvidence
 from launcher.model.plan import RankPlan
 from launcher.node.inspect.links import Link
 from launcher.node.inspect.spy import Spy
+from launcher.node.inspect.writing import Writings
 from launcher.node.output.pump import Pump
 from launcher.node.ranks import tree
 from launcher.node.ranks.children import listed_children
@@ -46,6 +47,8 @@ class Rank:
         self.start_error: str | None = None
         self.out_of_memory = False
         self.links = RankLinks(plan.rank, world_size)
+        self.world_size = world_size
+        self.writings = Writings()
         self.debugging = False
         self.still = self.quiet = self.waited = 0.0
         """As in `Progress`, for all of its processes together."""
@@ -86,6 +89,10 @@ class Rank:
     @property
     def has_finished(self) -> bool:
         return self.exit_code == 0 or bool(self.link and self.link.pulse.get("finished"))
+
+    @property
+    def exit_wait(self) -> float:
+        return self.link.progress.exit_wait if self.link and self.link.open else 0
 
     @property
     def may_have_obeyed_term(self) -> bool:
@@ -166,10 +173,15 @@ class Rank:
     async def evidence(self, dump: bytes | None, patience: float) -> RankEvidence:
         """With `patience` 0, from what is already known. Errors are not yet classified."""
         link, number = self.link, self.plan.rank
+        writer = link.pid if link and link.open else self.pid
+        if patience and writer and self.running:  # it may close a file before it can answer
+            self.writings.look(writer)
         seen, *spawned = await asyncio.gather(
             _told_by(link, number, dump, patience),
             *(_spawned(each, n, patience) for n, each in self.links.spawned.items()),
         )
+        if patience and writer and self.running:
+            self.writings.look(writer, seen)
         went_on = self.exit_code == 0 or (self.running and link and not link.open)
         if went_on and not self.has_raised:
             seen = dataclasses.replace(seen, error=None)  # a Python that the wrapper has got over
@@ -186,8 +198,11 @@ class Rank:
             if not link and self.exit_code > 0:
                 error = pytext.last_traceback(said)
         return dataclasses.replace(
-            seen,
+            self.writings.added_to(seen),
             pid=self.pid,
+            world_size=self.world_size,
+            joined_as=self.links.joined_as,
+            exit_wait=self.exit_wait,
             exit_code=self.exit_code,
             ended_at=self.ended_at,
             out_of_memory=self.out_of_memory,

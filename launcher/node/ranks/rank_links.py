@@ -18,6 +18,8 @@ class RankLinks:
         self.main: Link | None = None
         """The process that takes part in the job, or else the first one that connected."""
         self.main_has_joined = False
+        self.joined_as: int | None = None
+        """The rank that `main` gave for itself, if it gave one."""
         self.main_had_company = False
         """Whether other commands have run beside `main`. The next one is then another of those,
         and not the wrapper's next step, so it does not replace `main` just by connecting."""
@@ -61,6 +63,8 @@ class RankLinks:
             self.main_has_joined = True
         elif message["type"] == "joins":
             self._joins(link, message["rank"], message["size"], message["apart"])
+        if message["type"] == "joins" and link is self.main:
+            self.joined_as = message["rank"]
 
     def _joins(self, link: Link, rank: int | None, size: int | None, apart: bool) -> None:
         self.others = [each for each in self.others if each is not link]
