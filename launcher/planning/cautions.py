@@ -40,8 +40,13 @@ def deaf_python(job: Job) -> str | None:
 
 def _left_undone(job: Job) -> Iterator[str]:
     """What the config asks for, and only the observer can do."""
-    if job.config.timeouts.barrier:
-        yield "with job.observe=false, timeouts.barrier has no effect"
+    asked = {
+        "timeouts.barrier": job.config.timeouts.barrier,
+        "job.check_training": job.config.job.check_training,
+        "job.stop_after_steps": job.config.job.stop_after_steps,
+    }
+    for key in filter(asked.get, asked):
+        yield f"with job.observe=false, {key} has no effect"
     if "hydra" in imports(job.config.job):
         yield (
             "with job.observe=false, a Hydra app keeps its own output folder, which other trials "

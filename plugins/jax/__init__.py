@@ -60,6 +60,11 @@ class Jax(Framework):
                 "with job.observe=false, jax.distributed.initialize() must be given its arguments: "
                 "$JAX_COORDINATOR_ADDRESS, $WORLD_SIZE and $RANK"
             )
+        if config.job.check_training:
+            yield "job.check_training reads torch's tensors, and none of JAX's arrays"
+        is_alone = config.topology.all_nodes == config.topology.processes_per_node == 1
+        if config.job.stop_after_steps and is_alone:
+            yield "the steps of a single JAX process are not seen, so it is not stopped after them"
 
     def ports(self, config: Config, processes: int) -> int:
         return 1 + processes if self._has_megascale(config) else 1

@@ -15,7 +15,7 @@ import psutil
 
 from launcher.errors import NO_MORE_PROCESSES
 from launcher.model import messages as m
-from launcher.model.evidence import RankEvidence
+from launcher.model.evidence import Location, RankEvidence
 from launcher.model.gangs import role_and_replica
 from launcher.model.job import Job
 from launcher.model.plan import Layout, Plan, RankPlan, attempt_folder
@@ -253,6 +253,8 @@ class LocalAttempt:
             self.samples.hear_period(rank.plan.rank, link.pid, message)
         elif message["type"] == "tensors" and link is rank.link:
             self.samples.hear_tensors(rank.plan.rank, message)
+        elif message["type"] == "grows" and link is rank.link:
+            rank.grew_at = Location(*message["line"])
         elif message["type"] == "trains":
             self._start_sampling(rank, link, has_joined=False)
         elif message["type"] == "nothing_to_save":
@@ -370,7 +372,7 @@ class LocalAttempt:
 
     def _annotated(self, rank: Rank, found: RankEvidence, offset: float) -> RankEvidence:
         if found.out_of_memory or (found.error and cgroup.oom_kills() > self.oom_kills):
-            found = exhaustion.noted(found, self.samples.ranks.get(found.rank))
+            found = exhaustion.noted(found, self.samples.ranks.get(found.rank), rank.grew_at)
         found = self.annotate(found, offset)
         if not self.plan.gang:
             return found

@@ -13,7 +13,7 @@ import psutil
 
 from launcher.diagnosis import pytext
 from launcher.model import records
-from launcher.model.evidence import Error, Frame, Operation, RankEvidence
+from launcher.model.evidence import Error, Frame, Location, Operation, RankEvidence
 from launcher.model.plan import RankPlan
 from launcher.node.inspect.links import Link
 from launcher.node.inspect.spy import Spy
@@ -46,6 +46,8 @@ class Rank:
         self.ended_at: float | None = None
         self.start_error: str | None = None
         self.out_of_memory = False
+        self.grew_at: Location | None = None
+        """The line at which it was last seen to take more memory than ever."""
         self.links = RankLinks(plan.rank, world_size)
         self.world_size = world_size
         self.writings = Writings()

@@ -1,4 +1,4 @@
-"""The evidence behind the verdicts of tests/unit/test_missed_verdicts.py, from real ranks."""
+"""The evidence behind the verdicts of tests/unit/test_verdict_details.py, from real ranks."""
 
 import importlib.util
 
