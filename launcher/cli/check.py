@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
         raise LaunchError(f"--steps cannot be {steps!r}. Give a number from {_FEWEST_STEPS} up.")
     ours = ["job.check_training=true", f"job.stop_after_steps={steps}", "restart.max=0"]
     invocation.words = [*ours, *invocation.words]
-    ((_, job),) = invocation.jobs()
+    _, job = invocation.jobs()[0]  # without --multirun there is one
     if not all(program.observe for program in job.config.programs):
         raise LaunchError("with job.observe=false there is nothing to check. Leave that out.")
     try:

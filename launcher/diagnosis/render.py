@@ -117,8 +117,9 @@ def _about(found: JobFinding, cwd: str) -> list[str]:
     return [*lines, *_field("try", found.advice)]
 
 
-def finding(found: JobFinding, cwd: str) -> str:
-    return printable("\n".join([f"found {found.kind}; the job goes on", *_about(found, cwd)]))
+def finding(found: JobFinding, cwd: str, goes_on: bool) -> str:
+    headline = f"found {found.kind}; the job goes on" if goes_on else f"found {found.kind}"
+    return printable("\n".join([headline, *_about(found, cwd)]))
 
 
 def finding_in_short(found: JobFinding) -> str:
@@ -127,6 +128,8 @@ def finding_in_short(found: JobFinding) -> str:
 
 
 def step_time(timed: StepTime) -> str:
+    if not timed.seconds:
+        return "the steps were over before they could be timed"
     shares = {
         "computing": timed.computing,
         "waiting for data": timed.data,
@@ -233,7 +236,7 @@ def verdict(
         *(
             line
             for each in stopped[:1]
-            for line in _field("note", f"job.stop_after_steps ended it at step {each.steps:,}")
+            for line in _field("note", f"job.stop_after_steps ended it after step {each.steps:,}")
         ),
         *_findings(report, has_told_findings),
         *(

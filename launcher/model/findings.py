@@ -35,13 +35,13 @@ class StepTime:
     """The mean of a gang's ranks. The four shares add up to 1."""
 
     steps: int
-    seconds: float
-    """That one step takes."""
-    computing: float
-    data: float
-    waiting: float
+    seconds: float = 0
+    """That one step takes. It is 0 if the steps were over before they could be sampled."""
+    computing: float = 1
+    data: float = 0
+    waiting: float = 0
     """For other ranks."""
-    collecting: float
+    collecting: float = 0
     """Garbage."""
     was_stopped: bool = False
     """By job.stop_after_steps."""

@@ -319,6 +319,14 @@ class RanksSampled(OfAGang):
 
 
 @dataclass(frozen=True)
+class RankRehearsed(OfAGang):
+    """It has made the steps of job.stop_after_steps."""
+
+    attempt: int
+    rank: int
+
+
+@dataclass(frozen=True)
 class RankFailed(OfAGang):
     attempt: int
 
@@ -413,7 +421,7 @@ class Crashed:
 
 AboutRanks = (
     Reading | RanksReady | RanksPaced | RankFailed | RanksSucceeded | CannotPlan | Evidence
-    | RanksEnded | Debugger | GangReady | RanksSampled
+    | RanksEnded | Debugger | GangReady | RanksSampled | RankRehearsed
 )  # fmt: skip
 FromRanks = (
     AboutRanks | Checked | RanksStarted | Notice | DumpRequest | StopRequest | Kill

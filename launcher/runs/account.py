@@ -48,8 +48,14 @@ def completed(report: Report, events: Sequence[Event], info: dict[str, Any]) -> 
 
 
 def findings(events: Iterable[Event]) -> tuple[JobFinding, ...]:
-    """Each kind once for each gang, with those that make the training wrong first."""
-    found = {(e.gang, e.finding.kind): e.finding for e in events if isinstance(e, ev.Found)}
+    """Each kind once for each gang, with those that make the training wrong first. A run that has
+    been resumed may have other code, so earlier ones do not count."""
+    found: dict[object, JobFinding] = {}
+    for event in events:
+        if isinstance(event, ev.Found):
+            found[event.gang, event.finding.kind] = event.finding
+        elif isinstance(event, ev.Resumed):
+            found.clear()
     return tuple(sorted(found.values(), key=lambda each: not each.is_wrong))
 
 

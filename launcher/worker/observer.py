@@ -26,7 +26,7 @@ from .link import (
     ASK_SNAPSHOT,
     Link,
 )
-from .sampler import Sampler
+from .sampler import Sampler, last_step
 from .standin import StandIn
 
 TYPE_CHECKING = False
@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     Operations = Callable[[bool], list[dict[str, Any]]]
 
 _BY_STACKS = "collectives cannot be followed, so a wait is judged by the ranks' stacks alone"
+_TO_FIND_FILES = 2  # whose disk may be frozen
+_FOR_A_SAVE_IN_THE_BACKGROUND, _TO_BE_STOPPED = 600, 3
 
 
 class Observer:
@@ -75,8 +77,9 @@ class Observer:
         """More pairs like those two, for plugins that can be loaded beside others."""
         self.compilers: list[str] = []
         """How the paths of a compiler's files end. A rank that runs one is not stalled."""
-        self.before_ending: list[Callable[[], None]] = []
-        """Called when the rank leaves its group, fails or exits. That can be more than once."""
+        self.before_ending: list[Callable[[bool], None]] = []
+        """Called when the rank leaves its group, fails, exits or is about to be stopped, with
+        whether it is safe to wait for a device. That can be more than once."""
         self.is_blind = False
         """Whether the rank may be waiting in a collective that no probe can see."""
         self.has_finished = False
@@ -201,6 +204,18 @@ class Observer:
             self._sampler.pacer = pacer
             self._link.send("trains")
 
+    def _rehearsed(self) -> None:
+        """The rank is about to make a step beyond job.stop_after_steps. Having it stopped just here
+        cuts no checkpoint short."""
+        patience = time.monotonic() + _FOR_A_SAVE_IN_THE_BACKGROUND
+        self._send_the_rest(may_wait=True)
+        while threads.any_is_saving(self._ending.main_thread) and time.monotonic() < patience:
+            time.sleep(0.05)
+        self._sampler.stop()
+        self._link.send("rehearsed")
+        time.sleep(_TO_BE_STOPPED)
+
+    _last_step = staticmethod(last_step)
     _is_library = staticmethod(frames.is_library)
     _hide_from_coverage = staticmethod(frames.hide_from_coverage)
 
@@ -243,7 +258,7 @@ class Observer:
         self._sampler.stop()
         self._link.send("leaves")
 
-    def _send_the_rest(self) -> None:
+    def _send_the_rest(self, may_wait: bool = False) -> None:
         """What findings are made from is otherwise sent every few seconds."""
         if not self._link.connected:
             return
@@ -251,7 +266,7 @@ class Observer:
             self._sampler.send_period()
         if _thread.get_ident() == self._ending.main_thread:
             for callback in self.before_ending:
-                callback()
+                callback(may_wait)
 
     def report(self) -> None:
         """Tell the agent how things stand, ahead of something that may block or kill us."""
@@ -417,8 +432,7 @@ class Observer:
     def _raised(self, exception: BaseException) -> None:
         self._behind_error = frames.chain(exception.__context__)
         error = frames.error(exception)
-        with swallow(Exception):
-            error["files"] = files.behind(exception)
+        error["files"] = threads.within(_TO_FIND_FILES, lambda: files.behind(exception)) or []
         self.failed, self._error = True, error
         extra = {"py_callstack": self._error["traceback"], "timestamp": str(int(time.time()))}
         summary = f"{self._error['type']}: {self._error['message']}"

@@ -22,6 +22,11 @@ _FINE_SAMPLES_A_STEP, _SHORTEST_FINE_PAUSE = 16, 0.002
 class Periods:
     def __init__(self) -> None:
         self.collector = CollectorClock()
+        self.start_again(counts_calls=True)
+
+    def start_again(self, counts_calls: bool) -> None:
+        """Once a program makes real steps, what it did before was its start."""
+        self.counts_calls = counts_calls
         self.fine = FineSteps()
         self.first_began: float | None = None
         self.is_at_an_epoch = False

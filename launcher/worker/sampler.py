@@ -29,9 +29,14 @@ if TYPE_CHECKING:
         is_on_a_device: bool
         """If so, samples do not show when the rank's work is done."""
         optimizer_steps: int | None
+        wait_for_an_optimizer: float
+        """For how many seconds other steps may be only the start of a program that has one."""
 
         def steps(self) -> int:
             """A count that goes up with each training step."""
+
+        def training_steps(self) -> int:
+            """The same, without calls such as a program makes while it sets itself up."""
 
         def steps_are_calls(self) -> bool:
             """See `Samples`, as for the next."""
@@ -69,6 +74,10 @@ _STATE, _PAGES = 0, 21
 _NOTABLE_PAGES = 256
 
 
+def last_step() -> int:
+    return int(os.environ.get("LAUNCH_STOP_AFTER_STEPS") or 0)
+
+
 class Sampler:
     def __init__(self, send: Callable[..., None], main_thread: Callable[[], int | None]) -> None:
         self.send, self.main_thread = send, main_thread
@@ -78,7 +87,7 @@ class Sampler:
         self.sends_pace = False
         self.periods = periods.Periods()
         self.last_step = 0
-        """If set, the agent is told at once when the rank has made so many."""
+        """That of job.stop_after_steps, until the agent has been told of it."""
         self.due_at: float | None = None
         """None while it is off."""
         self.is_own: dict[str, bool] = {}
@@ -97,7 +106,7 @@ class Sampler:
 
     def start(self, sends_pace: bool) -> None:
         self.sends_pace = sends_pace
-        self.last_step = int(os.environ.get("LAUNCH_STOP_AFTER_STEPS") or 0)
+        self.last_step = last_step()
         self.periods.collector.install()
         self.due_at = self.sampled_at = time.monotonic()
 
@@ -115,14 +124,25 @@ class Sampler:
         status = self._main_threads_status()
         is_waiting = pacer.is_waiting(frame, lambda: status[_STATE] == b"S")
         self._tell_where_it_grows(status, line)
-        self.periods.add(now, seconds, count, self._activity(frame, is_waiting), line)
-        is_the_last = 0 < self.last_step <= count and not pacer.steps_are_calls()
-        if is_the_last or self.periods.is_due(now):
+        if pacer.steps_are_calls() != self.periods.counts_calls:
+            self.periods.start_again(pacer.steps_are_calls())
+        activity = self._activity(frame, is_waiting)
+        self.periods.add(now, seconds, pacer.training_steps(), activity, line)
+        if self.periods.is_due(now):
             self.send_period()
-        if is_the_last:
+        if self.last_step and self._has_been_rehearsed(now, pacer):
             self.last_step = 0
+            self.send_period()
+            self.send("rehearsed")
         if self.sends_pace:
             self._add_to_step(now, seconds, count, is_waiting, line)
+
+    def _has_been_rehearsed(self, now: float, pacer: Pacer) -> bool:
+        """For a program with no optimizer. With one, its framework knows a better moment."""
+        if pacer.optimizer_steps or pacer.training_steps() <= self.last_step:
+            return False
+        may_have_one_later = now - (self.periods.first_began or now) < pacer.wait_for_an_optimizer
+        return not may_have_one_later and not threads.any_is_saving(self.main_thread())
 
     def _activity(self, frame: FrameType, is_waiting: bool) -> int:
         epoch_starts = self.loader.is_starting(frame) if self.loader and not is_waiting else None
@@ -169,7 +189,7 @@ class Sampler:
     def send_period(self) -> None:
         if (pacer := self.pacer) is None or self.due_at is None:
             return
-        count = pacer.steps()
+        count = pacer.training_steps()
         if (found := self.periods.take(self.sampled_at, count)) is None:
             return
         period = found["period"]
@@ -178,7 +198,7 @@ class Sampler:
             period["waiting"] = min(share * length, length - period["data"] - period["collecting"])
         if not self._has_fine_steps():
             found["works"] = []
-        found |= {"steps": count, "steps_are_calls": pacer.steps_are_calls()}
+        found |= {"steps": count, "steps_are_calls": self.periods.counts_calls}
         self.send(
             "period",
             **found,

@@ -7,7 +7,7 @@ import ctypes
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 
 from . import frames
@@ -62,6 +62,22 @@ def hide_from_tracers() -> None:
         with swallow(AttributeError):  # an interpreter that is embedded may not export these
             python.PyThreadState_Get.restype = ctypes.c_void_p
             python.PyThreadState_EnterTracing(ctypes.c_void_p(python.PyThreadState_Get()))
+
+
+def within(seconds: float, work: Callable[[], Any]) -> Any:
+    """Its result, or None if it raises or takes longer."""
+    results, done = [], _thread.allocate_lock()
+
+    def run() -> None:
+        with swallow(Exception):
+            results.append(work())
+        done.release()
+
+    done.acquire()
+    with swallow(RuntimeError):  # there is no room for a thread, or Python is exiting
+        _thread.start_new_thread(run, ())
+        done.acquire(timeout=seconds)
+    return results[0] if results else None
 
 
 def current_frames() -> dict[int, FrameType]:

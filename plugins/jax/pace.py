@@ -15,6 +15,7 @@ class Pacer:
     """See `Pacer` in worker/sampler.py. A step is a program with collectives in it."""
 
     runs_ahead = is_on_a_device = True
+    wait_for_an_optimizer: float = 0
     optimizer_steps: int | None = None
 
     def __init__(self, dispatches: Dispatches) -> None:
@@ -22,6 +23,8 @@ class Pacer:
 
     def steps(self) -> int:
         return sum(self.dispatches.counts.values())
+
+    training_steps = steps
 
     def steps_are_calls(self) -> bool:
         return False

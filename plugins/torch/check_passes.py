@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 _MOST_INPUTS = 8
 _LARGEST_LOADED = 4_000_000
 """Elements. A loader's batch is on the host, where a sum of more would slow the step."""
+_LARGEST_OF_INTEGERS = 1_000_000
+"""Their sum may need a wider copy of them, and they hold no NaN."""
 _BATCHES_AT_FIRST, _BATCHES_EVERY, _BATCHES_LATER = 64, 1024, 24
 """The passes whose batches are compared."""
 
@@ -53,7 +55,10 @@ class Passes:
         if self.next.inputs:
             return
         for tensor in list(values.tensors_in(arguments))[:_MOST_INPUTS]:
-            self.next.inputs += [values.total(tensor), values.total(tensor.reshape(-1)[::7])]
+            if not tensor.is_floating_point() and tensor.numel() > _LARGEST_OF_INTEGERS:
+                tensor = tensor[..., :: tensor.numel() // _LARGEST_OF_INTEGERS + 1]
+            some = tensor[..., ::7] if tensor.dim() else tensor
+            self.next.inputs += [values.total(tensor), values.total(some)]
             self.has_seen_inputs = True
 
     def note_loaded(self, batch: Any) -> None:

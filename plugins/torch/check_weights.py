@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     Named = list[tuple[str, Any]]
 
 _STEPS_BETWEEN_READINGS = 8
-_MOST_SUMS = 256
+_MOST_SUMS = 128
 _MOST_NAMES = 8
 _WRAPPERS = r"(^|\.)(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(?=\.)"
 
@@ -94,7 +94,7 @@ class Weights:
 
     # Whether they are equal.
 
-    def replicas(self, number: int) -> list[dict[str, Any]]:
+    def replicas(self, number: int, step: int) -> list[dict[str, Any]]:
         """The fields of Replicas, before the backward pass with that number."""
         found: list[dict[str, Any]] = []
         counts = self.groups.counts()
@@ -111,7 +111,7 @@ class Weights:
             found.append(replica | {"is_bypassed": id(wrapper) not in self.in_use})
         self.in_use.clear()
         for members, named in self._replicated().items():
-            found.append({"members": members, "moment": (number,), "sums": _sums(named)})
+            found.append({"members": members, "moment": (number, step), "sums": _sums(named)})
         return found
 
     def _wrappers(self) -> Iterator[Any]:

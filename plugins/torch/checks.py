@@ -181,7 +181,7 @@ class Checks:
         self.passes.begin_backward(args[0], step, location)
         number = self.passes.count
         every = next(every for up_to, every in _COMPARED_EVERY if number <= up_to)
-        if number % every == 0 and (replicas := self.weights.replicas(number)):
+        if number % every == 0 and (replicas := self.weights.replicas(number, step)):
             self._send(replicas=[each | {"step": step, "location": location} for each in replicas])
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
@@ -190,11 +190,11 @@ class Checks:
             self._send(damage=damage)
             self.is_over = True  # nothing else means anything from here on
 
-    def _finish(self) -> None:
-        if not self.passes.unread or values.would_wait(self.passes.scalars()):
+    def _finish(self, may_wait: bool) -> None:
+        if not may_wait and (not self.passes.unread or values.would_wait(self.passes.scalars())):
             return
         self._read_passes()
-        if not self.has_trouble:
+        if not (may_wait or self.has_trouble):
             return
         for optimizer in list(self.weights.optimizers):
             if damage := self.weights.damage(optimizer, self.pacer.optimizer_steps or 0):

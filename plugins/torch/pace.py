@@ -33,6 +33,7 @@ _SHARE_FOR_READING = 0.003
 """Of a rank's time. Reading a device's recorder holds the GIL, for longer the more it holds."""
 _READINGS_IN_VAIN = 3
 _OTHER_WAYS_TO_JOIN = ("horovod", "mpi4py.MPI", "torch_xla", "torchft")
+_CALLS_THAT_SET_UP = ("barrier", "broadcast", "scatter", "object", "init", "group")
 _MOST_HELD = 1000
 """Steps that wait for the next reading."""
 
@@ -47,11 +48,13 @@ def pause_after(cost: float) -> float:
 class Pacer:
     """See `Pacer` in worker/sampler.py."""
 
+    wait_for_an_optimizer: float = 30
+
     def __init__(self, observer: Observer, probe: Probe) -> None:
         self.observer, self.probe, self.groups = observer, probe, probe.groups
         self.optimizer_steps: int | None = None
         self.runs_ahead = self.is_on_a_device = False
-        self.calls_seen, self.last_call = 0, 0
+        self.calls_seen = self.calls_of_a_loop = self.last_call = 0
         self.held: list[dict[str, Any]] = []
         self.read_at = 0.0
         """When the recorder is read next, by the wall clock."""
@@ -72,7 +75,14 @@ class Pacer:
             if self.optimizer_steps == 1:
                 self.observer._trains(self)
 
+        def stop_before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+            if not torch.compiler.is_compiling() and self.optimizer_steps == last:
+                if not self.probe.graphs.capture:
+                    self.observer._rehearsed()
+
         module.register_optimizer_step_post_hook(count_step)
+        if last := self.observer._last_step():
+            module.register_optimizer_step_pre_hook(stop_before_step)
 
     def steps_are_calls(self) -> bool:
         return not (self.optimizer_steps or self.observer._calls.forwards)
@@ -90,8 +100,14 @@ class Pacer:
             return steps
         history = self.probe.history
         if history and history[-1][0] != self.last_call:
-            self.calls_seen, self.last_call = self.calls_seen + 1, history[-1][0]
+            self.last_call, call = history[-1]
+            self.calls_seen += 1
+            self.calls_of_a_loop += not any(word in call.name for word in _CALLS_THAT_SET_UP)
         return self.calls_seen
+
+    def training_steps(self) -> int:
+        steps = self.steps()
+        return self.calls_of_a_loop if self.steps_are_calls() else steps
 
     def is_waiting(self, frame: FrameType, is_asleep: Callable[[], bool]) -> bool:
         file = frame.f_code.co_filename

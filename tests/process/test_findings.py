@@ -145,3 +145,55 @@ def test_what_the_kernel_kills_for_memory_is_named_with_its_growth(
     assert run.wait().code in (1, 128 + signal.SIGKILL) and run.cause["kind"] == "out_of_memory"
     assert run.cause["summary"].startswith(f"{whose}rank") and "growing by" in run.cause["summary"]
     assert run.cause["location"]["file"] == str(FLAWED)
+
+
+SAVES = """
+    import sys, time, torch
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(1, 1000):
+        model(torch.ones(4) * (torch.nan if step == int(sys.argv[1]) else 1)).backward()
+        optimizer.step()
+        print("step", step)
+        if step == 20:
+            with open("model.pt", "wb", buffering=0) as file:
+                for _ in range(10): file.write(b"."), time.sleep(0.1)
+"""
+
+
+def test_check_stops_after_the_last_steps_save_and_sees_that_step(launch):
+    run = launch.cli("check", "--steps=20", "--", launch.write("train.py", SAVES), 20, code=1)
+    assert Path("model.pt").read_text() == "." * 10 and run.out.endswith("step 20\n")
+    assert "in step 20" in " ".join(run.err.split())
+
+
+@pytest.mark.thorough
+def test_check_stops_roles_together(launch):
+    launch.write("train.py", SAVES)
+    roles = """
+        roles:
+          learner: {job: {command: [train.py, 0]}}
+          actor: {job: {command: [sleep, 600]}}
+    """
+    run = launch.cli("check", "--steps=20", launch.write("job.yaml", roles))
+    assert "ended it after step 20" in run.err and "nothing was found" in run.err
+
+
+@pytest.mark.thorough
+def test_what_comes_before_the_first_step_is_not_judged(launch):
+    launch.write(
+        "train.py",
+        """
+        import time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        layers = []
+        for _ in range(70):
+            layers.append(torch.ones(2**21))
+            dist.broadcast(layers[-1][:8], 0), time.sleep(0.1)
+        optimizer = torch.optim.SGD(layers)
+        for _ in range(100): optimizer.step(), time.sleep(0.01)
+        dist.destroy_process_group()
+        """,
+    )
+    report = launch("--", "train.py", ranks=1).report
+    assert not report["findings"] and report["step_times"][0]["steps"] == 100

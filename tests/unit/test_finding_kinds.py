@@ -41,7 +41,7 @@ def test_ranks_have_never_joined_only_if_none_has():
     assert not found(rank(0, is_alone=True), rank(1, is_alone=True), rank(2))
     assert not found(rank(0, is_alone=True))
     early = [rank(number, seconds=1, is_alone=True) for number in (0, 1)]
-    assert not found(*early) and found(*early, is_over=True)
+    assert not found(*early, is_over=True) and found(*early, has_succeeded=True)
 
 
 def test_one_long_wait_for_data_is_no_finding_and_one_in_each_epoch_is():

@@ -12,6 +12,7 @@ from launcher.control.cluster.members import Member
 from launcher.control.effects import Effects, KeepEvidence, Moment
 from launcher.control.gang.findings import Findings
 from launcher.control.gang.pace import Paces
+from launcher.control.gang.rehearsal import Rehearsal
 from launcher.control.gang.stalls import Stall, Stalls
 from launcher.control.journal import GangJournal, Journal
 from launcher.control.restarts import GiveUp
@@ -30,6 +31,7 @@ from launcher.model.messages import (
     Look,
     Prepare,
     RankFailed,
+    RankRehearsed,
     RanksEnded,
     RanksPaced,
     RanksReady,
@@ -123,6 +125,7 @@ class Attempt:
         self.losses: dict[str, Loss] = {}
         self.stalls = Stalls(rules, self.journal, world_size)
         self.findings = Findings(rules, layout, self.journal)
+        self.rehearsal = Rehearsal(self.findings.samples)
         self.paces = Paces(layout, self.journal, rules.cwd, self.findings)
         self.unready = set(self.present)
         self.paused: set[str] = set()
@@ -197,6 +200,8 @@ class Attempt:
                 self.paces.hear(message.paces)
             case RanksSampled():
                 self.findings.hear(message)
+            case RankRehearsed():
+                self.rehearsal.hear(message.rank, self.clock)
             case RankFailed():
                 self.stopped_at = self.stopped_at or self.journal.time
                 self.has_failed = True
@@ -300,7 +305,7 @@ class Attempt:
         elif self.has_failed:
             self.failed_at = awake
             self._ask(_Topic.FAILURE)
-        elif not self.working or self.findings.have_enough_steps:
+        elif not self.working or (not self.layout.gang and self.rehearsal.is_over(clock)):
             self._end(Succeeded())
         elif self.dumps_wanted:
             self._ask(_Topic.DUMP)
@@ -431,7 +436,9 @@ class Attempt:
         if cause := self.cause(request):
             self._keep(self.evidence or self.final_evidence())
         self.paces.finish(now)
-        self.findings.finish(now, self.paces.paces.values())
+        has_ended_well = isinstance(self.outcome, Succeeded | Stopped)
+        was_stopped = has_ended_well and self.rehearsal.is_over(self.clock)
+        self.findings.finish(now, self.paces.paces.values(), has_ended_well, was_stopped)
         return cause
 
     def cause(self, request: StopRequest | None) -> Cause | None:

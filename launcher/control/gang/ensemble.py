@@ -224,13 +224,21 @@ class Ensemble:
         if self.undecided or self.losses:
             if self._is_all_in(now):
                 self._weigh_failures(now)
-        elif all(gang.has_done_its_part for gang in self.gangs.values()):
+        elif all(
+            gang.has_done_its_part for gang in self.gangs.values()
+        ) or self._has_been_rehearsed(clock):
             self._end(Succeeded())
         if not (self.outcome or self.undecided or self.losses):
             self._restart_what_is_due(now, clock)
             for gang in self.gangs.values():
                 if isinstance(gang.state, Held):
                     self._release_if_due(gang, gang.state, clock)
+
+    def _has_been_rehearsed(self, clock: float) -> bool:
+        """The gangs are stopped together, since one may need another until then."""
+        running = (g.attempt for g in self.gangs.values() if g.is_up and not g.role.service)
+        training = [each.rehearsal for each in running if each.rehearsal.has_begun]
+        return bool(training) and all(each.is_over(clock) for each in training)
 
     def _end(self, outcome: Outcome) -> None:
         self.outcome, self.stopped_at = outcome, self.journal.time

@@ -10,18 +10,17 @@ from launcher.diagnosis import render
 from launcher.diagnosis.findings import history, step_time
 from launcher.diagnosis.findings.history import Seen
 from launcher.model import events
+from launcher.model.findings import StepTime
 from launcher.model.live import Pace
 from launcher.model.messages import RanksSampled
 from launcher.model.plan import Layout
-from launcher.model.samples import Samples, Tensors
+from launcher.model.samples import Replica, Samples, Tensors
 
 _SHORTEST_PAUSE = 0.5
 _RANKS_A_SECOND = 50
 """Judging a large job takes a while, so it is done less often."""
 _SECONDS_OF_A_REHEARSAL, _STEPS_OF_A_REHEARSAL = 1, 8
 """What has to do, if the job was stopped on purpose before it could show more."""
-_TO_BELIEVE_IN_CALLS = 30
-"""Seconds. Collectives count as steps only in a program that has shown no others for so long."""
 
 
 class Findings:
@@ -31,8 +30,7 @@ class Findings:
         self.hosts = {rank: node.host for node, ranks in layout.ranks_by_node() for rank in ranks}
         self.samples: dict[int, Samples] = {}
         self.tensors: dict[int, Tensors] = {}
-        self.have_enough_steps = False
-        """For job.stop_after_steps."""
+        self.latest_replicas: tuple[Replica, ...] = ()
         self.has_news = False
         self.judged_at = 0.0
 
@@ -44,15 +42,15 @@ class Findings:
         for read in message.tensors:
             if read.rank in self.hosts:
                 earlier = self.tensors.get(read.rank)
-                self.tensors[read.rank] = history.with_more_tensors(earlier, read)
-        if message.samples and self.program.stop_after_steps:
-            self.have_enough_steps |= any(map(self._has_enough_steps, message.samples))
+                self.tensors[read.rank] = history.with_more_tensors(earlier, self._shared(read))
 
-    def _has_enough_steps(self, news: Samples) -> bool:
-        if news.rank not in self.samples or news.steps < (self.program.stop_after_steps or 0):
-            return False
-        seconds = history.Window(self.samples[news.rank].periods).seconds
-        return not news.steps_are_calls or seconds >= _TO_BELIEVE_IN_CALLS
+    def _shared(self, read: Tensors) -> Tensors:
+        """Healthy ranks have the same sums. One copy of those saves memory, and comparing."""
+        if not read.replicas:
+            return read
+        if read.replicas != self.latest_replicas:
+            self.latest_replicas = read.replicas
+        return dataclasses.replace(read, replicas=self.latest_replicas)
 
     def seen(self, now: Moment, paces: Iterable[Pace] = ()) -> Seen:
         return Seen(self.hosts, self.samples, self.tensors, tuple(paces), now.real)
@@ -73,23 +71,27 @@ class Findings:
             is_wanted = kind not in ignored and "all" not in ignored
             if is_wanted and not self.journal.has_found(kind) and (finding := find(seen)):
                 finding = dataclasses.replace(finding, gang=self.journal.gang)
-                text = render.finding(finding, self.cwd)
+                text = render.finding(finding, self.cwd, goes_on=not seen.is_over)
                 self.journal.found(
                     events.Found(attempt=self.attempt, finding=finding, message=text)
                 )
 
-    def finish(self, now: Moment, paces: Iterable[Pace]) -> None:
-        """The attempt is over."""
-        if not (self.samples or self.tensors):
+    def finish(
+        self, now: Moment, paces: Iterable[Pace], has_succeeded: bool, was_stopped: bool
+    ) -> None:
+        """The attempt is over. `was_stopped` by job.stop_after_steps."""
+        if not (self.samples or self.tensors or was_stopped):
             return
-        seen = dataclasses.replace(self.seen(now, paces), is_over=True)
+        seen = dataclasses.replace(self.seen(now, paces), is_over=True, has_succeeded=has_succeeded)
         if self.program.stop_after_steps:
             seen = dataclasses.replace(
                 seen, least_seconds=_SECONDS_OF_A_REHEARSAL, least_steps=_STEPS_OF_A_REHEARSAL
             )
         self._tell_what_is_new(seen)
-        if timed := step_time.of(self.samples.values()):
-            timed = dataclasses.replace(
-                timed, was_stopped=self.have_enough_steps, gang=self.journal.gang
-            )
+        timed = step_time.of(self.samples.values())
+        if was_stopped:  # perhaps too soon for any sample
+            steps = self.program.stop_after_steps or 0
+            timed = dataclasses.replace(timed or StepTime(steps), steps=steps, was_stopped=True)
+        if timed:
+            timed = dataclasses.replace(timed, gang=self.journal.gang)
             self.journal.tell(events.StepsTimed(attempt=self.attempt, step_time=timed))

@@ -25,6 +25,7 @@ class Seen:
     now: float = 0
     is_over: bool = False
     """Nothing more will come."""
+    has_succeeded: bool = False
     least_seconds: float = 5
     least_steps: int = 20
     """How long something must have lasted to count."""
@@ -72,10 +73,10 @@ class Window:
 
 def extended(earlier: Samples | None, news: Samples) -> Samples:
     """Older periods are merged, so that a few dozen cover a run of any length."""
-    if earlier is None:
+    if earlier is None or earlier.steps_are_calls != news.steps_are_calls:
         return news
     periods = [*earlier.periods, *news.periods]
-    if len(periods) > _MOST_PERIODS:
+    while len(periods) > _MOST_PERIODS:
         periods = _thinned(periods)
     return dataclasses.replace(
         news,

@@ -65,9 +65,12 @@ def _growth(seen: Seen, rank: int) -> _Growth | None:
 
 def _steady_rate(window: Window, size: Callable[[Period], int]) -> float | None:
     """It goes by the least in each part, since a step's own memory comes and goes."""
-    if len(window.periods) < _PARTS or not all(part.periods for part in window.parts(_PARTS)):
+    if size(window.periods[-1]) - min(map(size, window.periods)) < _LEAST_GROWTH:
         return None
-    lows = [min(part.periods, key=size) for part in window.parts(_PARTS)]
+    parts = window.parts(_PARTS)
+    if not all(part.steps for part in parts):
+        return None
+    lows = [min(part.periods, key=size) for part in parts]
     grown = size(lows[-1]) - size(lows[0])
     if grown < _LEAST_GROWTH:
         return None

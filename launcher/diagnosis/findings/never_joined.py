@@ -15,7 +15,7 @@ _ADVICE = (
 def find(seen: Seen) -> JobFinding | None:
     if not all(each.is_alone for each in seen.samples.values()):
         return None
-    if seen.is_over:
+    if seen.has_succeeded:
         training = [rank for rank, own in seen.samples.items() if own.steps >= _STEPS_BY_THE_END]
     else:  # a program may try a few steps before it joins
         training = [rank for rank in seen.samples if any(seen.windows(rank))]

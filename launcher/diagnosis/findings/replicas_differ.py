@@ -52,6 +52,7 @@ def _are_alike(one: tuple[float, ...], other: tuple[float, ...]) -> bool:
 
 def _differing(replicas: Mapping[int, Replica]) -> list[str]:
     first, *others = (replicas[rank].sums for rank in sorted(replicas))
+    others = [each for each in others if each is not first]
     return [
         name
         for name, sums in first.items()
@@ -63,9 +64,9 @@ def _describe(replicas: Mapping[int, Replica], names: list[str], first: Replica)
     sums = {rank: each.sums[names[0]] for rank, each in replicas.items() if names[0] in each.sums}
     usual, count = Counter(sums.values()).most_common(1)[0]
     ranks, where = sorted(replicas), f"between {named(replicas)}"
-    if 2 * count > len(replicas):
-        ranks = sorted(rank for rank in sums if not _are_alike(sums[rank], usual))
-        where = f"between {named(ranks)} and the others"
+    odd = sorted(rank for rank in sums if not _are_alike(sums[rank], usual))
+    if odd and 2 * count > len(replicas):
+        ranks, where = odd, f"between {named(odd)} and the others"
     listed = ", ".join(names[:_MOST_NAMES])
     if names[_MOST_NAMES:]:
         listed += f" and {len(names) - _MOST_NAMES} more"

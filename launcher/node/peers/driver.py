@@ -7,6 +7,7 @@ touch a disk, so nothing that holds up the rest of the agent can make the node l
 import asyncio
 import contextlib
 import dataclasses
+import math
 import threading
 import time
 from collections import deque
@@ -52,6 +53,7 @@ class Driver:
     def __init__(self, rules: Rules, hello: m.Hello, endpoint: Endpoint, agent: RanksHalf) -> None:
         self.rules, self.hello, self.endpoint, self.agent = rules, hello, endpoint, agent
         self.loop = asyncio.new_event_loop()
+        self.known_offset = 0.0
         self.state: NodeState | None = None
         self.server: StoreServer | None = None
         self.gangs_stores: dict[int, StoreServer] = {}
@@ -76,7 +78,10 @@ class Driver:
 
     @property
     def clock_offset(self) -> float:
-        return self.state.clock_offset if self.state else 0
+        """Until a new coordinator's first tick, it is that of the last one."""
+        if self.state and math.isfinite(offset := self.state.clock_offset):
+            self.known_offset = offset
+        return self.known_offset
 
     # In our own.
 

@@ -253,6 +253,9 @@ class LocalAttempt:
             self.samples.hear_period(rank.plan.rank, link.pid, message)
         elif message["type"] == "tensors" and link is rank.link:
             self.samples.hear_tensors(rank.plan.rank, message)
+        elif message["type"] == "rehearsed" and link is rank.link:
+            self.samples.flush()
+            self.tell(m.RankRehearsed(self.number, rank.plan.rank))
         elif message["type"] == "grows" and link is rank.link:
             rank.grew_at = Location(*message["line"])
         elif message["type"] == "trains":
