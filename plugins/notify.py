@@ -16,6 +16,7 @@ _TOPICS = {
     "straggler": "stragglers",
     "straggler_ended": "stragglers",
     "finding": "findings",
+    "finding_withdrawn": "findings",
     "attempt_ended": "restarts",
     "gang_failed": "restarts",
     "node_excluded": "restarts",

@@ -16,7 +16,8 @@ usage: launch check [--steps N] [JOB.yaml] [KEY=VALUE ...] [-- COMMAND ...]
 Run the job with every check on, stop it after N steps ({_STEPS} by default, at least
 {_FEWEST_STEPS}), and say what is wrong and where a step's time goes. It takes what `launch` takes.
 
-It exits with 1 if the training is wrong, and with the job's own code if that fails."""
+It exits with 1 if the training is wrong, with 2 if it saw no steps, and with the job's own code if
+that fails. The job is not restarted."""
 
 
 def main(arguments: list[str]) -> int:
@@ -28,7 +29,7 @@ def main(arguments: list[str]) -> int:
     if not steps.isdecimal() or int(steps) < _FEWEST_STEPS:
         raise LaunchError(f"--steps cannot be {steps!r}. Give a number from {_FEWEST_STEPS} up.")
     ours = ["job.check_training=true", f"job.stop_after_steps={steps}", "restart.max=0"]
-    invocation.words = [*ours, *invocation.words]
+    invocation.words += ours
     _, job = invocation.jobs()[0]  # without --multirun there is one
     if not all(program.observe for program in job.config.programs):
         raise LaunchError("with job.observe=false there is nothing to check. Leave that out.")
@@ -39,7 +40,11 @@ def main(arguments: list[str]) -> int:
     session = Session(is_a_check=True)
     code = session.single(_followed(job))
     report = session.runs[0].report
-    return int(code or bool(report and any(each.is_wrong for each in report.findings)))
+    if code or report is None:
+        return code
+    if any(each.is_wrong for each in report.findings):
+        return 1
+    return 0 if report.step_times else 2
 
 
 def _followed(job: Job) -> Job:

@@ -4,7 +4,7 @@ import dataclasses
 
 from launcher.control.cluster.members import Member, Members
 from launcher.control.effects import Effects, TellPlugins
-from launcher.model.events import Event, Found, Notice
+from launcher.model.events import Event, FindingWithdrawn, Found, Notice
 from launcher.model.messages import KeepFiles, Record
 
 _TELL_EVERYONE_UP_TO = 64
@@ -84,4 +84,8 @@ class GangJournal:
 
     def found(self, event: Found) -> None:
         self.journal.findings.add((self.gang, event.finding.kind))
+        self.tell(event)
+
+    def withdraw(self, event: FindingWithdrawn) -> None:
+        self.journal.findings.discard((self.gang, event.finding.kind))
         self.tell(event)

@@ -148,12 +148,18 @@ def outcome_of_a_check(report: Report) -> str:
     if wrong:
         outcome = f"the training is wrong ({wrong})"
     elif report.cause:
-        outcome = "the job ended before it was done"
+        outcome = "the job did not get through its steps; see the verdict above"
     elif report.findings:
         outcome = "no fault was found in the training, but see the findings above"
+    elif any(each.not_checked for each in report.step_times):
+        outcome = "nothing was found, but not everything could be checked"
     elif not report.step_times:
         outcome = "no training steps were seen, so nothing could be checked"
-    lines = [line for each in report.step_times for line in _field("time", step_time(each))]
+    lines = []
+    for each in report.step_times:
+        lines += _field("time", step_time(each))
+        for gap in each.not_checked:
+            lines += _field("unseen", f"{each.gang}: {gap}" if each.gang else gap)
     return printable("\n".join([f"launch: check: {outcome}", *lines]))
 
 

@@ -236,6 +236,14 @@ class Found(Event, kind="finding"):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FindingWithdrawn(Event):
+    """What the job did later has disproved it."""
+
+    attempt: int
+    finding: JobFinding
+
+
+@dataclass(frozen=True, kw_only=True)
 class StepsTimed(Event):
     """At the end of an attempt that has made steps."""
 

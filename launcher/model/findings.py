@@ -45,4 +45,6 @@ class StepTime:
     """Garbage."""
     was_stopped: bool = False
     """By job.stop_after_steps."""
+    not_checked: tuple[str, ...] = ()
+    """With that key: why some findings could not have been made."""
     gang: str = ""

@@ -101,8 +101,9 @@ class Feeding:
     members: str
     """The ranks that should each have data of their own."""
     batches: tuple[Batch, ...]
-    may_split_later: bool = False
-    """Whether they might share a batch, and divide it inside the model."""
+    needs_equal_losses: bool = True
+    """Ranks with the same inputs may have other targets, or divide the batch inside the model. So
+    they count as fed alike only with the same loss, unless dropout is all that can explain it."""
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,8 @@ def findings(events: Iterable[Event]) -> tuple[JobFinding, ...]:
     for event in events:
         if isinstance(event, ev.Found):
             found[event.gang, event.finding.kind] = event.finding
+        elif isinstance(event, ev.FindingWithdrawn):
+            found.pop((event.gang, event.finding.kind), None)
         elif isinstance(event, ev.Resumed):
             found.clear()
     return tuple(sorted(found.values(), key=lambda each: not each.is_wrong))

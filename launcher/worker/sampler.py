@@ -64,6 +64,9 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.016, 0.25
 _PAUSE_FOR_PERIODS_ALONE = 0.04
 _SAMPLES_A_STEP = 25
 _SHORTEST_STEP = 0.05
+"""Shorter ones are taken together."""
+_LEISURE_AFTER, _MOST_LEISURE = 3, 3
+"""After so many seconds, such steps are sampled less often, by up to that factor."""
 _BATCH_STEPS, _BATCH_SECONDS = 3, 0.4
 _LONGEST_BATCH = 2
 _LATELY = 10
@@ -96,7 +99,7 @@ class Sampler:
         self.count = self.most_pages = 0
         self.grew_at: Line | None = None
         self.began: float | None = None
-        self.busy = 0.0
+        self.busy, self.leisure = 0.0, 1.0
         self.lines: dict[Line, float] = {}
         self.batch: list[dict[str, Any]] = []
         self.counted: deque[tuple[float, dict[str, int], float]] = deque()
@@ -160,10 +163,12 @@ class Sampler:
             self.busy += seconds
         if line and (self.pacer.runs_ahead or not is_waiting):
             self.lines[line] = self.lines.get(line, 0) + seconds
-        if count != self.count and (self.began is None or now - self.began >= _SHORTEST_STEP):
+        shortest = _SHORTEST_STEP * self.leisure
+        if count != self.count and (self.began is None or now - self.began >= shortest):
             self._end_step(now, count)
         is_late = not self.counted or now - self.counted[-1][0] >= _LONGEST_BATCH
-        is_full = len(self.batch) >= _BATCH_STEPS and now - self.batch[0]["start"] >= _BATCH_SECONDS
+        is_full = len(self.batch) >= _BATCH_STEPS
+        is_full = is_full and now - self.batch[0]["start"] >= _BATCH_SECONDS * self.leisure
         if is_late or is_full:
             self._send_batch(now, self.pacer)
 
@@ -173,7 +178,7 @@ class Sampler:
         pause = _PAUSE_FOR_PERIODS_ALONE
         if self.sends_pace:
             step = max(self.last_step_took, now - (self.began or now))
-            pause = min(max(step / _SAMPLES_A_STEP, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            pause = min(max(step / _SAMPLES_A_STEP, _SHORTEST_PAUSE * self.leisure), _LONGEST_PAUSE)
             pause = pause if self.began else 2 * pause
             if self._has_fine_steps():
                 pause = min(pause, self.periods.fine.pause(now) or pause)
@@ -219,6 +224,9 @@ class Sampler:
             step = {"start": self.began, "end": now, "count": max(1, count - self.count)}
             lines = sorted(self.lines.items(), key=lambda item: -item[1])[:_MOST_LINES]
             self.batch.append({**step, "busy": self.busy / (now - self.began), "lines": lines})
+            are_short = now - self.began < _SHORTEST_STEP * (count - self.count) / 2
+            age = now - (self.periods.first_began or now)
+            self.leisure = min(max(1, age / _LEISURE_AFTER), _MOST_LEISURE) if are_short else 1
         self.began, self.count, self.busy, self.lines = now, count, 0, {}
 
     def _send_batch(self, now: float, pacer: Pacer) -> None:

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MOST_INPUTS = 8
-_LARGEST_LOADED = 4_000_000
+_LOADED = 2 * _MOST_INPUTS
+"""Where the numbers of a loader's tensors begin, after those of the inputs' sums."""
+_LARGEST_LOADED, _LARGEST_TARGET = 4_000_000, 100_000
 """Elements. A loader's batch is on the host, where a sum of more would slow the step."""
 _LARGEST_OF_INTEGERS = 1_000_000
 """Their sum may need a wider copy of them, and they hold no NaN."""
@@ -62,10 +64,10 @@ class Passes:
             self.has_seen_inputs = True
 
     def note_loaded(self, batch: Any) -> None:
-        """For a model whose own inputs are not seen."""
-        if self.has_seen_inputs:
-            return
+        """It has the targets too. Large inputs are better summed where the model gets them."""
         tensors = [each for each in values.tensors_in(batch) if each.is_floating_point()]
+        if self.has_seen_inputs:
+            tensors = [each for each in tensors if each.numel() <= _LARGEST_TARGET]
         if sum(each.numel() for each in tensors) <= _LARGEST_LOADED:
             self.next.loaded = [values.total(each) for each in tensors[:_MOST_INPUTS]]
 
@@ -92,7 +94,11 @@ class Passes:
         for one in passes:
             inputs, loaded, loss, gradients = ([next(numbers) for _ in p] for p in one.parts())
             # Some loaders fetch a batch ahead.
-            given = [*enumerate(inputs), *enumerate(loaded), *enumerate(self.loaded_before)]
+            given = [
+                *enumerate(inputs),
+                *enumerate(loaded, _LOADED),
+                *enumerate(self.loaded_before, _LOADED),
+            ]
             self.loaded_before = loaded
             where = self._first_trouble(given, loss, gradients)
             if where and self.was_finite:
@@ -101,7 +107,8 @@ class Passes:
             self.was_finite = not where
             if inputs and not where and _is_compared(one.number):
                 digest = f"{zlib.crc32(repr(inputs).encode()):08x}"
-                batches.append({"number": one.number, "inputs": digest, "loss": (*loss, None)[0]})
+                rounded = float(f"{loss[0]:.5g}") if loss else None
+                batches.append({"number": one.number, "inputs": digest, "loss": rounded})
         return batches, troubles
 
     def _first_trouble(

@@ -35,7 +35,8 @@ class Checks:
         self.passes, self.weights = Passes(), Weights(observer, self.groups)
         self.is_over = False
         self.has_trouble = False
-        self.may_split_later = False
+        self.has_dropout = False
+        """In a model under DDP."""
         self.hooked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def attach(self) -> None:
@@ -121,14 +122,13 @@ class Checks:
             if self._is_training():
                 members = self.groups.get(wrapper.process_group).members
                 self._note_inputs((args[1:], kwargs), members)
-                self._watch_a_gradient(wrapper)
+                self._get_to_know(wrapper)
 
         self._before(module.DistributedDataParallel, "_pre_forward", before)
 
     def _watch_fsdp(self, module: Any) -> None:
         def before(args: tuple[Any, ...], kwargs: Any) -> None:
             if self._is_training():
-                self.may_split_later = True
                 self._note_inputs(
                     (args[1:], kwargs), self.groups.get(args[0].process_group).members
                 )
@@ -140,7 +140,6 @@ class Checks:
             if not self._is_training():
                 return
             state, members = args[0], self.passes.members
-            self.may_split_later = True
             if not members:  # the outermost module may have no parameters of its own
                 several = getattr(state, "_fsdp_param_groups", None)
                 groups = [state._fsdp_param_group] if several is None else several
@@ -159,11 +158,13 @@ class Checks:
         self.passes.members = self.passes.members or members
         self.passes.note_inputs(arguments)
 
-    def _watch_a_gradient(self, wrapper: Any) -> None:
-        """The first parameter's, since a NaN flows back to it from all that follow."""
+    def _get_to_know(self, wrapper: Any) -> None:
+        """Its first parameter's gradient is watched, since a NaN flows back to that."""
         if id(wrapper) in self.hooked:
             return
         self.hooked[id(wrapper)] = wrapper
+        dropout = sys.modules["torch.nn.modules.dropout"]._DropoutNd
+        self.has_dropout |= any(isinstance(m, dropout) and m.p > 0 for m in wrapper.modules())
         first = next((each for each in wrapper.module.parameters() if each.requires_grad), None)
         if first is not None and not values.is_distributed(first):
             hooks = sys.modules["torch.utils.hooks"]
@@ -207,8 +208,8 @@ class Checks:
             self._send(troubles=troubles)
         if batches and self.passes.members:
             used = [group for group, count in self.groups.counts().items() if count]
-            self.may_split_later |= len(used) > 1
-            feeding = {"members": self.passes.members, "may_split_later": self.may_split_later}
+            needs_equal_losses = len(used) > 1 or not self.has_dropout
+            feeding = {"members": self.passes.members, "needs_equal_losses": needs_equal_losses}
             self._send(feeding=feeding | {"batches": batches})
 
     def _send(self, **fields: Any) -> None:

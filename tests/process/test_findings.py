@@ -46,7 +46,7 @@ def test_a_finding_is_said_once_posted_and_shown_and_the_job_goes_on(launch, web
         ("one_slow_worker", "waits_for_data", [1], "ms a step"),
         ("slow_epochs", "waits_for_data", [0, 1], "at the start of each epoch"),
         ("garbage", "garbage_collection", [0, 1], "of the job's time"),
-        ("uneven", "uneven_work", [0, 1], "wait for another"),
+        ("uneven", "uneven_work", [0, 1], "changes from step to step"),
         ("many_threads", "too_many_threads", [0, 1], "threads are busy"),
         ("leaking_rank", "memory_grows", [1], "runs out in"),
         ("leaking_worker", "memory_grows", [0, 1], "the workers of"),
@@ -71,7 +71,7 @@ def test_what_is_always_looked_for_is_found(launch, flaw, kind, ranks, says):
 @pytest.mark.parametrize(
     ("flaw", "kind", "ranks", "says"),
     [
-        ("bad_sample", "not_finite", [1], "in step 21, in the model's input"),
+        ("bad_sample", "not_finite", [1], "in step 21, in the input data"),
         ("bad_gradient", "not_finite", [1], "in step 21, in a gradient"),
         ("skips_a_step", "replicas_differ", [2], "body.weight"),
         ("same_seed", "same_data", [0, 1, 2], "the same inputs"),
@@ -176,7 +176,7 @@ def test_check_stops_roles_together(launch):
           actor: {job: {command: [sleep, 600]}}
     """
     run = launch.cli("check", "--steps=20", launch.write("job.yaml", roles))
-    assert "ended it after step 20" in run.err and "nothing was found" in run.err
+    assert "ended it after step 20" in run.err and "there was one rank" in run.err
 
 
 @pytest.mark.thorough

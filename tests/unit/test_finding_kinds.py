@@ -7,7 +7,7 @@ import pytest
 
 from launcher.diagnosis.findings import history, step_time, waits_for_data
 from launcher.diagnosis.findings.history import Seen
-from launcher.diagnosis.findings.kinds import KINDS
+from launcher.diagnosis.findings.kinds import DISPROOFS, KINDS
 from launcher.model import samples as s
 from launcher.model.evidence import Location
 from launcher.model.findings import FindingKind
@@ -112,7 +112,7 @@ def working(busy_in, delay=0, count=4):
     """`busy_in(rank, step)` is in seconds, of steps that take 0.1."""
     ranks, paces = [], []
     for number in range(count):
-        works = tuple(s.Work(step, 0.1, busy_in(number, step), 16) for step in range(40))
+        works = tuple(s.Work(step, 0.1, busy_in(number, step), 16) for step in range(80))
         ranks.append(rank(number, lambda _: {"delay": delay}, works=works))
         paces.append(Pace(number, (), groups=("all",)))
     return found(*ranks, paces=paces)
@@ -157,10 +157,10 @@ def test_replicas_must_differ_twice_in_a_row_by_more_than_rounding_and_at_the_sa
     assert not found(tensors=replicas([1, 2], [3, 4], moment=lambda rank, at: (at, rank)))
 
 
-def fed(inputs, loss=lambda rank: 1.0, may_split_later=False):
+def fed(inputs, loss=lambda rank: 1.0, needs_equal_losses=False):
     def feeding(number):
         batches = tuple(s.Batch(at, str(inputs(number, at)), loss(number)) for at in range(16))
-        return s.Feeding("0-2", batches, may_split_later)
+        return s.Feeding("0-2", batches, needs_equal_losses)
 
     return found(tensors=[s.Tensors(number, feeding(number)) for number in range(3)])
 
@@ -168,7 +168,7 @@ def fed(inputs, loss=lambda rank: 1.0, may_split_later=False):
 def test_the_same_data_is_found_unless_it_is_constant_or_is_divided_inside_the_model():
     assert fed(lambda rank, at: (rank == 1, at)) == {"same_data": (0, 2)}
     assert not fed(lambda rank, at: "ones")
-    assert not fed(lambda rank, at: at, loss=float, may_split_later=True)
+    assert not fed(lambda rank, at: at, loss=float, needs_equal_losses=True)
 
 
 def test_a_nan_is_traced_to_the_first_trouble_since_the_weights_were_finite():
@@ -188,3 +188,17 @@ def test_a_long_run_is_remembered_whole_in_few_periods_with_the_latest_in_detail
     assert len(kept.periods) < 100 and kept.periods[-8].start == 2992
     timed = step_time.of([kept])
     assert (timed.seconds, timed.data, timed.computing) == (0.25, 0.25, 0.75)
+
+
+def test_memory_that_has_levelled_off_and_ranks_that_have_joined_disprove_their_findings():
+    filling = rank(0, lambda at: {"memory": 50 * MB * min(at, 10)}, seconds=10)
+    finding = KINDS["memory_grows"](seen(filling))
+    assert not DISPROOFS["memory_grows"](seen(filling), finding)
+    full = rank(0, lambda at: {"memory": 50 * MB * min(at, 10)}, seconds=30)
+    assert DISPROOFS["memory_grows"](seen(full), finding) and not found(full)
+    assert DISPROOFS["never_joined"](seen(rank(0)), finding)
+
+
+def test_steps_of_random_lengths_are_uneven_work():
+    dice = random.Random(0)
+    assert working(lambda *_: dice.choice([0.007, 0.013, 0.027, 0.1]), count=4)

@@ -7,16 +7,16 @@ from launcher.control.effects import Moment
 from launcher.control.journal import GangJournal
 from launcher.control.rules import Rules
 from launcher.diagnosis import render
-from launcher.diagnosis.findings import history, step_time
+from launcher.diagnosis.findings import coverage, history, step_time
 from launcher.diagnosis.findings.history import Seen
 from launcher.model import events
-from launcher.model.findings import StepTime
+from launcher.model.findings import JobFinding, StepTime
 from launcher.model.live import Pace
 from launcher.model.messages import RanksSampled
 from launcher.model.plan import Layout
 from launcher.model.samples import Replica, Samples, Tensors
 
-_SHORTEST_PAUSE = 0.5
+_PAUSE = 1
 _RANKS_A_SECOND = 50
 """Judging a large job takes a while, so it is done less often."""
 _SECONDS_OF_A_REHEARSAL, _STEPS_OF_A_REHEARSAL = 1, 8
@@ -31,6 +31,7 @@ class Findings:
         self.samples: dict[int, Samples] = {}
         self.tensors: dict[int, Tensors] = {}
         self.latest_replicas: tuple[Replica, ...] = ()
+        self.told: list[JobFinding] = []
         self.has_news = False
         self.judged_at = 0.0
 
@@ -56,7 +57,7 @@ class Findings:
         return Seen(self.hosts, self.samples, self.tensors, tuple(paces), now.real)
 
     def is_due(self, now: Moment) -> bool:
-        pause = max(_SHORTEST_PAUSE, len(self.hosts) / _RANKS_A_SECOND)
+        pause = max(_PAUSE, len(self.hosts) / _RANKS_A_SECOND)
         return self.has_news and now.awake - self.judged_at >= pause
 
     def judge(self, now: Moment, paces: Iterable[Pace]) -> None:
@@ -64,17 +65,27 @@ class Findings:
         self._tell_what_is_new(self.seen(now, paces))
 
     def _tell_what_is_new(self, seen: Seen) -> None:
-        from launcher.diagnosis.findings.kinds import KINDS  # which a job's start need not load
+        from launcher.diagnosis.findings import kinds  # which a job's start need not load
 
+        for told in list(self.told):
+            if told.kind in kinds.DISPROOFS and (why := kinds.DISPROOFS[told.kind](seen, told)):
+                self._withdraw(told, why)
         ignored = self.program.ignore_findings
-        for kind, find in KINDS.items():
+        for kind, find in kinds.KINDS.items():
             is_wanted = kind not in ignored and "all" not in ignored
             if is_wanted and not self.journal.has_found(kind) and (finding := find(seen)):
-                finding = dataclasses.replace(finding, gang=self.journal.gang)
-                text = render.finding(finding, self.cwd, goes_on=not seen.is_over)
-                self.journal.found(
-                    events.Found(attempt=self.attempt, finding=finding, message=text)
-                )
+                self._tell(dataclasses.replace(finding, gang=self.journal.gang), not seen.is_over)
+
+    def _tell(self, finding: JobFinding, goes_on: bool) -> None:
+        self.told.append(finding)
+        text = render.finding(finding, self.cwd, goes_on)
+        self.journal.found(events.Found(attempt=self.attempt, finding=finding, message=text))
+
+    def _withdraw(self, finding: JobFinding, why: str) -> None:
+        self.told.remove(finding)
+        text = f"{finding.kind} is withdrawn: {why}"
+        event = events.FindingWithdrawn(attempt=self.attempt, finding=finding, message=text)
+        self.journal.withdraw(event)
 
     def finish(
         self, now: Moment, paces: Iterable[Pace], has_succeeded: bool, was_stopped: bool
@@ -92,6 +103,8 @@ class Findings:
         if was_stopped:  # perhaps too soon for any sample
             steps = self.program.stop_after_steps or 0
             timed = dataclasses.replace(timed or StepTime(steps), steps=steps, was_stopped=True)
+        if timed and self.program.stop_after_steps:
+            timed = dataclasses.replace(timed, not_checked=tuple(coverage.gaps(seen, self.program)))
         if timed:
             timed = dataclasses.replace(timed, gang=self.journal.gang)
             self.journal.tell(events.StepsTimed(attempt=self.attempt, step_time=timed))

@@ -8,7 +8,7 @@ from launcher.model.live import Pace
 from launcher.model.samples import Period, Samples, Tensors
 
 _MOST_PERIODS = 96
-_MOST_PAUSES, _MOST_WORKS, _MOST_BATCHES, _MOST_OTHERS = 128, 40, 32, 16
+_MOST_PAUSES, _MOST_WORKS, _MOST_BATCHES, _MOST_OTHERS = 128, 80, 32, 16
 _ADDED_UP = ("steps", "data", "at_epochs", "waiting", "collecting", "delay", "runnable")
 _FEWEST_PERIODS = 8
 

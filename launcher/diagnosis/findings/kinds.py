@@ -21,3 +21,8 @@ _MODULES = (
     too_many_threads, uneven_work, memory_grows,
 )  # fmt: skip
 KINDS: dict[str, Callable[[Seen], JobFinding | None]] = {each.KIND: each.find for each in _MODULES}
+DISPROOFS: dict[str, Callable[[Seen, JobFinding], str | None]] = {
+    never_joined.KIND: never_joined.disproof,
+    memory_grows.KIND: memory_grows.disproof,
+}
+"""For the kinds that rest on what a job will go on doing: why one no longer holds, if so."""

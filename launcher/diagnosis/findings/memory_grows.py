@@ -53,6 +53,18 @@ def find(seen: Seen) -> JobFinding | None:
     return JobFinding(KIND, tuple(growing), summary, advice=_ADVICE)
 
 
+def disproof(seen: Seen, finding: JobFinding) -> str | None:
+    """A buffer or a cache is full, if the later half of the run has added next to nothing."""
+    for rank in finding.ranks:
+        if not seen.since(rank, 0).seconds:  # its first real step has begun its history anew
+            return None
+        later = seen.since(rank, 0).parts(2)[1]
+        sizes = [each.memory + each.workers_memory for each in later.periods]
+        if later.seconds < seen.least_seconds or max(sizes) - sizes[0] > _LEAST_GROWTH / 10:
+            return None
+    return "the memory has stopped growing"
+
+
 def _growth(seen: Seen, rank: int) -> _Growth | None:
     for window in seen.windows(rank):
         for name in ("memory", "workers_memory"):

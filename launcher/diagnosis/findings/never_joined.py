@@ -29,3 +29,8 @@ def find(seen: Seen) -> JobFinding | None:
         f"process group. So {len(training)} models are being trained apart."
     )
     return JobFinding(KIND, tuple(sorted(training)), summary, advice=_ADVICE)
+
+
+def disproof(seen: Seen, finding: JobFinding) -> str | None:
+    has_joined = not all(each.is_alone for each in seen.samples.values())
+    return "the ranks have now joined a group" if has_joined else None

@@ -10,7 +10,7 @@ _FOR_THE_OTHER_RANKS, _RANKS_A_SECOND = 2, 200
 _MOST_NAMES = 2
 _GO_BACK = "Then go back to a checkpoint from before that step."
 _BEGAN = {
-    "input": ("in the model's input", "Find that sample, and mend or skip it."),
+    "input": ("in the input data", "Find that sample, and mend or skip it."),
     "loss": (
         "in the loss",
         "Look for an overflow, a division by 0, a logarithm of 0 or a bad label.",

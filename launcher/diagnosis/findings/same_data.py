@@ -42,8 +42,7 @@ def _fed_alike(team: dict[int, Feeding]) -> list[list[int]]:
     latest = sorted(set.intersection(*numbers))[-_PASSES:]
     if len(latest) < _PASSES:
         return []
-    # Ranks that divide one batch among them inside the model have different losses.
-    needs_the_loss = any(feeding.may_split_later for feeding in team.values())
+    needs_the_loss = any(feeding.needs_equal_losses for feeding in team.values())
     alike: dict[object, list[int]] = defaultdict(list)
     for rank, feeding in team.items():
         batches = [batch for batch in feeding.batches if batch.number in latest]

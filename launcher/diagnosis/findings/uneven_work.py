@@ -1,5 +1,6 @@
 """Much time is lost to waiting, but for another rank in each step."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from launcher.worker.ranges import named
 
 KIND = "uneven_work"
 _LEAST_LOSS = 0.2
-_FEWEST_STEPS = 24
+_FEWEST_STEPS, _SHARE_OF_STEPS = 24, 0.25
 _ABOVE_THE_NOISE = 2
 _ADVICE = (
     "Give the ranks equal work in each step: pack sequences to one length, or put batches of like "
@@ -41,12 +42,12 @@ def find(seen: Seen) -> JobFinding | None:
         # On a crowded machine, which rank gets a CPU last changes from step to step too.
         delay = statistics.fmean(seen.since(r, 0).share(attrgetter("delay")) for r in ranks)
         if (lost := _lost(steps)) - delay >= _LEAST_LOSS:
-            most = statistics.median(max(step.busy) for step in steps)
-            least = statistics.median(min(step.busy) for step in steps)
+            most = statistics.fmean(max(step.busy) for step in steps)
+            least = statistics.fmean(min(step.busy) for step in steps)
             summary = (
-                f"{named(ranks)} wait for another of them in each step, which costs {lost:.0%} of "
-                f"the job's time. In a usual step the slowest works for {1000 * most:,.0f} ms, and "
-                f"the fastest for {1000 * least:,.0f} ms."
+                f"the slowest of {named(ranks)} changes from step to step, and waiting for it "
+                f"costs {lost:.0%} of the job's time. On average it works for "
+                f"{1000 * most:,.0f} ms, and the fastest for {1000 * least:,.0f} ms."
             )
             return JobFinding(KIND, tuple(ranks), summary, advice=_ADVICE)
     return None
@@ -72,17 +73,21 @@ def _timed_on_devices(seen: Seen, team: list[Pace]) -> Iterator[_Step]:
 
 def _lost(steps: list[_Step]) -> float:
     """The share of time that would be saved if each rank's work were the same in every step. It is
-    0 unless that is so in most steps, and is more than chance."""
-    usual = statistics.median(step.seconds for step in steps)
+    0 unless that is so in many steps, and is more than chance."""
+    usual = statistics.fmean(step.seconds for step in steps)
     steps = [step for step in steps if step.seconds <= 4 * usual]  # no checkpoints, for instance
-    means = [statistics.fmean(own) for own in zip(*(step.busy for step in steps), strict=True)]
+    by_rank = list(zip(*(step.busy for step in steps), strict=True))
+    means = [*map(statistics.fmean, by_rank)]
+    # Some rank is the slowest by chance alone.
+    chance = statistics.pstdev(by_rank[means.index(max(means))]) / math.sqrt(len(steps))
+    slowest = max(max(means) - chance, statistics.fmean(means))
+    losses = [max(step.busy) - slowest for step in steps]
+    if sum(loss >= usual * _LEAST_LOSS for loss in losses) < len(steps) * _SHARE_OF_STEPS:
+        return 0
     spread = statistics.fmean(
         statistics.variance(busy - mean for busy, mean in zip(step.busy, means, strict=True))
         for step in steps
     )
     if spread < _ABOVE_THE_NOISE * statistics.fmean(step.noise for step in steps):
-        return 0
-    losses = [max(step.busy) - max(means) for step in steps]
-    if statistics.median(losses) < usual * _LEAST_LOSS / 2:
         return 0
     return sum(losses) / sum(step.seconds for step in steps)

@@ -12,7 +12,7 @@ import psutil
 from launcher.node.inspect import cgroup
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
-_SHARE_FOR_LOOKING = 0.002
+_SHARE_FOR_LOOKING = 0.001
 """Of a core, for finding the ranks' processes among all that the machine has."""
 _OFTEN_RUNNABLE = 0.1
 
