@@ -40,6 +40,7 @@ from measure import (
 from roles import roles
 from store import store
 from stragglers import stragglers
+from watching import rerun, rerun_over_ssh, reruns
 
 EIGHT, DDP = "--nproc-per-node=8", PROGRAMS / "ddp.py"
 
@@ -315,6 +316,9 @@ def main() -> None:
         transformers,
         jax,
         restart,
+        rerun,
+        rerun_over_ssh,
+        reruns,
         slurm,
         ssh,
         kubernetes,

@@ -18,6 +18,7 @@ from launcher.registry import installed
 USAGE = """\
 usage: launch [JOB.yaml] [+recipe=NAME] [KEY=VALUE ...] [-- COMMAND ...]
        launch --multirun KEY=A,B ...             one job for each combination
+       launch --watch ...                        run again whenever the code is saved
        launch --nproc-per-node 4 train.py ARGS   torchrun's flags
        launch --cfg job ...                      print the config, run nothing
 
@@ -29,7 +30,7 @@ COMMAND is a .py file, `-m module` or any program, and is passed on untouched.
 
 Subcommands, each with its own --help:
   before a run    plan, check, doctor, list, completion
-  while it runs   status, top, logs, dump, profile, cancel
+  while it runs   status, top, logs, dump, profile, wait, cancel
   afterwards      report, pull, resume, runs, diff, clean, analyze
 
   launch help            the subcommands, and the sections of the config

@@ -10,7 +10,9 @@ from launcher.planning.survey import Shortage
 
 
 def main(arguments: list[str]) -> int:
-    invocation = command_line.parse(arguments, ("--multirun", "--help", "-h", "--version"))
+    invocation = command_line.parse(
+        arguments, ("--multirun", "--watch", "--help", "-h", "--version")
+    )
     if "--version" in invocation.switches:
         print(f"launch {importlib.metadata.version('rank-launcher')}")
         return 0
@@ -26,12 +28,20 @@ def main(arguments: list[str]) -> int:
     if invocation.hydra.shows_config:
         print(invocation.config_text(), end="")
         return 0
+    if "--watch" in invocation.switches:
+        invocation.words.append("job.watch=true")
     jobs = [job for _, job in invocation.jobs()]
+    if any(job.config.job.watch for job in jobs) and "--multirun" in invocation.switches:
+        raise LaunchError("--watch follows one job. Leave out --multirun.")
     try:
         for job in jobs:
             starting.check(job)
     except Shortage as shortage:
-        raise command_line.with_ways_out(shortage, arguments) from None
+        raise command_line.with_ways_out(shortage, _without_watch(arguments)) from None
+    if jobs[0].config.job.watch:
+        from launcher.cli.watch import watch
+
+        return watch(jobs[0], invocation.file, lambda: invocation.jobs()[0][1])
     if "--multirun" not in invocation.switches:
         return Session().single(jobs[0])
     folders = [job.run_dir for job in jobs if job.config.run.dir]
@@ -42,3 +52,9 @@ def main(arguments: list[str]) -> int:
 
     folder = sweep.new(jobs)
     return sweep.run(folder, Claim(folder), dict(enumerate(jobs)))
+
+
+def _without_watch(arguments: list[str]) -> list[str]:
+    """Only the first is ours."""
+    at = arguments.index("--watch") if "--watch" in arguments else len(arguments)
+    return [*arguments[:at], *arguments[at + 1 :]]

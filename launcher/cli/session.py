@@ -1,6 +1,7 @@
 """Stay with runs on behalf of a terminal: show them, and pass its signals on."""
 
 import gc
+import math
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from launcher.client import carriers, local, starting
 from launcher.client.started import StartedRun
@@ -17,6 +19,9 @@ from launcher.planning.remarks import remarks
 from launcher.present.attached import Attached
 from launcher.present.console import Console
 from launcher.runs.redact import Redactor
+
+if TYPE_CHECKING:
+    from launcher.cli.prompt import Prompt
 
 # A shell has a background job ignore these, though people still send them to end it.
 _NEVER_IGNORED = (signal.SIGINT, signal.SIGQUIT)
@@ -39,6 +44,7 @@ class Session:
         self.stopped_by: int | None = None
         self.runs: list[StartedRun] = []
         self.shown: dict[StartedRun, Attached] = {}
+        self.prompts: dict[StartedRun, Prompt] = {}
         signal.signal(signal.SIGWINCH, lambda number, frame: self._tell_local_nodes(number))
         for number in (*local.SIGNALS, signal.SIGTSTP):
             if signal.getsignal(number) != signal.SIG_IGN or number in _NEVER_IGNORED:
@@ -71,6 +77,10 @@ class Session:
         self.announce(run)
         if not run.is_detached:
             self.shown[run] = Attached(run, self.console, label=label)
+            if run.scheduler and not label:
+                from launcher.cli.prompt import Prompt  # which a local job need not load
+
+                self.prompts[run] = Prompt(run)
         return run
 
     def announce(self, run: StartedRun) -> None:
@@ -78,11 +88,13 @@ class Session:
         if run.label:
             self.console.say(f"launch: {run.label} will run in {run.name}")
 
-    def poll(self, runs: list[StartedRun]) -> None:
-        """None of them has ended."""
+    def poll(self, runs: list[StartedRun], longest: float = math.inf) -> None:
+        """None of them has ended. It waits for news for at most `longest` seconds."""
         self._act_on_signals(runs)
         for run in runs:
-            run.poll(run.longest_pause / len(runs))
+            run.poll(min(run.longest_pause, longest) / len(runs))
+            if run in self.prompts:
+                self.prompts[run].step()
 
     def _act_on_signals(self, runs: list[StartedRun]) -> None:
         while self.signals:

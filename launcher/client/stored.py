@@ -31,6 +31,7 @@ def as_tree(config: Config) -> dict[str, Any]:
     if parts:
         tree["roles"] = {name: roles.as_tree(name, config, parts[name], tree) for name in parts}
     tree |= tree.pop("listeners")
+    tree["job"]["watch"] = False  # which belongs to one command, and not to `launch resume`
     tree["run"] |= {"dir": None, "reopen": False}
     tree = dict(_escaped(Redactor(config, stand_in=_stand_in)(tree)))
     tree["logs"]["prefix"] = config.logs.prefix

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection
 
-from launcher.control import causes, restarts
+from launcher.control import causes, rest, restarts
 from launcher.control.causes import Loss
 from launcher.control.cluster.coordinator import Coordinator
 from launcher.control.cluster.gathering import Gathering
@@ -13,13 +13,14 @@ from launcher.control.effects import OWN, EmptyStore
 from launcher.control.gang.attempt import Attempt, Failed, Outgrown, Succeeded
 from launcher.control.gang.ensemble import Ensemble
 from launcher.control.muster import Muster
+from launcher.control.rest import Resting
 from launcher.control.stages import MAY_FOLLOW, Idle, JobsAttempt, Over, Running, Stage, Starting
 from launcher.control.transitions import checked
 from launcher.diagnosis import render
 from launcher.model import events, gangs, records
 from launcher.model import messages as m
 from launcher.model.evidence import Cause, RankEvidence
-from launcher.model.ledger import Peer
+from launcher.model.ledger import Ledger, Peer
 from launcher.model.packed import PackedLayout
 from launcher.model.plan import Layout
 from launcher.model.report import Report, make_report
@@ -41,6 +42,11 @@ class JobState:
         self.request: m.StopRequest | None = None
         self.dumps_wanted: list[str] = []
         self.endings: list[RankEvidence] = []
+        # The rest is for job.watch.
+        self.ends_only_this_run = False
+        """Whether `request` does."""
+        self.sources: set[str] = set()
+        self.new_code: m.Rerun | None = None
 
     @property
     def attempt(self) -> JobsAttempt | None:
@@ -48,6 +54,8 @@ class JobState:
 
     @property
     def is_busy(self) -> bool:
+        if isinstance(self.stage, Resting):
+            return False
         return self.attempt is None or self.attempt.is_busy
 
     @property
@@ -60,13 +68,17 @@ class JobState:
         self._enter(self.muster.begin(is_first=True))
 
     def take_over(self, gone: Collection[Peer], loss: Loss) -> None:
-        if self.lead.ledger.running:
+        if self.rules.config.job.watch:  # only the last coordinator knew of the latest code
+            self._enter(Over(Concluding(causes.after_takeover(self.last_layout, gone, loss))))
+        elif self.lead.ledger.running:
             cause = causes.after_takeover(self.last_layout, gone, loss)
             self._enter(self._after_failure(None, cause))
         else:
             self._enter(self.muster.begin(is_first=False))
 
     def joined(self, member: Member) -> None:
+        if self.new_code:
+            self.effects.send(member.connection, self.new_code)
         if not (attempt := self.attempt):
             return
         member.part = Part.SPARE
@@ -82,9 +94,10 @@ class JobState:
     def on_tick(self) -> None:
         if self.attempt:
             self.attempt.on_tick(self.lead.clock)
-        if (limit := self.rules.config.timeouts.job) and self.lead.ran_for >= limit:
+        limit = self.rules.config.timeouts.job
+        if limit and self.lead.ran_for >= limit:
             summary = f"the job ran for timeouts.job ({limit:g} s)"
-            self._stop_job(m.StopRequest("timeout", summary, 124))
+            self._stop_this_run(m.StopRequest("timeout", summary, 124))
 
     def hear(self, member: Member, message: m.Message) -> None:
         match message:
@@ -112,7 +125,11 @@ class JobState:
                 self.attempt.pass_on(message)
             case m.Seen() if asker := self.members.by_id.get(message.look.asker):
                 self.effects.send(asker.connection, message)
-            case m.Kill() | m.PassOn():
+            case m.Imported():
+                self.sources.update(message.files)
+            case m.Rerun():
+                self._wake(message)
+            case m.Kill() | m.PassOn() | m.Typed():
                 self.effects.send_all(self.members.by_connection, message)
             case _ if isinstance(message, m.AboutRanks) and self.attempt:
                 if isinstance(message, m.RanksEnded) and self.attempt.is_meant_by(message):
@@ -131,7 +148,7 @@ class JobState:
             self.journal.tell(events.Debugger(rank=rank, state=state, gang=gang, message=text))
         if state == "quit":
             summary = f"the debugger on {who} was quit, or had no input"
-            self._stop_job(m.StopRequest("cancelled", summary, 1))
+            self._stop_this_run(m.StopRequest("cancelled", summary, 1))
 
     def _asked_to_stop(self, member: Member, request: m.StopRequest) -> None:
         may_lose_one = restarts.allows_for_a_lost_node(self.rules, self.lead.ledger.history)
@@ -145,8 +162,16 @@ class JobState:
         if not is_own and not (attempt and member.id in attempt.losses):
             self.muster.dismiss(member)
 
-    def _stop_job(self, request: m.StopRequest) -> None:
+    def _stop_this_run(self, request: m.StopRequest) -> None:
         if self.request is None:
+            self._stop_job(request)
+            self.ends_only_this_run = True
+
+    def _stop_job(self, request: m.StopRequest) -> None:
+        self.ends_only_this_run = False
+        if isinstance(self.stage, Resting):
+            self.request = dataclasses.replace(request, requeue=False)
+        elif self.request is None:
             self.request = request
             text = f"ranks get SIG{request.signal} and {self.rules.config.timeouts.shutdown:g} s"
             if request.signal == "INT":
@@ -183,6 +208,8 @@ class JobState:
                 return self._start(stage)
             case Running():
                 return self._run(stage.attempt, is_timed)
+            case Resting():
+                return self._rest(stage)
         return None
 
     def _start(self, stage: Starting) -> Stage | None:
@@ -256,7 +283,7 @@ class JobState:
         if isinstance(attempt.outcome, Failed) and cause and not self.request:
             return self._after_failure(attempt, cause)
         self._tell_end(attempt, cause)
-        return Over(Concluding(cause))
+        return self._after_the_last_attempt(cause)
 
     def _after_failure(self, attempt: JobsAttempt | None, cause: Cause) -> Stage:
         """There is no `attempt` if it ran under another coordinator."""
@@ -275,7 +302,7 @@ class JobState:
         if isinstance(decision, restarts.GiveUp):
             self.notes += filter(None, [decision.note])
             self._tell_end(attempt, cause)
-            return Over(Concluding(cause))
+            return self._after_the_last_attempt(cause)
         lines = render.explain(dataclasses.replace(cause, advice=""), self.rules.cwd, stacks=0)
         head = f"attempt {ledger.attempts - 1} failed ({cause.kind}); {decision.words}"
         self._tell_end(attempt, cause, "\n".join([head, *lines]))
@@ -305,3 +332,46 @@ class JobState:
             else:
                 member.part = Part.WAITING
         return self.muster.begin(is_first=False, delay=delay)
+
+    # Under job.watch.
+
+    def _after_the_last_attempt(self, cause: Cause | None) -> Resting | Over:
+        has_its_nodes = len(self.members.chosen()) >= self.rules.config.topology.min_nodes
+        is_asked_to_end = self.request is not None and not self.ends_only_this_run
+        is_leaving = any(member.leaving for member in self.members)
+        if not self.rules.config.job.watch or is_asked_to_end or is_leaving or not has_its_nodes:
+            return Over(Concluding(cause))
+        self.request = self.lead.started_at = None
+        self.majority.amend(running=False)
+        attempts = self.lead.ledger.attempts
+        self.journal.tell(rest.announcement(self.rules, cause, attempts, self.sources))
+        return Resting(cause, self.lead.clock)
+
+    def _wake(self, rerun: m.Rerun) -> None:
+        if not isinstance(self.stage, Resting) or self.stage.is_woken:
+            return
+        if rerun.after == self.lead.ledger.attempts:
+            self.stage.is_woken, self.new_code = True, rerun
+            self.effects.send_all(self.members.by_connection, rerun)
+            text = "; ".join(filter(None, [rerun.reason, "running it again"]))
+            self.journal.tell(events.Rerunning(message=text))
+
+    def _rest(self, stage: Resting) -> Stage | None:
+        limit = self.rules.config.timeouts.watch
+        if self.request:
+            return Over(Concluding(stage.cause))
+        if stage.is_woken:
+            self.notes.clear()
+            self.journal.forget_what_was_said()
+            self.muster.last_cause = None
+            self.majority.amend(history=Ledger().history)
+            return self._gather_again(0)
+        if limit and self.lead.clock - stage.since >= limit:
+            self.journal.notice(
+                f"nothing has run for timeouts.watch ({limit:g} s), so the job ends"
+            )
+            return Over(Concluding(stage.cause))
+        if len(self.members.chosen()) < self.rules.config.topology.min_nodes:
+            self.journal.notice("a node has gone, so the job cannot be run again")
+            return Over(Concluding(stage.cause))
+        return None

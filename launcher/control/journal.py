@@ -54,6 +54,10 @@ class Journal:
         self.effects.send_all(connections, Record(event))
         self.effects.append(TellPlugins(event))
 
+    def forget_what_was_said(self) -> None:
+        self.noticed.clear()
+        self.findings.clear()
+
     def notice(self, text: str, about: Member | None = None) -> bool:
         """Say it once, however many ranks, nodes and attempts have the same to say."""
         if text in self.noticed:

@@ -6,6 +6,7 @@ from launcher.control.cluster.gathering import Gathering
 from launcher.control.cluster.phases import Concluding, Deposed
 from launcher.control.gang.attempt import Attempt
 from launcher.control.gang.ensemble import Ensemble
+from launcher.control.rest import Resting
 from launcher.control.transitions import Table
 
 JobsAttempt = Attempt | Ensemble
@@ -36,12 +37,13 @@ class Over:
     phase: Concluding | Deposed
 
 
-Stage = Idle | Gathering | Starting | Running | Over
+Stage = Idle | Gathering | Starting | Running | Resting | Over
 
 MAY_FOLLOW: Table = {
     Idle: (Gathering, Over),  # an attempt that failed with the last coordinator may be the last
     Gathering: (Starting, Over),
     Starting: (Running, Gathering),  # if a node has come or gone meanwhile
-    Running: (Gathering, Over),
+    Running: (Gathering, Resting, Over),
+    Resting: (Gathering, Over),
     Over: (),
 }

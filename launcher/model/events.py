@@ -275,6 +275,20 @@ class Notice(Event):
     host: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Resting(Event):
+    """Under job.watch, the program has ended, and the nodes are kept."""
+
+    attempts: int
+    cause: Cause | None = None
+    sources: tuple[str, ...] = ()
+    """The user's files that ranks have imported."""
+
+
+class Rerunning(Event):
+    pass
+
+
 class Stopping(Event):
     pass
 

@@ -19,6 +19,7 @@ from launcher.model.packed import PackedEvidence, PackedLayout
 from launcher.model.plan import Node
 from launcher.model.report import Report
 from launcher.model.samples import Samples, Tensors
+from launcher.model.shipment import NewFile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -413,6 +414,31 @@ class Seen:
 
 
 @dataclass(frozen=True)
+class Rerun:
+    """See the request of this name. Passed on to the nodes, it has them put its files in place."""
+
+    after: int
+    reason: str = ""
+    files: tuple[NewFile, ...] = ()
+
+
+@dataclass(frozen=True)
+class Typed(OfAGang):
+    """See the request of this name."""
+
+    rank: int
+    text: bytes = b""
+    is_the_end: bool = False
+
+
+@dataclass(frozen=True)
+class Imported:
+    """Under job.watch: more of the user's files that ranks have used."""
+
+    files: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Crashed:
     """The last words of an agent that has hit a bug of ours."""
 
@@ -425,12 +451,12 @@ AboutRanks = (
 )  # fmt: skip
 FromRanks = (
     AboutRanks | Checked | RanksStarted | Notice | DumpRequest | StopRequest | Kill
-    | PassOn | Look | Seen | Restored
+    | PassOn | Look | Seen | Restored | Rerun | Typed | Imported
 )  # fmt: skip
 """What the half of an agent that looks after ranks tells the half that talks to other nodes."""
 ForRanks = (
     Check | Restore | Start | Collect | Stop | Tick | Record | KeepFiles | Kill | PassOn | Look
-    | Seen | Prepare | Release
+    | Seen | Prepare | Release | Rerun | Typed
 )  # fmt: skip
 Message = (
     FromRanks | ForRanks | Standing | Inquiry | Referral | Hello | Welcome | Refused | Propose

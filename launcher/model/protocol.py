@@ -34,6 +34,7 @@ from launcher.model.light import dataclass
 from launcher.model.live import Profile, RankView
 from launcher.model.records import Codec
 from launcher.model.report import Report
+from launcher.model.shipment import NewFile
 
 PROTOCOL = 5
 LINE_LIMIT = 512 << 20  # an order holds the arguments of a function
@@ -95,6 +96,26 @@ class Look(Ask):
     seconds: float = 0
     ranks: tuple[int, ...] = ()
     gang: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rerun(Ask):
+    """For a job that is resting `after` so many attempts. Any other ignores it."""
+
+    after: int
+    reason: str = ""
+    files: tuple[NewFile, ...] = ()
+    """All that have changed since the code was sent."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Typed(Ask):
+    """For the debugger in a rank. With no text, it only says that someone is at the terminal."""
+
+    rank: int
+    gang: str = ""
+    text: bytes = b""
+    is_the_end: bool = False
 
 
 @dataclass(frozen=True)
@@ -312,7 +333,7 @@ class Discarded:
     """Why it was kept."""
 
 
-Request = Cancel | Kill | PassOn | Signalled | Dump | Look
+Request = Cancel | Kill | PassOn | Signalled | Dump | Look | Rerun | Typed
 ToNode = Request | Attach | Offer | Code | Order | Go | Follow | Collected | Discard | OpenFiles
 FromNode = (
     Answer | Vacant | Preparing | Alive | Silent | Over | Said | Moved | Events | NeedsAgent

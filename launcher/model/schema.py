@@ -128,6 +128,7 @@ class Program:
     stop_after_steps: Positive | None = option(
         None, "End the job, as a success, after so many steps. `launch check` sets this."
     )
+    watch: bool = option(False, "Keep the nodes when the job ends, for a rerun. `--watch` sets it.")
     stop_signals: list[SignalName] = option(
         ["TERM", "INT", "HUP", "QUIT"], "Signals that end the job; the others are only passed on."
     )
@@ -156,6 +157,7 @@ class Timeouts:
     hang: Limit = option(None, "End the attempt when ranks have waited for this long.")
     silence: Limit = option(None, "End the attempt after this long with no output or collective.")
     job: Limit = option(None, "End the job after this long.")
+    watch: Limit = option(900, "With `--watch`, give the nodes up after this long with no run.")
 
 
 @dataclass(frozen=True)

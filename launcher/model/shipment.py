@@ -73,6 +73,16 @@ class Imports:
 
 
 @dataclass(frozen=True)
+class NewFile:
+    """One of the code's files, as it is now."""
+
+    path: str
+    data: bytes = b""
+    mode: int = 0o644
+    is_removed: bool = False
+
+
+@dataclass(frozen=True)
 class Shipment:
     """The code that goes to the nodes, and how the job looked on the client. Paths are the
     client's."""

@@ -18,9 +18,9 @@ from launcher.control.rules import Rules
 from launcher.diagnosis import render
 from launcher.diagnosis.quiet import circumstance
 from launcher.errors import NO_MORE_PROCESSES, LaunchError
+from launcher.model import events, records
 from launcher.model import messages as m
 from launcher.model import protocol as p
-from launcher.model import records
 from launcher.model.gangs import gangs_of, layout_of
 from launcher.model.job import Job
 from launcher.model.packed import PackedEvidence
@@ -43,6 +43,9 @@ from launcher.registry import installed
 from launcher.runs import account
 from launcher.runs.redact import Redactor
 from launcher.runs.start import Start
+
+_FOR_A_PERSON = 0.03
+"""Seconds between looks for requests, while one may come from the keyboard."""
 
 
 def serve(requests: int, news: int, lease: int) -> int:
@@ -101,6 +104,7 @@ class Agent:
         self.layout: Layout | None = None
         """That of the job's attempt, until we are told to stop that."""
         self.clock, self.ticked_at = 0.0, time.monotonic()
+        self.awaits_a_person = False
 
         first = max(self.disk.run.attempt_folders(), default=-1) + 1
         first = max(first, job.first_attempt + placement.first_attempt)
@@ -166,7 +170,8 @@ class Agent:
         await asyncio.shield(self.bug)
 
     def tell(self, message: m.FromRanks) -> None:
-        self.driver.tell(self.redact(message))
+        # The names of the user's own files must come through as they are.
+        self.driver.tell(message if isinstance(message, m.Rerun) else self.redact(message))
 
     # Called in the driver's thread.
 
@@ -209,6 +214,14 @@ class Agent:
                 self.lifeline.send(p.Events((event,)))
                 self.files.record(event)
                 self.requests.answers.hear_event(event)
+                self._note_who_is_awaited(event)
+            case m.Rerun() if self.duty:
+                self._take_new_code(order)
+            case m.Typed():
+                for name, gang in self.gangs.running.items():
+                    gang.attempt.prompts.hear_of_a_client()
+                    if name == order.gang:
+                        gang.attempt.prompts.type(order.rank, order.text, order.is_the_end)
             case m.KeepFiles():
                 self.files.are_ours = True
             case m.Check():
@@ -223,8 +236,8 @@ class Agent:
                 self._start(order, tasks)
             case m.Prepare():
                 self._prepare(order, tasks)
-            case m.Release() if gang := self.gangs.running.get(order.gang):
-                gang.attempt.is_released.set()
+            case m.Release() if held := self.gangs.running.get(order.gang):
+                held.attempt.is_released.set()
             case m.Collect():
                 tasks.create_task(self.gangs.collect(order))
             case m.Stop() if order.gang:
@@ -237,6 +250,21 @@ class Agent:
             case m.PassOn():
                 for attempt in self.gangs.attempts():
                     attempt.pass_on(order.signal)
+
+    def _note_who_is_awaited(self, event: events.Event) -> None:
+        if isinstance(event, events.Resting | events.Debugger):
+            self.awaits_a_person = True
+        elif isinstance(event, events.AttemptStarted):
+            self.awaits_a_person = False
+
+    def _take_new_code(self, order: m.Rerun) -> None:
+        assert self.duty
+        self.gangs.cannot_start = ""
+        try:
+            for line in self.duty.workspace.sent.update(order.files):
+                self.tell(m.Notice(line, in_report=False))
+        except OSError as error:
+            self.gangs.cannot_start = f"the new code cannot be written: {error}"
 
     def _tick(self, clock: float) -> None:
         # Ticks that have piled up while we were held up are not time in which we watched the ranks.
@@ -344,7 +372,9 @@ class Agent:
 
         looking = self.disk.submit(look)
         while True:
-            await asyncio.sleep(min(0.5, self.rules.tick))
+            await asyncio.sleep(
+                min(_FOR_A_PERSON if self.awaits_a_person else 0.5, self.rules.tick)
+            )
             self.disk.check()
             if looking.done():
                 looking = self.disk.submit(look)

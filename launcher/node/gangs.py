@@ -57,6 +57,8 @@ class Gangs:
         """They outlive attempts."""
         self.endings: dict[str, list[RankEvidence]] = {}
         """Of each gang's latest attempt, once that has ended."""
+        self.cannot_start = ""
+        """Why no ranks must be started here."""
 
     def attempts(self) -> list[LocalAttempt]:
         return [gang.attempt for gang in self.running.values()]
@@ -74,6 +76,8 @@ class Gangs:
         index, name = [node.id for node in layout.nodes].index(self.node), layout.gang
         next_one = dataclasses.replace(layout, attempt=layout.attempt + 1)
         try:
+            if self.cannot_start:
+                raise LaunchError(self.cannot_start)
             plan = build_plan(job, layout, self.registry, os.environ, index)
             later = build_plan(job, next_one, self.registry, os.environ, index)
         except LaunchError as error:
@@ -108,7 +112,9 @@ class Gangs:
 
     def processes_of(self, attempt: LocalAttempt | None) -> list[psutil.Process]:
         """Those of all gangs, if no `attempt` is given."""
-        found = tree.descendants([template.pid or 0 for template in self.templates.values()])
+        found = tree.descendants(
+            [pid or 0 for each in self.templates.values() for pid in (each.pid, each.scanner)]
+        )
         found = [each for each in found if each not in self.agent.children.abandoned]
         if attempt is None or not attempt.plan.gang:
             return found

@@ -70,6 +70,10 @@ class Requests:
                 self.tell(m.PassOn(ask.signal))
             case p.Signalled() if ask.signal in self.signals:
                 self._on_signal(ask.signal)
+            case p.Rerun():
+                self.tell(m.Rerun(ask.after, ask.reason, ask.files))
+            case p.Typed():
+                self.tell(m.Typed(ask.rank, ask.text, ask.is_the_end, gang=ask.gang))
             case p.Dump():
                 self.tell(m.DumpRequest(ask.id))
             case p.Look():

@@ -15,6 +15,7 @@ from launcher.model import gangs, values
 from launcher.model.job import Job, RoleFacts
 from launcher.model.plan import Layout, Plan
 from launcher.model.schema import ROLE_SECTIONS, Config, Program, StoreChoice
+from launcher.model.shipment import Shipment
 from launcher.planning import uv
 from launcher.planning.plan import build_plan, ports_needed
 from launcher.planning.survey import imagine, lacks_devices, survey
@@ -58,16 +59,30 @@ def prepare(config: Config, registry: Registry, modules: frozenset[str] = frozen
     if code_limit is None:
         job = settle(job, registry, is_elsewhere=backend.remote)
     else:
-        from launcher.shipping import code
-
         _check(job, registry)
-        modules = modules.union(*map(imports, config.programs))
-        shipment = code.choose(config.programs[0], code_limit, modules, config.programs[1:])
-        job = dataclasses.replace(job, shipment=shipment)
+        job = dataclasses.replace(job, shipment=ship(config, registry, modules))
     if config.accelerator.name == "auto":
         return job
     resource = registry.accelerator(config.accelerator.name).resource(config)
     return dataclasses.replace(job, resource=resource)
+
+
+def ship(config: Config, registry: Registry, modules: frozenset[str] = frozenset()) -> Shipment:
+    """Choose the code for a backend that sends it."""
+    from launcher.shipping import code
+
+    limit = registry.backend(config.backend.name).code_limit(config) or 0
+    modules = modules.union(*map(imports, config.programs))
+    return code.choose(config.programs[0], limit, modules, config.programs[1:])
+
+
+def frameworks_have_changed(job: Job, registry: Registry) -> bool:
+    """Whether its programs' imports are no longer those that it was prepared for."""
+    for part in job.parts:
+        is_a_server = part.role is not None and part.role.is_a_plain_server
+        if part.frameworks != _frameworks(part.config, registry, frozenset(), is_a_server):
+            return True
+    return False
 
 
 def _frameworks(
@@ -345,6 +360,11 @@ def _store(config: Config) -> StoreChoice:
 
 def imports(program: Program) -> frozenset[str]:
     """Top-level modules that the program names, also through the user's own modules."""
+    return own_files(program)[0]
+
+
+def own_files(program: Program) -> tuple[frozenset[str], set[Path]]:
+    """Those modules, and the user's files that were read to find them."""
     cwd = Path(program.cwd)
     todo = [cwd / word for word in program.command if word.endswith(".py") and "\0" not in word]
     roots = [cwd, *(path.parent for path in todo)]
@@ -366,4 +386,4 @@ def imports(program: Program) -> frozenset[str]:
             for source, names in _IMPORT.findall(path.read_text(errors="replace")):
                 for name in filter(str.strip, [source, *names.split(",")]):
                     reach(name.split()[0], path.parent)
-    return frozenset(modules)
+    return frozenset(modules), seen

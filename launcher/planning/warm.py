@@ -40,6 +40,17 @@ class Scan:
     files: list[str] = field(default_factory=list)
 
 
+def differs_only_in_lines(one: Scan, other: Scan) -> bool:
+    """Whether a template that was made for one of them serves the other."""
+
+    def essence(scan: Scan) -> object:
+        steps = [{key: step[key] for key in step.keys() - {"line"}} for step in scan.steps]
+        late = [] if scan.late_refused else scan.late
+        return steps, late, scan.folder, scan.standard_site, sorted(scan.variables_set)
+
+    return essence(one) == essence(other)
+
+
 def vouched_for(job: Job, registry: Registry) -> dict[str, list[str]]:
     """What both the scan and the template are told about packages."""
     preloads = registry.preloads()
@@ -128,6 +139,7 @@ class Order:
             "folder": scan.folder,
             "standard_site": scan.standard_site,
             "variables_set": scan.variables_set,
+            "is_watched": job.config.job.watch,
         }
 
     def content(self) -> dict[str, Any]:

@@ -106,6 +106,8 @@ class Follower:
         self.tails: list[Tail] = []
         self.debugged: tuple[str, int] | None = None
         """Its gang and its rank."""
+        self.at_a_prompt: list[tuple[str, int]] = []
+        """Ranks on several nodes can be, and the last of them is the one that is `debugged`."""
         self.of_roles: dict[str, Logs] = {}
         self.only_gangs: Collection[str] | None = None
         self.only_attempt: int | None = None
@@ -159,11 +161,13 @@ class Follower:
         if self.narrate and event.message:
             self.console.say(f"{self.label}launch: {event.message}")
         if isinstance(event, ev.Debugger) and self._tails_of((event.gang, event.rank)):
+            who = event.gang, event.rank
+            self.at_a_prompt = [each for each in self.at_a_prompt if each != who]
             if event.state == "active":
-                self.debugged = event.gang, event.rank
+                self.at_a_prompt.append(who)
             else:
                 self._show()
-                self.debugged = None
+            self.debugged = self.at_a_prompt[-1] if self.at_a_prompt else None
 
     def _tails_of(self, rank: tuple[str, int]) -> list[Tail]:
         return [tail for tail in self.tails if (tail.gang, tail.rank) == rank]
@@ -218,6 +222,7 @@ class Follower:
         if gang and not ended:
             return
         debugged, self.debugged = self.debugged, None
+        self.at_a_prompt = [each for each in self.at_a_prompt if gang not in ("", each[0])]
         while self._show(final=True, gang=gang):
             pass
         if debugged and gang not in ("", debugged[0]):

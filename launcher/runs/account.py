@@ -56,7 +56,7 @@ def findings(events: Iterable[Event]) -> tuple[JobFinding, ...]:
             found[event.gang, event.finding.kind] = event.finding
         elif isinstance(event, ev.FindingWithdrawn):
             found.pop((event.gang, event.finding.kind), None)
-        elif isinstance(event, ev.Resumed):
+        elif isinstance(event, ev.Resumed | ev.Rerunning):
             found.clear()
     return tuple(sorted(found.values(), key=lambda each: not each.is_wrong))
 
@@ -141,6 +141,10 @@ def _changes(events: Sequence[Event], info: dict[str, Any]) -> Iterator[tuple[fl
                     phase = "restarting"
             case ev.Finished():
                 phase = "queued" if event.state == "requeued" else None
+            case ev.Resting():
+                phase = None
+            case ev.Rerunning():
+                phase, has_started = "starting", False
             case ev.Resumed():
                 phase, has_started = waiting, False
         if phase != before:

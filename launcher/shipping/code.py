@@ -69,12 +69,12 @@ def choose(
 def archive(shipment: Shipment) -> bytes:
     """A gzipped tar file, whose members have their whole paths. It is for nodes that have no
     earlier run, so it is one stream, which is smaller than pieces are."""
-    return _as_one_stream(_in_pieces(_selection_of(shipment)))
+    return _as_one_stream(_in_pieces(selection_of(shipment)))
 
 
 def write_archive(shipment: Shipment, path: Path) -> None:
     """Write the same files as `pieces`, for only their owner to read."""
-    packed = _in_pieces(_selection_of(shipment))
+    packed = _in_pieces(selection_of(shipment))
     packed.seek(0)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         shutil.copyfileobj(packed, file)
@@ -88,7 +88,7 @@ def look_afresh() -> None:
     packages.installs.cache_clear()
 
 
-def _selection_of(shipment: Shipment) -> Selection:
+def selection_of(shipment: Shipment) -> Selection:
     sources = shipment.roots, shipment.listed
     return _selections.get(sources) or gather(*sources, float("inf"))
 

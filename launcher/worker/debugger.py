@@ -31,20 +31,52 @@ def debugpy_holds(thread: int | None) -> bool:
     return False
 
 
-def install(pdb: Any, send: Callable[..., None]) -> None:
+class RelayedInput:
+    """On another machine than the user's, the debugger reads a pipe that the agent writes to."""
+
+    def __init__(self) -> None:
+        self.writer: int | None = None
+        self.file: Any = None
+        self.original: Any = None
+
+    def begin(self) -> None:
+        if self.file is None and os.environ.get("LAUNCH_RELAYS_INPUT"):
+            reader, self.writer = os.pipe()
+            self.file = open(reader, errors="replace")  # noqa: SIM115 (until `finish`)
+        if self.file and sys.stdin is not self.file:  # torch's own debugger replaces it each time
+            self.original, sys.stdin = sys.stdin, self.file
+
+    def end(self) -> None:
+        """The debugger comes to the end of its input."""
+        writer, self.writer = self.writer, None
+        if writer is not None:
+            os.close(writer)
+
+    def finish(self) -> None:
+        self.end()
+        if self.file:
+            if sys.stdin is self.file:
+                sys.stdin = self.original
+            self.file.close()
+        self.file = None
+
+
+def install(pdb: Any, send: Callable[..., None], relayed: RelayedInput) -> None:
     turn: list[int] = []
 
     def acquire() -> None:
+        relayed.begin()
         if not turn and "LAUNCH_LOG_DIR" in os.environ:
             send("debugger", state="waiting")
             turn.append(os.open(os.path.dirname(os.environ["LAUNCH_LOG_DIR"]), os.O_RDONLY))
             with swallow(OSError):
                 fcntl.flock(turn[0], fcntl.LOCK_EX)
-            send("debugger", state="active")
+            send("debugger", state="active", pipe=relayed.writer)
 
     def release(state: str) -> None:
         if turn:
             send("debugger", state=state)
+            relayed.finish()
             if state != "quit":  # nobody else should be prompted while the job ends
                 os.close(turn.pop())
 

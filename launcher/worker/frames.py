@@ -31,6 +31,14 @@ def is_library(path: str) -> bool:
     return _is_installed(path) or path.startswith((*_STDLIB, "<frozen", "<string>", *OURS))
 
 
+def module_files() -> list[str]:
+    """Those of the modules that have been imported, which the script is not."""
+    modules = (module for name, module in list(sys.modules.items()) if name != "__main__")
+    modules = (module for module in modules if type(module) is type(sys))
+    files = (vars(module).get("__file__") for module in modules)
+    return [file for file in files if isinstance(file, str)]
+
+
 def hide_from_coverage(package: str) -> None:
     """Keep a package of ours out of the program's coverage report, wherever we are installed.
     coverage.py goes by a module's `__file__`, and leaves out one that is not a real path."""

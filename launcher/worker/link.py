@@ -23,6 +23,7 @@ from .threads import hide_from_tracers
 STACK_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 11
 ASK_PULSE, ASK_SNAPSHOT, ASK_DUMP, ASK_DUMP_FOR_THE_USER = b"p", b"s", b"d", b"u"
 ASK_PACE, ASK_PERIODS, ASK_GLANCE = b"a", b"t", b"g"
+END_INPUT = b"e"
 
 
 class Link:

@@ -24,6 +24,7 @@ from .link import (
     ASK_PERIODS,
     ASK_PULSE,
     ASK_SNAPSHOT,
+    END_INPUT,
     Link,
 )
 from .sampler import Sampler, last_step
@@ -92,6 +93,7 @@ class Observer:
         self._sampler = Sampler(self._link.send, lambda: self._ending.main_thread)
         self._calls = self._link.calls
         self._threads = threads.Threads()
+        self._relayed_input = debugger.RelayedInput()
         self._dumps: dict[str, dict[str, Any]] = {}
         self._ending = Ending(self._raised, self._exited, self.report)
         self._imports = imports.ImportWatcher()
@@ -264,6 +266,9 @@ class Observer:
             return
         with self._link.lock, swallow(Exception):
             self._sampler.send_period()
+            if os.environ.get("LAUNCH_WATCH"):
+                own = (file for file in frames.module_files() if not frames.is_library(file))
+                self._link.send("sources", files=[*map(os.path.abspath, own)])
         if _thread.get_ident() == self._ending.main_thread:
             for callback in self.before_ending:
                 callback(may_wait)
@@ -282,7 +287,7 @@ class Observer:
         self.load_plugins(json.loads(os.environ.get("LAUNCH_OBSERVERS", "[]")))
         self.on_import(
             "pdb",
-            lambda pdb: debugger.install(pdb, self._link.send),
+            lambda pdb: debugger.install(pdb, self._link.send, self._relayed_input),
             "time in pdb counts towards the timeouts, and ranks do not take turns at its prompt",
         )
         self.on_import(
@@ -339,6 +344,8 @@ class Observer:
                 self._link.send("pulse", **self._pulse())
             elif request in (ASK_PACE, ASK_PERIODS):
                 self._sampler.start(sends_pace=request == ASK_PACE)
+            elif request == END_INPUT:
+                self._relayed_input.end()
             elif request == ASK_GLANCE:
                 self._link.send("glance", **self._sampler.glance())
             else:

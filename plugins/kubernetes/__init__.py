@@ -51,6 +51,10 @@ class Kubernetes(Backend):
         if not re.fullmatch(r"[1-9]\d*[MGT]i?", options.keeper_size):
             raise LaunchError(f"backend.keeper_size is {options.keeper_size}. Write it like 500Gi.")
 
+    def complete(self, config: Config, given: frozenset[str]) -> Config:
+        """A new pod of a job that is watched would have the code as it was first sent."""
+        return config.with_backend_keys({"max_replacements": 0}) if config.job.watch else config
+
     def code_limit(self, config: Config) -> float:
         return float(self.settings(config).max_code_mb)
 

@@ -16,6 +16,7 @@ kill, the next call undoes step 1 if that was not finished, and otherwise does t
 """
 
 import contextlib
+import glob
 import hashlib
 import itertools
 import json
@@ -24,12 +25,13 @@ import shutil
 import stat
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from launcher.errors import LaunchError
+from launcher.model.shipment import NewFile
 from launcher.runs.files import is_a_real_folder, write_file
 
 _FOLDER = "folder"
@@ -119,6 +121,54 @@ class SentFiles:
                 if path in paths and target.parent.is_dir() and not os.path.lexists(target):
                     self.listed[path] = _extract_one(tar, member, target)
         write_file(self.places.sent_list, _as_json(self.listed).encode())
+
+    def update(self, files: Iterable[NewFile]) -> list[str]:
+        """Bring some files up to date, while no rank runs. Returns lines for the console."""
+        lines = []
+        for file in files:
+            path = _path_within(file.path)
+            if not self._update(path, file):
+                lines.append(
+                    f"the job has written its own /{path}, which is used in place of yours"
+                )
+        write_file(self.places.sent_list, _as_json(self.listed).encode())
+        return lines
+
+    def _update(self, path: str, file: NewFile) -> bool:
+        """Returns False if the job's own file is in the way."""
+        top, target = self.places.folder, self.places.folder / path
+        above = [top / each for each in _down_to(path)[:-1]]
+        if any(os.path.lexists(each) and not is_a_real_folder(each) for each in above):
+            return False
+        contents = f"sha256 {hashlib.sha256(file.data).hexdigest()}"
+        exists = os.path.lexists(target)
+        # Another node may share the folder, and have been here first.
+        is_new = (
+            exists
+            and not file.is_removed
+            and _has_contents(target, _Sent(contents, len(file.data)))
+        )
+        if exists and not is_new and not self._is_a_sent_file(path):
+            return file.is_removed
+        if file.is_removed:
+            target.unlink(missing_ok=True)
+            self.listed.pop(path, None)
+        else:
+            self.listed |= dict.fromkeys(_down_to(path)[:-1], _Sent(_FOLDER))
+            self.listed[path] = _Sent(contents, len(file.data))
+            if not is_new:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                write_file(target, file.data)
+            target.chmod(file.mode & 0o777)
+        if not is_new:
+            for compiled in target.parent.glob(f"__pycache__/{glob.escape(target.stem)}.*.pyc"):
+                compiled.unlink(missing_ok=True)
+        self.compared.clear()
+        return True
+
+    def _is_a_sent_file(self, path: str) -> bool:
+        status = (self.places.folder / path).lstat()
+        return stat.S_ISREG(status.st_mode) and self.is_as_sent(path, status)
 
 
 # The steps.

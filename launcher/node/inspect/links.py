@@ -23,6 +23,7 @@ from launcher.worker.link import (
     ASK_PERIODS,
     ASK_PULSE,
     ASK_SNAPSHOT,
+    END_INPUT,
     STACK_SIGNAL,
 )
 
@@ -111,6 +112,9 @@ class Link:
 
     def start_sampling(self, with_pace: bool) -> None:
         self._ask(ASK_PACE if with_pace else ASK_PERIODS)
+
+    def end_input(self) -> None:
+        self._ask(END_INPUT)
 
     async def glance(self, patience: float) -> dict[str, Any] | None:
         if self.glanced is None:

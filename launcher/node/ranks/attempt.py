@@ -26,6 +26,7 @@ from launcher.node.inspect.annotate import Annotator
 from launcher.node.inspect.blocked import Blockage
 from launcher.node.inspect.links import Link, LinkListener
 from launcher.node.inspect.pace import PaceReporter
+from launcher.node.inspect.prompts import Prompts
 from launcher.node.inspect.samples import SampleReporter
 from launcher.node.inspect.spy import Spy
 from launcher.node.inspect.unobserved import Unobserved
@@ -39,13 +40,14 @@ from launcher.node.ranks.stopping import Stopper
 from launcher.node.warm.template import Template
 from launcher.planning import cautions, warm
 from launcher.planning.recipe import Cold
+from launcher.registry import installed
 from launcher.runs import routing
 from launcher.runs.directory import STREAMS, RunDir
 from launcher.runs.log import Log
 from launcher.worker.link import ASK_DUMP, ASK_DUMP_FOR_THE_USER
 
 _QUIET_FOR_UV = 10
-_PRIVATE = ("LAUNCH_SECRET", "LAUNCH_OBSERVED")
+_PRIVATE = ("LAUNCH_SECRET", "LAUNCH_OBSERVED", "LAUNCH_WATCH", "LAUNCH_RELAYS_INPUT")
 _PATIENCE_WITH_RANKS = 1.5
 _PATIENCE_BEFORE_A_SIGNAL = 0.3
 _MOST_NATIVE_STACKS = 4  # each takes py-spy about a second
@@ -83,6 +85,11 @@ class LocalAttempt:
         self.number, self._processes = plan.attempt, functools.partial(processes_of, self)
         hidden = (*plan.unset, *_PRIVATE)
         self.inherited = {name: value for name, value in os.environ.items() if name not in hidden}
+        if self.config.job.watch:
+            self.inherited["LAUNCH_WATCH"] = "1"
+        if installed().backend(self.config.backend.name).remote and self.config.job.observe:
+            self.inherited["LAUNCH_RELAYS_INPUT"] = "1"
+        self.prompts, self.sources = Prompts(), set[str]()
         self.ranks = [Rank(each, plan.world_size, self._pumps(each)) for each in plan.ranks]
         self.blockages = {rank: Blockage(layout.others) for rank in self.ranks if layout.others}
         self.is_a_service = job.role is not None and job.role.service
@@ -240,6 +247,7 @@ class LocalAttempt:
                 self.findings.keep_dump(name, text)
         if message["type"] == "debugger":
             rank.debugging = message["state"] in ("waiting", "active")
+            self.prompts.note(rank.plan.rank, link, message.get("pipe"))
             self.tell(m.Debugger(self.number, rank.plan.rank, message["state"]))
         elif (message["type"] == "snapshot" and not message.get("asked") and rank.has_raised) or (
             message["type"] == "mismatched" and link is rank.link
@@ -253,6 +261,9 @@ class LocalAttempt:
             self.samples.hear_period(rank.plan.rank, link.pid, message)
         elif message["type"] == "tensors" and link is rank.link:
             self.samples.hear_tensors(rank.plan.rank, message)
+        elif message["type"] == "sources" and (new := set(message["files"]) - self.sources):
+            self.sources |= new
+            self.tell(m.Imported(tuple(new)))
         elif message["type"] == "rehearsed" and link is rank.link:
             self.samples.flush()
             self.tell(m.RankRehearsed(self.number, rank.plan.rank))

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -41,6 +42,10 @@ class Template:
         self.output: EarlyOutput | None = None
         self.made_from: Recipe | None = None
         self.files: interpreter.Stamps = {}
+        """Of the user's files that it has imported."""
+        self.scan: Scan | None = None
+        self.scanned: interpreter.Stamps = {}
+        self.scanner: int | None = None
         self.preloaded = Preloaded([], None)
         self.messages = 0
         self.uv = Uv(children)
@@ -73,7 +78,11 @@ class Template:
         self.printed_by_uv = [pump.moved for pump in ranks[0].pumps]
         if self.output:
             self.output.preceded_by = self.printed_by_uv
-        if recipe != self.made_from or interpreter.stamps(self.files) != self.files:
+        if (
+            recipe != self.made_from
+            or interpreter.stamps(self.files) != self.files
+            or (self.link and not await self._still_serves(recipe))
+        ):
             self.close()
         todo, fresh = list(ranks), False
         while todo:
@@ -95,39 +104,66 @@ class Template:
                 self.close()
                 raise
 
+    async def _still_serves(self, recipe: Recipe) -> bool:
+        """Whether a new one would be the same, though files may have been edited or installed."""
+        assert self.link and self.output and self.scan
+        if self.job.config.job.watch:
+            try:
+                self.link.send(b"check")
+                if (await self._receive())["is_stale"]:
+                    return False
+            except (OSError, EOFError):
+                return False
+        if interpreter.stamps(self.scanned) == self.scanned:
+            return True
+        # A warning that it has printed would show the old lines.
+        printed = self.output.printed(1) + self.output.printed(2)
+        shows_lines = any(os.fsencode(file) in printed for file in self.scanned)
+        before, now = self.scan, await self._scan(recipe)
+        return warm.differs_only_in_lines(before, now) and (
+            before.steps == now.steps or not shows_lines
+        )
+
     # Making one.
 
     async def _prepare(self, recipe: Recipe, ranks: Sequence[Rank]) -> None:
-        scan = await self._scan(recipe)
-        order = warm.Order(self.job, self.registry, recipe, scan)
-        files = interpreter.stamps(scan.files)
+        order = warm.Order(self.job, self.registry, recipe, await self._scan(recipe))
         while True:
             self._spawn(recipe, ranks, order.content())
             reply = await self._receive()
             if preloaded := order.take(reply):
                 break
-        self.files = files | interpreter.stamps(reply["files"])
+        self.files = interpreter.stamps(reply["files"])
         self.preloaded, self.made_from = preloaded, recipe
 
     async def _scan(self, recipe: Recipe) -> Scan:
         words, env = warm.scan_request(self.job, self.registry, recipe)
         with _scratch_file() as answer, _scratch_file() as errors:
-            await self._watch(self.children.spawn(words, env, recipe.cwd, (answer, errors)))
+            began = time.time_ns()
+            self.scanner = self.children.spawn(words, env, recipe.cwd, (answer, errors))
+            await self._watch(self.scanner)
             if said := os.pread(errors, 2000, 0):
                 debug.log(f"the scan printed {said!r}")
-            return warm.read_scan(os.pread(answer, os.fstat(answer).st_size, 0))
+            self.scan = warm.read_scan(os.pread(answer, os.fstat(answer).st_size, 0))
+        # One that was saved during the scan is scanned again the next time.
+        stamps = interpreter.stamps(self.scan.files).items()
+        self.scanned = {
+            file: None if stamp and stamp[-1] > began else stamp for file, stamp in stamps
+        }
+        return self.scan
 
     def _watch(self, pid: int) -> asyncio.Future[None]:
-        """Make this child the one that `close` ends. The future is done when it has exited."""
+        """For the template or the scanner. The future is done when it has exited."""
         ended: asyncio.Future[None] = self.loop.create_future()
 
         def exited(code: int) -> None:
             if self.pid == pid:
                 self.pid = None
+            if self.scanner == pid:
+                self.scanner = None
             if not ended.done():
                 ended.set_result(None)
 
-        self.pid = pid
         self.children.watch(pid, exited)
         return ended
 
@@ -141,7 +177,8 @@ class Template:
         env = recipe.env | {"LAUNCH_TEMPLATE": str(theirs.fileno())}
         with theirs, self.output.writers() as output, _scratch_file(order) as order_file:
             words, keep = recipe.command_for(ranks[0].plan), [theirs.fileno()]
-            self._watch(self.children.spawn(words, env, recipe.cwd, output, recipe.cpus, keep))
+            self.pid = self.children.spawn(words, env, recipe.cwd, output, recipe.cpus, keep)
+            self._watch(self.pid)
             socket.send_fds(self.link, [b"order"], [order_file, self.stacks])
 
     async def _receive(self) -> dict[str, Any]:
@@ -197,7 +234,7 @@ class Template:
         self.close()
 
     def close_and_wait(self) -> None:
-        pid = self.pid
+        pid = self.pid or self.scanner
         self.close()
         with contextlib.suppress(ChildProcessError):
             if pid:
@@ -205,8 +242,9 @@ class Template:
 
     def close(self) -> None:
         self.uv.close()
-        if self.pid is not None:
-            os.kill(self.pid, signal.SIGKILL)  # our child, and not yet collected
+        for pid in filter(None, (self.pid, self.scanner)):
+            os.kill(pid, signal.SIGKILL)  # our child, and not yet collected
+        self.scanner = None
         if self.link:
             self.loop.remove_reader(self.link)
             self.link.close()

@@ -17,10 +17,10 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ..debug import swallow
-from ..frames import is_library
+from ..frames import is_library, module_files
 from ..kernel import die_with_parent, memory_file
 from ..link import STACK_SIGNAL
 from .frame_room import with_room_for_frames
@@ -49,6 +49,7 @@ class Template:
         self.thread = _thread.get_ident()
         self.is_rank = False
         self.steps_taken = 0
+        self.stamps: dict[str, object] = {}
         self.is_in_late_import = False
         self.preloaded: list[str] = []
         self.late_imports: list[LateImport] = []
@@ -192,6 +193,8 @@ class Template:
             os.close(self.stacks)
             sys.stdout.flush()
             sys.stderr.flush()
+            if self.order["is_watched"]:
+                self.stamps = _stamps(_imported_files())
             self.teardown.freeze()
             self.say(
                 type="ready",
@@ -210,6 +213,8 @@ class Template:
         message, fds, _, _ = socket.recv_fds(self.link, 16, 250)
         if not message:
             os._exit(0)
+        if message == b"check":
+            return self.say(type="checked", is_stale=_stamps(self.stamps) != self.stamps)
         with open(fds[0], "rb", closefd=False) as file:
             requests = json.load(file)
         reader, writer = os.pipe()
@@ -303,6 +308,18 @@ def _limit_open_files(soft: int, hard: int) -> None:
 
 def _own_files() -> list[str]:
     """The user's files among those preloaded. A restart needs a new template if one is edited."""
-    modules = (module for module in sys.modules.values() if type(module) is type(sys))
-    files = (vars(module).get("__file__") for module in modules)
-    return [file for file in files if isinstance(file, str) and not is_library(file)]
+    return [file for file in module_files() if not is_library(file)]
+
+
+def _imported_files() -> list[str]:
+    """With the folders that packages are installed in, since a new one may change an import."""
+    return [*module_files(), *(entry for entry in sys.path if is_library(f"{entry}/"))]
+
+
+def _stamps(paths: Iterable[str]) -> dict[str, object]:
+    found: dict[str, object] = dict.fromkeys(paths)
+    for path in found:
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            found[path] = status.st_ino, status.st_size, status.st_mtime_ns
+    return found

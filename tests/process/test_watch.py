@@ -1,0 +1,127 @@
+"""`launch --watch`, and the debugger in a rank on another host."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import LIBRARY, wait_until
+from test_terminal import terminal  # noqa: F401
+
+RESTS = "watching: save a source file"
+
+
+def watch(launch, *words, **options):
+    return launch.start("--watch", *words, stdin=subprocess.PIPE, **options).until(RESTS)
+
+
+def press(run, key):
+    run.process.stdin.write(key)
+    run.process.stdin.flush()
+
+
+def save_by_renaming(name, text):
+    Path(f"{name}.swp").write_text(text)
+    os.rename(f"{name}.swp", name)
+
+
+def test_a_save_runs_it_again_and_the_last_run_is_how_it_ends(launch):
+    launch.write("helper.py", "VALUE = 1 / 0")
+    launch.write("unused.py", "")
+    run = watch(launch, "--", launch.write("t.py", "import helper; print(helper.VALUE)"), ranks=2)
+    assert "helper.py:1" in run.err and not (run.dir / "report.json").exists()
+    launch.write("unused.py", "1"), launch.write("t.py", Path("t.py").read_text())
+    launch.write("helper.py", "VALUE = (")
+    run.until("helper.py:1: SyntaxError")
+    save_by_renaming("helper.py", "VALUE = 'mended'")
+    run.until(RESTS, 2)
+    press(run, b"\n")
+    run.until(RESTS, 3)
+    press(run, b"q")
+    assert run.wait(0).report["attempts"] == 3 and run.log(1, attempt=2) == "mended\n"
+
+
+def test_a_save_does_not_interrupt_and_what_the_job_writes_starts_nothing(launch):
+    script = """
+        import os, random, sys, time
+        open("made.py", "w").write(f"X = {random.random()}"), __import__("made")
+        print("first")
+        while not os.path.exists("go"): time.sleep(0.02)
+    """
+    run = launch.start("--watch", "timeouts.watch=2", "--", launch.write("t.py", script))
+    run.until("first")
+    launch.write("t.py", script.replace("first", "second"))
+    Path("go").touch()
+    assert run.wait(0).report["attempts"] == 2 and "timeouts.watch" in run.err
+    assert (run.log(attempt=0), run.log(attempt=1)) == ("first\n", "second\n")
+
+
+def test_the_template_is_kept_unless_a_fresh_start_would_differ(launch):
+    for name in ("one", "two"):
+        launch.write(f"{LIBRARY}/{name}/__init__.py", "import os; PID, VERSION = os.getpid(), 1")
+    script = "import one\nprint(one.PID, one.VERSION)"
+    words = "job.preload=[one,two]", "--", launch.write("t.py", script)
+    run = watch(launch, *words, env={"PYTHONPATH": str(launch.folder / LIBRARY)})
+    launch.write("t.py", f"# A new first line.\n{script}")
+    assert run.until(RESTS, 2).log(attempt=1) == run.log(attempt=0)
+    launch.write(f"{LIBRARY}/one/__init__.py", "import os; PID, VERSION = os.getpid(), 22")
+    press(run, b"\n")
+    assert run.until(RESTS, 3).log(attempt=2).endswith(" 22\n")
+    launch.write("t.py", "import sys, two\nprint('one' in sys.modules)")
+    assert run.until(RESTS, 4).log(attempt=3) == "False\n"
+    run.send(signal.SIGINT)
+    run.wait(0)
+
+
+def test_hosts_keep_the_job_and_get_only_what_has_changed(launch, here):
+    launch.write("old.py", "")
+    script = "import os; open('result', 'a').write('.'); print(sorted(os.listdir()))"
+    run = watch(launch, *here("a", "b"), "--", launch.write("t.py", script))
+    os.remove("old.py"), launch.write("new/part.py", "WORD = 'sent'")
+    launch.write("t.py", f"{script}; import new.part; raise SystemExit(new.part.WORD)")
+    run.until(RESTS, 2)
+    press(run, b"q")
+    assert run.wait(1).log(1, "stderr.log", attempt=1) == "sent\n"
+    assert "old.py" not in run.log(1, attempt=1)
+    assert [each.name for each in (run.dir / "code").iterdir()] == ["result"]
+
+
+@pytest.mark.thorough
+def test_hosts_are_given_up_though_the_client_has_gone(launch, here):
+    run = watch(launch, *here("a"), "timeouts.watch=3", "--", "true")
+    run.send(signal.SIGKILL)
+    wait_until(lambda: not launch.processes(), "the host to give the job up")
+    assert "succeeded" in launch.cli("status", run.dir).out
+
+
+@pytest.mark.thorough
+def test_a_time_limit_ends_one_run_and_a_changed_job_file_begins_a_new_job(launch):
+    job = launch.write("job.yaml", "timeouts: {job: 1}\njob: {command: [sleep, 600]}")
+    run = launch.spawn([launch.command, "--watch", job], stdin=subprocess.PIPE).until(RESTS)
+    assert "failed (timeout)" in run.err
+    launch.write("job.yaml", "job: {command: [echo, anew]}")
+    run.until(RESTS, 2)
+    press(run, b"q")
+    assert "anew" in run.wait(0).out and len(list(Path("runs").glob("*/report.json"))) >= 2
+
+
+def test_what_cannot_be_watched_is_refused(launch):
+    assert "Leave out --multirun" in launch.refuses("--watch", "--multirun", "--", "true")
+    assert "detach=false" in launch.refuses("--watch", "backend.detach=true", "--", "true")
+
+
+def test_a_rank_on_a_host_gets_the_terminal_at_a_breakpoint(here, terminal):  # noqa: F811
+    source = "answer = 6\nif os.environ['RANK'] == '1': breakpoint()\nprint('went on', answer)"
+    terminal.start(source, *here("a", "b"), ranks=1)
+    terminal.until(r"\(Pdb\)")
+    os.write(terminal.ours, b"answer *= 7\n")
+    terminal.until(r"\(Pdb\)", 2)
+    os.write(terminal.ours, b"c\n")
+    assert any("went on 42" in line for line in terminal.finish())
+
+
+@pytest.mark.thorough
+def test_a_breakpoint_on_a_host_ends_a_job_that_has_no_terminal(launch, here):
+    run = launch(*here("a"), "--", launch.write("t.py", "breakpoint()\nprint('no')"), code=1)
+    assert "had no input" in run.err
