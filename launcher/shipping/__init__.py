@@ -39,7 +39,7 @@ PREPARING = """printf '\\n{"type":"preparing"}\\n'"""
 _VACANT = """printf '\\n{"type":"vacant"}\\n'"""
 _WATCH_THE_CLIENT = """\
 exec 8>&1
-launch_watcher=$( (trap '' PIPE; while sleep 1 8>&- && kill -0 $$; do
+launch_watcher=$( (trap '' PIPE; while sleep 1 8>&- && grep -q ') [^Z] ' /proc/$$/stat; do
     echo >&8 || { kill -TERM -$$ || kill $$; exit; }
 done) </dev/null >/dev/null 2>&1 & echo $!)
 exec 8>&-"""
@@ -171,9 +171,19 @@ def _start(
 
 def _setup(setup: Sequence[str], roles: Sequence[str], is_by_a_route: bool) -> list[str]:
     whose = f" in the role {', '.join(roles)}" if roles else ""
-    failed = f"""trap 'echo "backend.setup failed with exit code $?{whose}" >&2' EXIT"""
-    lines = [failed, "set -e", "{", *setup, "} </dev/null >&2", "set +e", "trap - EXIT"]
-    return [_WATCH_THE_CLIENT, *lines, 'kill "$launch_watcher"'] if is_by_a_route else lines
+    before, after = (_WATCH_THE_CLIENT, 'kill "$launch_watcher"') if is_by_a_route else (":", ":")
+    failed = f"""trap 'echo "backend.setup failed with exit code $?{whose}" >&2; {after}' EXIT"""
+    return [
+        before,
+        failed,
+        "set -e",
+        "{",
+        *setup,
+        "} </dev/null >&2",
+        "set +e",
+        "trap - EXIT",
+        after,
+    ]
 
 
 def _run_in(python: str, folder: str, arguments: list[str]) -> str:
