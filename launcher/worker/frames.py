@@ -33,8 +33,10 @@ def is_library(path: str) -> bool:
 
 def module_files() -> list[str]:
     """Those of the modules that have been imported, which the script is not."""
-    modules = (module for name, module in list(sys.modules.items()) if name != "__main__")
-    modules = (module for module in modules if type(module) is type(sys))
+    main = sys.modules.get("__main__")  # which multiprocessing gives a second name
+    modules = [
+        each for each in sys.modules.copy().values() if type(each) is type(sys) and each is not main
+    ]
     files = (vars(module).get("__file__") for module in modules)
     return [file for file in files if isinstance(file, str)]
 

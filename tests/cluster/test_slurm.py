@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 from harness import LAUNCH, ROOT, SUPPORT, line_of, wait_until
+from reruns import check_a_rerun
 from roles import check_across_nodes
 
 from launcher.plugins.slurm import Slurm
@@ -89,6 +90,10 @@ def test_a_fault_on_the_second_node(launch, fault, kind):
     )
     assert run.blame == (kind, [1]) and run.cause["hosts"] == ["node2"]
     assert run.cause["location"]["line"] == line_of(FAULTS, f"# {fault}")
+
+
+def test_a_typo_is_mended_in_the_same_allocation(launch):
+    check_a_rerun(launch, ["backend=slurm", "topology.nodes=2"])
 
 
 def test_roles_divide_one_allocation(launch):

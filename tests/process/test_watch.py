@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 from harness import LIBRARY, wait_until
+from reruns import RESTS
 from test_terminal import terminal  # noqa: F401
-
-RESTS = "watching: save a source file"
 
 
 def watch(launch, *words, **options):
@@ -59,7 +58,10 @@ def test_a_save_does_not_interrupt_and_what_the_job_writes_starts_nothing(launch
 
 def test_the_template_is_kept_unless_a_fresh_start_would_differ(launch):
     for name in ("one", "two"):
-        launch.write(f"{LIBRARY}/{name}/__init__.py", "import os; PID, VERSION = os.getpid(), 1")
+        launch.write(
+            f"{LIBRARY}/{name}/__init__.py",
+            "import os, multiprocessing; PID, VERSION = os.getpid(), 1",
+        )
     script = "import one\nprint(one.PID, one.VERSION)"
     words = "job.preload=[one,two]", "--", launch.write("t.py", script)
     run = watch(launch, *words, env={"PYTHONPATH": str(launch.folder / LIBRARY)})
