@@ -35,6 +35,7 @@ class Group:
         """Batches of sends and receives to which the backend gave a collective's number."""
         self.failed_at = 0
         """When a call in it last failed, in nanoseconds."""
+        self.is_destroyed = False
         self.refused: list[Entry] = []
         """The recorder's entries for calls that the backend then refused."""
 
@@ -114,7 +115,12 @@ class Groups:
         return dict(self.known)
 
     def note_those_alive(self) -> None:
-        self.alive.update(self._existing())
+        """After a call that makes or destroys groups has returned."""
+        existing = self._existing()
+        self.alive.update(existing)
+        names = {each.group_name for each in existing}
+        for name, group in list(self.known.items()):
+            group.is_destroyed = name not in names
 
     def are_all_freed(self) -> bool:
         """torch 2.14 leaves a group's sockets open if it is freed while Python exits."""

@@ -92,7 +92,7 @@ class Probe:
         return value, None if is_unsure else False
 
     def _is_behind(self) -> bool:
-        if any(issued > completed for issued, completed in self.status[False]):
+        if self.counts and any(issued > completed for issued, completed in self.status[False]):
             return True
         if self.batches.latest:  # whose members never count as completed
             return False
@@ -230,7 +230,9 @@ def _without_failed_calls(
                 continue
             # The hook numbers all of a group's collectives together, whichever backend has them.
             entry["collective_seq_id"] -= sum(not recorder.is_direct(each) for each in refused)
-            if not recorder.is_queued(entry) and created < group.failed_at:
+            # A group that is destroyed just after a call may never note that the call has ended.
+            is_over = created < group.failed_at or group.is_destroyed
+            if not recorder.is_queued(entry) and is_over:
                 entry["retired"] = True
         yield entry
 

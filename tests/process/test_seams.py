@@ -270,3 +270,19 @@ def test_nothing_in_a_job_on_one_node_listens_beyond_loopback(launch):
     launch.write("go", "")
     run.wait(0)
     assert addresses and all(ipaddress.ip_address(each).is_loopback for each in addresses)
+
+
+def test_work_after_the_group_is_destroyed_is_no_hang(launch):
+    """torch 2.16 can leave a group's last collective looking unfinished for good."""
+    launch.write(
+        "t.py",
+        """
+        import os, time, torch, torch.distributed as dist
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # so that gloo's thread is late
+        dist.init_process_group("gloo")
+        for _ in range(8): dist.all_reduce(torch.ones(4))
+        dist.destroy_process_group()
+        time.sleep(7)
+        """,
+    )
+    assert not launch("timeouts.stall=4", "--", "t.py", ranks=3).events("stall")
