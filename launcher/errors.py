@@ -23,3 +23,14 @@ def suggest(word: str, known: Iterable[str], otherwise: str | None = None) -> st
     if near := difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.55):
         return f"Did you mean {near[0]}?"
     return otherwise or f"Choose from: {', '.join(choices)}."
+
+
+def is_a_slip_for(typed: str, word: str) -> bool:
+    """Whether one character is missing or extra, or two have changed places. A different character
+    does not count, since that is how --num_cpus differs from --num_gpus."""
+    for index in range(max(len(typed), len(word))):
+        before, rest = typed[:index], typed[index:]
+        swapped = before + rest[:2][::-1] + rest[2:]
+        if word in (before + rest[1:], swapped) or typed == word[:index] + word[index + 1 :]:
+            return True
+    return False

@@ -1,6 +1,7 @@
-"""Sort a command line into overrides, a job file, torchrun's flags and the program."""
+"""Sort a command line into overrides, a job file, other launchers' flags and the program."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -33,7 +34,7 @@ class Invocation:
     values: dict[str, str] = field(default_factory=dict)
     """Of a subcommand's own flags."""
     translated: list[Override] = field(default_factory=list)
-    """What torchrun's flags mean."""
+    """What the flags of torchrun, Accelerate or DeepSpeed mean."""
     hydra: hydras_flags.Flags = field(default_factory=hydras_flags.Flags)
 
     def configs(self) -> Iterator[tuple[list[Override], Config]]:
@@ -42,7 +43,10 @@ class Invocation:
         folders = self.hydra.folders()
         if "config-name" in self.hydra.given and self.file:
             folders.append(self.file.parent)
-        for overrides in expand(self.words, "--multirun" in self.switches):
+        trials = expand(self.words, "--multirun" in self.switches)
+        if "--multirun" in self.switches and len(trials) == 1:
+            _refuse_a_sweep_in(self.command)
+        for overrides in trials:
             given = self.file, self.command, self.translated, folders
             yield overrides, compose(installed(), overrides, *given)
 
@@ -79,6 +83,7 @@ def parse(
     """Everything from the program's name on is the program's."""
     found, flags = Invocation(), torchrun.Flags(os.environ)
     rest, after_dashes = list(arguments), False
+    foreign = None
     while rest:
         word = rest[0]
         if word == "--":
@@ -91,11 +96,14 @@ def parse(
             name, has_its_value, value = rest.pop(0).partition("=")
             found.values[name] = value if has_its_value or not rest else rest.pop(0)
         elif word.startswith("-"):
-            if not found.hydra.take(rest):
-                flags.take(rest, (*switches, *takes_values, *hydras_flags.FLAGS))
+            if not found.hydra.take(rest) and not flags.take(rest):
+                from launcher.cli.foreign.flags import Flags
+
+                foreign = foreign or Flags()
+                foreign.take(rest, (*switches, *takes_values, *hydras_flags.FLAGS))
         elif is_override(word) and not os.path.isfile(word):
             found.words.append(rest.pop(0))
-        elif word.lower().endswith((".yaml", ".yml")) and not flags.given:
+        elif word.lower().endswith((".yaml", ".yml")) and not (flags.given or foreign):
             if found.file:
                 raise LaunchError(f"{found.file} and {word} are two job files. Name one.")
             found.file = Path(rest.pop(0))
@@ -106,19 +114,35 @@ def parse(
     if found.file and "config-name" in found.hydra.given:
         raise LaunchError(f"{found.file} and --config-name are two job files. Name one.")
     found.file = found.file or found.hydra.job_file()
-    if rest and not after_dashes and not flags.names_program(rest[0]):
+    if rest and not (after_dashes or foreign or flags.names_program(rest[0])):
         hint = suggest(rest[0], SUBCOMMANDS, f"To run a program, write `launch -- {rest[0]}`.")
         raise LaunchError(f"{rest[0]} is not a subcommand, a KEY=VALUE or a file. {hint}")
     found.command, found.program_words = rest, len(rest)
     found.completion_for = flags.given.get("print-completion")
     ours = found.words or found.file or found.hydra.given or after_dashes
-    if flags.given or (rest and not ours):
+    if flags.given or foreign or (rest and not ours):
         if rest[1:2] == ["--"] and not after_dashes:
             del rest[1]  # torchrun's parser takes it for the end of its own flags
-        found.translated, found.command = flags.translate(rest)
+        if foreign:
+            found.translated, found.command = foreign.translate(flags, rest)
+        else:
+            found.translated, found.command = flags.translate(rest)
     elif flags.inherited:  # an operator's variables hold, whatever else is asked for
         found.translated = flags.translate([])[0]
     return found
+
+
+def _refuse_a_sweep_in(command: list[str]) -> None:
+    """For a --multirun with nothing of ours to sweep over."""
+    if "--multirun" in command or "-m" in command[2:]:
+        return  # the program sweeps by itself
+    for word in command[1:]:
+        if re.fullmatch(r"\+{0,2}\w[\w./@]*=([^\[{'\"]*,.*|(range|choice|interval)\(.*)", word):
+            instead = shlex.quote(f"job.args.{word}")
+            raise LaunchError(
+                f"{word} comes after the program's name, so --multirun does not sweep over it. "
+                f"Write `job.arg_style=hydra {instead}` before that name."
+            )
 
 
 def _refuse_a_run(word: str) -> None:

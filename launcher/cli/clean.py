@@ -77,7 +77,14 @@ def _show(old: list[cleaning.Candidate], now: float) -> None:
     show_lines(("run", "state", "ended", "size"), rows)
     count = f"{len(old)} run{'s' if old[1:] else ''}"
     size = render.size(sum(each.size for each in old))
-    print(f"This removes {count}, {size} in all, with any checkpoints in them.")
+    if any(each.ran_elsewhere for each in old):
+        print(
+            f"This removes {count}, {size} on this machine, with any checkpoints that are here.\n"
+            "A host's folder goes too if all its files have been fetched. Any others stay on the "
+            "host, and their run is kept unless you have given them up."
+        )
+    else:
+        print(f"This removes {count}, {size} in all, with any checkpoints in them.")
     for each in old:
         if each.is_in_the_users_folder:
             text = f"{each.entry.path} may have files of yours, so only launch's own are removed."

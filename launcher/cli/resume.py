@@ -103,6 +103,16 @@ def _trials_to_run(
     states = [entry_of(sweep, trial).state for trial in trials]
     if any(state in GOING_ON for state in states):
         raise still_going(sweep)
+    # A change to an unfinished sweep is usually a repair, which the trials that succeeded do not
+    # need. A change to a finished one can only be meant for all of them.
+    is_changed = bool(overrides or command)
+    is_extended = is_changed and set(states) <= {"succeeded", "damaged", "removed"}
+    if is_changed and not is_extended and "succeeded" in states:
+        print(
+            "launch: the trials that succeeded are left as they are. Once all have, the same "
+            "command continues every one.",
+            file=sys.stderr,
+        )
     jobs: dict[int, Job] = {}
     for number, (trial, state) in enumerate(zip(trials, states, strict=True)):
         if state == "not started":
@@ -111,7 +121,7 @@ def _trials_to_run(
             print(
                 f"launch: job {number + 1} is left out, since its run is damaged", file=sys.stderr
             )
-        elif state != "succeeded" and (directory := sweep.run_of(trial)):
+        elif (is_extended or state != "succeeded") and (directory := sweep.run_of(trial)):
             _check_origin(directory, is_trusted, is_named=True)
             run = Run.open(directory)
             jobs[number] = _collected(run, resume.job_for(run, overrides, command))

@@ -14,6 +14,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from launcher.cli import keypresses
 from launcher.cli.parsers import Parser
 from launcher.client import finding, looking
 from launcher.client.run import Run
@@ -72,9 +73,10 @@ def _once(run: Run, as_json: bool) -> None:
 
 
 def _follow(run: Run) -> None:
-    """Until Ctrl-C, which leaves the job alone, or until the job ends."""
+    """Until `q` or Ctrl-C, which leave the job alone, or until the job ends."""
     console = Console()
-    with Live(Text("asking the ranks"), console=console, screen=True, auto_refresh=False) as live:
+    screen = Live(Text("asking the ranks"), console=console, screen=True, auto_refresh=False)
+    with keypresses.as_they_are_pressed() as pressed, screen as live:
         live.refresh()
         run.say = lambda text: None  # it would tear the screen
         while not run.state.has_ended:
@@ -83,6 +85,8 @@ def _follow(run: Run) -> None:
             until = time.monotonic() + 0.5 + len(views) / 1000
             while time.monotonic() < until:
                 run.step(0.1)
+                if b"q" in pressed().lower():
+                    return
     print(f"{render.short(run.directory.path)}: {run.state.name}")
 
 

@@ -70,25 +70,28 @@ class Flags:
         known = self.given or self.inherited
         return bool(known or os.path.exists(word) or word.endswith(".py") or "/" in word)
 
-    def take(self, words: list[str], ours: tuple[str, ...]) -> None:
-        """Remove one flag, with its value, from the front."""
-        word = words.pop(0)
+    def take(self, words: list[str]) -> bool:
+        """Remove a flag, with its value, from the front. False if it is none of torchrun's."""
+        word = words[0]
         if word[:2] in _SHORT:
             name, value = _SHORT[word[:2]], word[2:].removeprefix("=") or None
         else:
             spelt, equals, text = word.partition("=")
             start = spelt.removeprefix("--").replace("_", "-")
             matches = [start] if start in FLAGS else [f for f in FLAGS if f.startswith(start)]
-            if len(matches) != 1:
-                known = [*ours, *(f"--{flag}" for flag in matches or FLAGS)]
-                hint = suggest(spelt, known, "A program's own flags go after its name.")
-                raise LaunchError(f"there is no flag {spelt}. {hint}")
+            if not matches:
+                return False
+            if len(matches) > 1:
+                meanings = ", ".join(f"--{flag}" for flag in matches)
+                raise LaunchError(f"there is no flag {spelt}. Write one in full: {meanings}.")
             name, value = matches[0], text if equals else None
+        del words[0]
         if name in _SWITCHES and value is not None:
             raise LaunchError(f"--{name} takes no value. Write it alone.")
         if name not in _SWITCHES and value is None and not words:
             raise LaunchError(f"--{name} needs a value. Put one after it.")
         self.given[name] = "1" if name in _SWITCHES else words.pop(0) if value is None else value
+        return True
 
     def translate(self, command: list[str]) -> tuple[list[Override], list[str]]:
         flags = self.inherited | self.given

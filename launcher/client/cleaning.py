@@ -27,6 +27,8 @@ class Candidate:
     size: int
     last_sign_of_life: float
     is_in_the_users_folder: bool
+    ran_elsewhere: bool
+    """Its nodes had disks of their own, so `size` counts only what has been fetched."""
 
 
 def may_go(entry: Entry) -> bool:
@@ -57,7 +59,8 @@ def _measure(entry: Entry) -> Candidate:
     signs = [entry.started, start.nodes.life().seen_at]
     signs += [event.time for event in run.read_events()[0][-1:]]
     # The time of a copy says when somebody has looked, and not when the job has written.
-    fetched = [*map(run.attempt, run.attempts())] if memory.load(start).nodes else []
+    ran_elsewhere = bool(memory.load(start).nodes)
+    fetched = [*map(run.attempt, run.attempts())] if ran_elsewhere else []
     for top in removal.contents(run):
         is_a_sign = top != run.own and top not in fetched and not run.is_our_copy(top.name)
         for path in removal.files_below(top):
@@ -66,7 +69,8 @@ def _measure(entry: Entry) -> Candidate:
                 if not stat.S_ISDIR(status.st_mode):
                     size += status.st_size
                     signs += [status.st_mtime] if is_a_sign else []
-    return Candidate(entry, start.number, size, max(signs), removal.is_in_the_users_folder(run))
+    is_in_the_users_folder = removal.is_in_the_users_folder(run)
+    return Candidate(entry, start.number, size, max(signs), is_in_the_users_folder, ran_elsewhere)
 
 
 class Cleaner:

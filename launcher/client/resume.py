@@ -57,7 +57,7 @@ def job_for(run: Run, overrides: Sequence[Override], command: Sequence[str]) -> 
 
 def merged(earlier: Sequence[str], overrides: Sequence[Override]) -> tuple[str, ...]:
     words = [*earlier, *map(str, overrides)]
-    return tuple({word.partition("=")[0].lstrip("~"): word for word in words}.values())
+    return tuple({word.partition("=")[0].lstrip("~+"): word for word in words}.values())
 
 
 def with_its_files(run: Run, job: Job) -> Job:

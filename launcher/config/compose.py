@@ -124,6 +124,9 @@ def compose(
         validator.check_keys({k: v for k, v in layers.tree.items() if k != "roles"})
         roles.check_keys(layers.tree.get("roles", {}), validator)
         tree = _resolve(_with_defaults(layers.tree), validator)
+    for override in overrides:
+        if override.plus:
+            _pass_the_plus_on(override, tree)
     if command:
         tree["job"]["command"] = list(command)
     config = validator.build(tree)
@@ -202,6 +205,20 @@ def _merge(repository: sources.Repository, overrides: Sequence[Override]) -> Lay
     for key, value in repository.registry.surroundings(layers.values).items():
         layers.set(key, value, "")
     return layers
+
+
+def _pass_the_plus_on(override: Override, tree: dict[str, Any]) -> None:
+    """For a Hydra app, `+job.args.x=1` means `+x=1`. To any other program it is `job.args.x=1`."""
+    role, _, name = override.key.partition("job.args.")
+    owner = tree["roles"][role.split(".")[1]] if role else tree
+    job = owner.get("job", {})
+    if job.get("arg_style", tree["job"]["arg_style"]) != "hydra" or name.startswith(("+", "-")):
+        return
+    if isinstance(job.get("args"), dict):
+        job["args"] = {
+            override.plus + key if f"{key}.".startswith(f"{name}.") else key: value
+            for key, value in job["args"].items()
+        }
 
 
 def _file_of_a_section(override: Override, repository: sources.Repository) -> Path | None:

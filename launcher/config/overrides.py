@@ -19,9 +19,11 @@ class Override:
     key: str
     value: Any = None
     delete: bool = False
+    plus: str = ""
+    """The `+` or `++` before a key in job.args, which a Hydra app needs for a key that it lacks."""
 
     def __str__(self) -> str:
-        return f"~{self.key}" if self.delete else f"{self.key}={_spelt(self.value)}"
+        return f"~{self.key}" if self.delete else f"{self.plus}{self.key}={_spelt(self.value)}"
 
 
 def _spelt(value: Any) -> str:
@@ -59,6 +61,11 @@ def _parse(word: str, multirun: bool) -> list[Override]:
     mark, key, raw = match.groups()
     if mark == "~":
         return [Override(key, delete=True)]
+    if multirun and re.match(r"\s*((tag|int|float)\([^(]*)*(interval|glob)\(", raw):
+        raise LaunchError(
+            f"{word} has no list of values to sweep over. Write a,b or range(START,STOP,STEP). "
+            "For a sweeper that draws values, run the app with hydra/launcher=launch."
+        )
     found = _values(raw, key)
     if len(found) != 1 and not multirun:
         if within_a_role(key).startswith("job.args."):
@@ -69,7 +76,8 @@ def _parse(word: str, multirun: bool) -> list[Override]:
         found = [raw]
     if not found:
         raise LaunchError(f"{word} sweeps over nothing. Give it at least one value.")
-    return [Override(key, value) for value in found]
+    plus = mark if within_a_role(key).startswith("job.args.") else ""
+    return [Override(key, value, plus=plus) for value in found]
 
 
 def _values(raw: str, key: str) -> list[Any]:

@@ -133,8 +133,9 @@ class Validator:
                 options[key] = self.value(group, key, kind, value)
             elif not self.origin(f"{group}.{key}"):
                 # In a file it is fine: the same config also runs where that plugin is chosen.
+                choices = " or ".join(f"{group}={name}" for name in owners)
                 raise LaunchError(
-                    f"{group}.{key} has no meaning with {group}={chosen}. Add {group}={owners[0]}."
+                    f"{group}.{key} has no meaning with {group}={chosen}. Add {choices}."
                 )
         return options
 

@@ -47,7 +47,7 @@ def scalar(word: str, key: str = "") -> Any:
 
 
 def read(path: Path) -> Document:
-    text = _decode(path)
+    text = decode(path)
     try:
         _check_depth(path, text)
         root = yaml.compose(text, Loader=_loader())
@@ -66,7 +66,8 @@ def _loader() -> Any:
     return getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
-def _decode(path: Path) -> str:
+def decode(path: Path) -> str:
+    """The text of a small file, whatever its byte order mark and its line endings."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)

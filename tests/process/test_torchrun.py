@@ -75,7 +75,7 @@ def test_every_flag_of_the_installed_torchrun_is_taken_or_refused_by_name(parser
             for value in action.choices or ["1"]:
                 words = [spelling] if action.nargs == 0 else [spelling, value]
                 flags = torchrun.Flags({})
-                flags.take(words, ())  # raises for a flag that we do not know
+                assert flags.take(words), spelling
                 name = action.dest.replace("_", "-")
                 assert list(flags.given) == [name] and not words, spelling
                 try:
