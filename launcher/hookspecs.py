@@ -83,7 +83,24 @@ def launch_surroundings(
 ) -> dict[str, Any] | None:
     """Config values that follow from where `launch` was started, such as inside a scheduler's
     task. `given` holds the keys that the user set, which should be left alone, and `values` what
-    they were set to, unchecked. Take only the arguments that you need."""
+    they were set to, unchecked. Take only the arguments that you need.
+
+    The first plugin that does not return None decides. One for a launcher that runs inside other
+    schedulers' tasks should be marked `@hookimpl(tryfirst=True)`."""
+
+
+@hookspec
+def launch_hidden_variables(environ: Mapping[str, str]) -> Iterable[str]:
+    """The names of those of a node's variables that its ranks must not inherit, because they
+    describe the task that `launch` runs in. `job.env` can still set them. Must be pure."""
+    return ()
+
+
+@hookspec
+def launch_cautions(environ: Mapping[str, str]) -> Iterable[str]:
+    """What will not work because of where `launch` was started: a line each for the console and
+    for `launch plan`. Runs on each node. A provider has `Provider.cautions` for this."""
+    return ()
 
 
 @dataclass(frozen=True)
@@ -181,6 +198,9 @@ class Accelerator(Provider):
     group = "accelerator"
     unit: str = "device"
     """What one device is called in messages."""
+    device_type: str = ""
+    """The interface through which frameworks use these devices, by torch's name for it. It is
+    `cuda` for AMD's GPUs too. Frameworks find it in `Slot.device_type`."""
     shared: bool = False
     """Ranks need no device of their own, as with CPUs. `accelerator=auto` tries these last."""
 

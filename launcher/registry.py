@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -156,6 +157,14 @@ class Registry:
     def surroundings(self, values: dict[str, Any]) -> dict[str, Any]:
         hook = self.manager.hook.launch_surroundings
         return hook(environ=os.environ, given=frozenset(values), values=values) or {}
+
+    def hidden_variables(self, environ: Mapping[str, str]) -> list[str]:
+        answers = self.manager.hook.launch_hidden_variables(environ=environ)
+        return [name for names in answers for name in names]
+
+    def cautions(self) -> list[str]:
+        answers = self.manager.hook.launch_cautions(environ=os.environ)
+        return [line for lines in answers for line in lines]
 
     def sections(self) -> dict[str, Any]:
         return schema.sections() | {name: each.options for name, each in self.listeners.items()}

@@ -5,10 +5,9 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from launcher.hookspecs import (
-    Accelerator,
     Config,
     Device,
     Fault,
@@ -19,18 +18,11 @@ from launcher.hookspecs import (
     Slot,
     Usage,
     hookimpl,
-    option,
 )
 
+from .nccl import NcclGpus
+
 VISIBLE = "CUDA_VISIBLE_DEVICES"
-_ERROR_HANDLING = {"off": 0, "abort": 1, "clean_up": 2, "exit": 3}
-
-
-@dataclass(frozen=True)
-class Options:
-    nccl_errors: Literal["off", "abort", "clean_up", "exit"] | None = option(
-        None, "CUDA: `TORCH_NCCL_ASYNC_ERROR_HANDLING` 0 to 3; by default inherited, or `abort`."
-    )
 
 
 @dataclass(frozen=True)
@@ -131,13 +123,9 @@ def _visible(gpus: list[_Gpu], restriction: str | None) -> Inventory:
     return Inventory(tuple(devices), missing=f"{VISIBLE} is {restriction!r}" if restricted else "")
 
 
-class Cuda(Accelerator):
+class Cuda(NcclGpus):
     name = "cuda"
     summary = "NVIDIA GPUs and MIG instances, with NCCL's settings."
-    unit = "GPU"
-    options = Options
-    timeout_errors = r"Watchdog caught collective operation timeout|Received a dump signal"
-    peer_errors = r"ncclRemoteError|NCCL communicator was aborted|remote process exited"
     # Not CUDA_ERROR_CONTAINED, whose first cause is a program's bad access to a peer's memory.
     hardware_errors = r"CUDA_ERROR_(ECC|NVLINK)_UNCORRECTABLE|GPU is lost|fallen off the bus"
 
@@ -190,8 +178,8 @@ class Cuda(Accelerator):
     def resource(self, config: Config) -> Resource:
         return Resource(slurm="gpu", kubernetes="nvidia.com/gpu")
 
-    def env(self, slot: Slot) -> dict[str, str]:
-        config, recorder = slot.config, slot.config.flight_recorder
+    def device_variables(self, slot: Slot) -> dict[str, str]:
+        config = slot.config
         own = ",".join(device.id for device in slot.devices)
         env = {}
         if "MIG-" in own:
@@ -201,23 +189,7 @@ class Cuda(Accelerator):
             env = {VISIBLE: own}
         if config.accelerator.bind_cpus and VISIBLE not in slot.inherited:
             env |= slot.defaults({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})  # the order that NVML has
-        # NCCL would listen on the network all the same. Another role may be on another node.
-        if config.topology.max_nodes == 1 and (not slot.gang or slot.node.interface == "lo"):
-            env |= slot.defaults({"NCCL_SOCKET_IFNAME": "lo"})
-        if handling := self.settings(config).nccl_errors:
-            env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = str(_ERROR_HANDLING[handling])
-        pipe = f"{slot.dump_dir}/nccl_" if recorder.pipe else None
-        # A watchdog that does not dump on a timeout looks at its pipe only every eight minutes.
-        dumping = recorder.enabled and (recorder.dump_on_timeout or recorder.pipe)
-        watchdog = {
-            "TORCH_NCCL_DUMP_ON_TIMEOUT": int(dumping),
-            "TORCH_NCCL_DEBUG_INFO_PIPE_FILE": pipe,
-            "TORCH_NCCL_ENABLE_TIMING": 1 if recorder.timing else None,
-            "TORCH_NCCL_ENABLE_MONITORING": 1 if recorder.heartbeat or pipe else None,
-            "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": recorder.heartbeat
-            and math.ceil(recorder.heartbeat),
-        }
-        return env | slot.defaults(watchdog)
+        return env
 
     def examine(self, config: Config) -> Iterator[Finding]:
         if (

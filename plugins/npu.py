@@ -69,6 +69,7 @@ class Npu(Accelerator):
     name = "npu"
     summary = "Ascend NPUs, with HCCL's timeouts, ports and flight recorder."
     unit = "NPU"
+    device_type = "npu"
     options = Options
     timeout_errors = r"Watchdog caught collective operation timeout|EI0002|EI0006|ERR02011"
     peer_errors = r"(?i)suspect remote error"

@@ -26,6 +26,7 @@ settings.load_profile("seeded")
 SIZE = "echo size $WORLD_SIZE; until [ -e go ]; do sleep .05; done"
 _AFFECT_A_JOB = (
     "PET_", "SLURM_", "OMP_", "PYTHON_EXEC", "CUDA_VISIBLE", "VIRTUAL_ENV", "CONDA_", "LAUNCH_DEBUG",
+    "HIP_VISIBLE", "ROCR_VISIBLE", "OMPI_COMM_WORLD_", "MPI_LOCAL", "PALS_", "FLUX_TASK_",
 )  # fmt: skip
 
 

@@ -114,6 +114,8 @@ class Slot:
     """Where the node keeps the attempts' logs and dumps, if that is not in `run_dir`."""
     gang: str = ""
     """With roles: the role's name, with `.N` added if it has several replicas."""
+    device_type: str = ""
+    """See `Accelerator.device_type`."""
 
     @property
     def node(self) -> Node:

@@ -20,6 +20,7 @@ def cautions(job: Job, registry: Registry) -> list[str]:
     found = [*filter(None, [deaf_python(job), None if job.shipment else _other_environment(job)])]
     if not job.config.job.observe:
         found += _left_undone(job)
+    found += registry.cautions()
     found += registry.backend(job.config.backend.name).cautions(job.config)
     if job.config.accelerator.name != "auto":
         found += registry.accelerator(job.config.accelerator.name).cautions(job.config)

@@ -41,6 +41,7 @@ def build_plan(
     probe = job.role.ready.command if job.role else []
     unset = tuple(name for name, value in config.job.env.items() if value is None)
     users = {name: value for name, value in config.job.env.items() if value is not None}
+    unset += tuple(k for k in registry.hidden_variables(environ) if k not in config.job.env)
     inherited = {name: value for name, value in environ.items() if name not in unset}
     if is_a_plain_server:
         unset += tuple(k for k in environ if _OF_A_WORLD.fullmatch(k) and k not in users)
@@ -81,6 +82,7 @@ def build_plan(
                 node_rank=node_rank,
                 devices=own,
                 gang=layout.gang,
+                device_type=registry.accelerator(node.accelerator).device_type,
             )
             env = _rank_env(slot, providers, given, registry, unbuffered="-u" in words[1:2])
             env["LAUNCH_STORE"] = registry.store(config.store.name).url(slot)

@@ -13,6 +13,7 @@ from typing import Any
 
 import pytest
 
+from launcher.registry import installed
 from launcher.testing import case
 from launcher.testing.plugin import RANK_PLUGIN, identify
 
@@ -21,7 +22,8 @@ def _torch() -> Callable[[], None]:
     """Returns what gives each test a process group of its own."""
     torch, dist = map(importlib.import_module, ("torch", "torch.distributed"))
     store, rank, size = next(dist.rendezvous("env://"))
-    kind, numbers = os.environ["LAUNCH_ACCELERATOR"], itertools.count()
+    kind = installed().accelerator(os.environ["LAUNCH_ACCELERATOR"]).device_type
+    numbers = itertools.count()
     if kind == "npu":
         importlib.import_module("torch_npu")
     if kind in ("cuda", "npu"):

@@ -86,7 +86,7 @@ class Jax(Framework):
         }
         if limits.barrier:
             arguments["shutdown_timeout_seconds"] = math.ceil(limits.barrier)
-        if slot.node.accelerator == "cuda" and "JAX_LOCAL_DEVICE_IDS" not in slot.inherited:
+        if slot.device_type == "cuda" and "JAX_LOCAL_DEVICE_IDS" not in slot.inherited:
             alone = config.accelerator.visibility == "own" or "MIG-" in slot.devices[0].id
             visible = slot.devices if alone else slot.node.devices
             arguments["local_device_ids"] = [visible.index(device) for device in slot.devices]

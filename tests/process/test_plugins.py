@@ -61,7 +61,7 @@ def test_the_example_plugin_passes_the_conformance_checks(launch, example):
     assert launch.spawn([sys.executable, "-c", checks], env=example).wait(0).out.count("met") == 4
 
 
-@pytest.mark.parametrize("name", ["cpu", "cuda", "tpu", "npu"])
+@pytest.mark.parametrize("name", ["cpu", "cuda", "rocm", "tpu", "npu"])
 def test_ours_pass_them_too(name):
     conformance.check_accelerator(name)
 
