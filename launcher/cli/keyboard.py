@@ -20,6 +20,12 @@ class Keyboard:
         self.has_ended = False
         self.settings: list[Any] | None = None
 
+    def __enter__(self) -> "Keyboard":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.take_lines()
+
     def read(self) -> bytes | None:
         """None if nothing has been typed, and nothing at the end of the input."""
         if self.has_ended or (os.isatty(0) and not is_ours()):
@@ -38,7 +44,7 @@ class Keyboard:
             tty.setcbreak(0, termios.TCSAFLUSH)
 
     def take_lines(self) -> None:
-        if self.settings:
+        if self.settings and is_ours():
             with contextlib.suppress(termios.error):
                 termios.tcsetattr(0, termios.TCSANOW, self.settings)
         self.settings = None

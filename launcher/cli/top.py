@@ -14,7 +14,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from launcher.cli import keypresses
+from launcher.cli.keyboard import Keyboard
 from launcher.cli.parsers import Parser
 from launcher.client import finding, looking
 from launcher.client.run import Run
@@ -76,7 +76,8 @@ def _follow(run: Run) -> None:
     """Until `q` or Ctrl-C, which leave the job alone, or until the job ends."""
     console = Console()
     screen = Live(Text("asking the ranks"), console=console, screen=True, auto_refresh=False)
-    with keypresses.as_they_are_pressed() as pressed, screen as live:
+    with Keyboard() as keyboard, screen as live:
+        keyboard.take_single_keys()
         live.refresh()
         run.say = lambda text: None  # it would tear the screen
         while not run.state.has_ended:
@@ -85,7 +86,7 @@ def _follow(run: Run) -> None:
             until = time.monotonic() + 0.5 + len(views) / 1000
             while time.monotonic() < until:
                 run.step(0.1)
-                if b"q" in pressed().lower():
+                if os.isatty(0) and b"q" in (keyboard.read() or b"").lower():
                     return
     print(f"{render.short(run.directory.path)}: {run.state.name}")
 

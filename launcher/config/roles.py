@@ -15,10 +15,10 @@ _NAME = re.compile(r"[A-Za-z][\w-]{0,39}", re.ASCII)
 _MOST_GANGS = 256
 _WAYS_TO_SIT = ("first", "last", "every")
 _OF_THE_WHOLE_JOB = {
-    "job": ("name", "forward_env", "snapshot", "stop_signals"),
+    "job": ("name", "forward_env", "snapshot", "stop_signals", "watch"),
     "topology": ("spares", "node_rank", "address"),
     "accelerator": ("count", "shortage", "check_health"),
-    "timeouts": ("init", "settle", "heartbeat", "job"),
+    "timeouts": ("init", "settle", "heartbeat", "job", "watch"),
     "logs": ("max_size",),
     "restart": ("check", "check_timeout"),
 }

@@ -225,7 +225,7 @@ class AcceleratorChoice(Choice):
         "error", "With too few devices: refuse, start fewer processes, or share devices."
     )
     check_health: bool = option(True, "Before each attempt, leave out a node with a faulty device.")
-    bind_cpus: bool = option(False, "Bind each rank to the CPUs near its devices (CUDA).")
+    bind_cpus: bool = option(False, "Bind each rank to the CPUs near its GPUs.")
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Options:
     memory: str | None = option(None, "Memory on each node, like `64G`.")
     cpus_per_process: Positive = option(1, "CPUs for each rank.")
     gpus: str | None = option(
-        None, "Slurm: GPUs on each node, like `h100:8`; for `accelerator=cuda`, from the topology."
+        None, "Slurm: GPUs on each node, like `h100:8`; for `cuda` or `rocm`, from the topology."
     )
     constraint: str | None = option(None, "Slurm: node features.")
     exclusive: bool = option(False, "Slurm: share no node with another job.")
