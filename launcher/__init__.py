@@ -4,9 +4,13 @@ from __future__ import annotations
 
 TYPE_CHECKING = False  # every pytest session imports this package, so it imports nothing itself
 if TYPE_CHECKING:
-    from launcher.api import JobFailed, LaunchError, Result, plan, run
+    from launcher.api import Future, JobFailed, LaunchError, Result, attach, map, plan, run, submit
 
-__all__ = ["JobFailed", "LaunchError", "Result", "plan", "run"]
+__all__ = ["Future", "JobFailed", "LaunchError", "Result", "attach", "map", "plan", "run", "submit"]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def __getattr__(name: str) -> object:

@@ -13,6 +13,7 @@ SUBCOMMANDS = {
     "check": "Rehearse a job for some steps, and say what is wrong with its training.",
     "resume": "Continue a run that has ended, or the trials of a sweep that did not succeed.",
     "status": "Say how a run is doing, or print a sweep's table.",
+    "wait": "Wait for a run or a sweep to end, and exit with its code.",
     "top": "Show what each rank of a running job is doing.",
     "logs": "Print or follow a run's output.",
     "dump": "Collect stacks and flight-recorder dumps from a running job.",

@@ -1,7 +1,6 @@
 """Run the trials of a sweep: in a scheduler's queue, side by side, or one after another."""
 
 import contextlib
-import dataclasses
 import itertools
 import os
 import shutil
@@ -9,70 +8,32 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Sequence
-from pathlib import Path
 
 from launcher.cli.session import Session, say_what_nodes_will_lack
 from launcher.cli.sweep_table import print_sweep
-from launcher.client import create, local, starting
+from launcher.client import local, starting
 from launcher.client.leases import Leases
 from launcher.client.started import StartedRun
-from launcher.client.stored import for_a_rerun
-from launcher.client.sweeps import Claim
+from launcher.client.sweeps import Claim, as_trial, is_queued, new, with_detach
 from launcher.diagnosis.render import short
 from launcher.errors import LaunchError
 from launcher.model.job import Job
-from launcher.registry import installed
-from launcher.runs.redact import Redactor
-from launcher.runs.sweep import SweepDir, Trial
+from launcher.runs.sweep import SweepDir
 from launcher.worker.debug import swallow
 
-
-def new(jobs: Sequence[Job]) -> SweepDir:
-    common = set.intersection(*(set(job.overrides) for job in jobs))
-    trials = []
-    for job in jobs:
-        redact = Redactor(job.config)
-        own = tuple(word for word in job.overrides if word not in common)
-        wanted_dir = job.run_dir if job.config.run.dir else None
-        trials.append(Trial(redact(own), redact(job.overrides), None, wanted_dir))
-    name = f"sweep-{create.fresh_name(jobs[0].config.job.name or '')}"
-    sweep = SweepDir(Path(jobs[0].run_dir).with_name(name))
-    try:
-        create.make_ignored_by_git(sweep.path)
-        sweep.create(trials, [for_a_rerun(job) for job in jobs])
-    except OSError as error:
-        raise LaunchError(
-            f"cannot write {sweep.path}: {error.strerror}. Set run.root to a place that can be "
-            "written."
-        ) from None
-    return sweep
+__all__ = ["Runner", "new", "run"]
 
 
 def run(sweep: SweepDir, claim: Claim, jobs: dict[int, Job]) -> int:
     """`jobs` are by their number in the sweep."""
     say_what_nodes_will_lack(list(jobs.values()))
-    return _run(
-        sweep, claim, {number: _as_trial(job, number, sweep) for number, job in jobs.items()}
-    )
-
-
-def _as_trial(job: Job, number: int, sweep: SweepDir) -> Job:
-    """The variable is in the config, so that a trial that is resumed alone still has it."""
-    env = {"LAUNCH_TRIAL": str(number + 1)}
-    config = job.config.with_programs(lambda each: dataclasses.replace(each, env=each.env | env))
-    return dataclasses.replace(job, config=config, sweep=str(sweep.path.absolute()))
-
-
-def _run(sweep: SweepDir, claim: Claim, jobs: dict[int, Job]) -> int:
-    is_queued = all(installed().backend(j.config.backend.name).queues(j) for j in jobs.values())
-    if not is_queued and all(job.config.backend.extra.get("detach") for job in jobs.values()):
+    for number in jobs:
+        sweep.reinstate(number)
+    jobs = {number: as_trial(job, number, sweep) for number, job in jobs.items()}
+    is_detached = all(job.config.backend.extra.get("detach") for job in jobs.values())
+    if is_detached and not is_queued(jobs.values()):
         return _in_the_background(sweep, claim, jobs)
-    runner = _Runner(sweep, claim, jobs)
-    try:
-        return runner.in_a_queue() if is_queued else runner.from_here()
-    finally:
-        claim.release()
+    return Runner(sweep, claim, jobs).run()
 
 
 def _in_the_background(sweep: SweepDir, claim: Claim, jobs: dict[int, Job]) -> int:
@@ -86,28 +47,30 @@ def _in_the_background(sweep: SweepDir, claim: Claim, jobs: dict[int, Job]) -> i
     with open(os.devnull, "rb") as nothing, (sweep.path / "console.log").open("ab") as log:
         for fd, file in enumerate((nothing, log, log)):
             os.dup2(file.fileno(), fd)
-    return _run(sweep, claim, {number: _attached(job) for number, job in jobs.items()})
-
-
-def _attached(job: Job) -> Job:
-    backend = job.config.backend
-    if not backend.extra.get("detach"):
-        return job
-    backend = dataclasses.replace(backend, extra=backend.extra | {"detach": False})
-    return dataclasses.replace(job, config=dataclasses.replace(job.config, backend=backend))
+    return Runner(
+        sweep, claim, {number: with_detach(job, False) for number, job in jobs.items()}
+    ).run()
 
 
 class _Interrupted(Exception):
     pass
 
 
-class _Runner:
+class Runner:
+    """Starts, from this process, the trials that `as_trial` has made."""
+
     def __init__(self, sweep: SweepDir, claim: Claim, jobs: dict[int, Job]) -> None:
         self.sweep, self.claim, self.jobs, self.session = sweep, claim, jobs, Session()
         self.trials = sweep.trials()
         self.runs: dict[int, StartedRun] = {}
         self.could_not_start = False
         self.pauses = 0
+
+    def run(self) -> int:
+        try:
+            return self.in_a_queue() if is_queued(self.jobs.values()) else self.from_here()
+        finally:
+            self.claim.release()
 
     def _say(self, text: str) -> None:
         self.session.console.say(f"launch: {text}")
@@ -142,7 +105,7 @@ class _Runner:
 
     def from_here(self) -> int:
         session, numbers = self.session, list(self.jobs)
-        leases = Leases([*map(_attached, self.jobs.values())])
+        leases = Leases([with_detach(job, False) for job in self.jobs.values()])
         if leases.are_side_by_side:
             session.guards_here = False
             local.dismiss_early_agent()
@@ -162,6 +125,8 @@ class _Runner:
         return self._end()
 
     def _start(self, number: int, job: Job, has_company: bool) -> bool:
+        if not self.sweep.take_turn(number):
+            return False
         title = (
             f"job {number + 1} of {len(self.trials)}: {' '.join(self.trials[number].parameters)}"
         )
@@ -171,6 +136,8 @@ class _Runner:
         except LaunchError as error:
             self.could_not_start = True
             self._say(str(error))
+            with swallow(OSError):
+                self.sweep.note_problem(number, str(error))
             return False
         self._started(number, run)
         return True
@@ -224,6 +191,7 @@ class _Runner:
 
     def _submit(self) -> None:
         """Unless a signal comes first."""
+        self.jobs = {n: job for n, job in self.jobs.items() if self.sweep.take_turn(n)}
         numbers = iter(self.jobs)
         with contextlib.suppress(_Interrupted):
             for _, same in itertools.groupby(self.jobs.values(), lambda j: j.config.backend.name):

@@ -2,6 +2,9 @@
 
 import dis
 import io
+import json
+import linecache
+import os
 import pickle
 import re
 import sys
@@ -16,6 +19,8 @@ import cloudpickle
 from launcher.errors import LaunchError
 from launcher.model.report import Report
 from launcher.runs.directory import RunDir
+from launcher.worker.call import CELLS
+from launcher.worker.debug import swallow
 
 # What a function may be using, and the names in its code that suggest so.
 _SIGNS = {
@@ -41,6 +46,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.modules: dict[str, None] = {}
         self.code: list[types.CodeType] = []
+        self.cells: dict[str, list[str]] = {}
+        """The lines of code that no file holds, by the name that ranks know it by."""
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
@@ -48,13 +55,29 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.code.append(value)
             # Some versions of cloudpickle blank the file's name, and a verdict needs it.
             rebuild, parts = self.dispatch_table[types.CodeType](value)
-            blank = "<dynamic-code>"
-            return rebuild, tuple(value.co_filename if part == blank else part for part in parts)
+            names, name = ("<dynamic-code>", value.co_filename), self._name(value.co_filename)
+            return rebuild, tuple(name if part in names else part for part in parts)
         if isinstance(value, types.ModuleType):
             self.modules[value.__name__] = None
         elif reduced is NotImplemented and isinstance(value, type | types.FunctionType):
             self.modules[value.__module__] = None
         return reduced
+
+    def _name(self, file: str) -> str:
+        """What a verdict calls this file. The source of a notebook's cell is noted."""
+        cell = _name_of_a_cell(file)
+        if cell or not os.path.exists(file):
+            if lines := linecache.getlines(file):
+                self.cells[cell or file] = lines
+        return cell or file
+
+
+def _name_of_a_cell(file: str) -> str | None:
+    """As IPython's own tracebacks have it, such as `Cell In[3]`."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    describe = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    words = describe(file) if describe else None
+    return " ".join(words) if words else None
 
 
 def _imports(code: types.CodeType, leading: bool) -> Iterator[str]:
@@ -109,13 +132,21 @@ def pack(call: dict[str, Any]) -> Packed:
     lines.append("from _launch_worker.call import main")
     lines.append(f"main(__file__, {cloudpickle.__file__!r}, {needs})")
     modules = frozenset(name.partition(".")[0] for name in (*names, *_imports(code, leading=False)))
-    return Packed(
-        {"main.py": "\n".join(lines).encode() + b"\n", "call.pkl": buffer.getvalue()}, modules
-    )
+    files = {"main.py": "\n".join(lines).encode() + b"\n", "call.pkl": buffer.getvalue()}
+    if pickler.cells:
+        files[CELLS] = json.dumps(pickler.cells).encode()
+    return Packed(files, modules)
 
 
-def collect(run: RunDir, report: Report) -> dict[int, Any]:
-    """By rank. A rank that called sys.exit(0), or ran on a node with another disk, has none."""
+def forget(run: RunDir) -> None:
+    """Remove the function and the arguments of a run that has ended. They may be large."""
+    with swallow(OSError):
+        (run.own / "call" / "call.pkl").unlink()
+
+
+def collect(run: RunDir, report: Report, keep: bool = False) -> dict[int, Any]:
+    """By rank. A rank that called sys.exit(0), or ran on a node with another disk, has none.
+    Unless we `keep` their files, the values can be collected only once."""
     values: dict[int, Any] = {}
     for number, rank in enumerate(report.ranks):
         if rank.role:
@@ -125,7 +156,8 @@ def collect(run: RunDir, report: Report) -> dict[int, Any]:
         try:
             with path.open("rb") as file:
                 values[rank.rank] = pickle.load(file)
-            path.unlink()
+            if not keep:
+                path.unlink()
         except FileNotFoundError:
             values[rank.rank] = None
         except Exception as error:

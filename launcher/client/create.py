@@ -19,6 +19,7 @@ from launcher.hookspecs import Backend
 from launcher.model import records
 from launcher.model.events import Resumed
 from launcher.model.job import Job
+from launcher.planning.prepare import STAND_IN_ID
 from launcher.registry import installed
 from launcher.runs import catalog, code, removal
 from launcher.runs.directory import CONFIG, EVENTS, INFO, REPORT, RunDir
@@ -26,6 +27,7 @@ from launcher.runs.earlier import adopt
 from launcher.runs.files import write_file, write_json
 from launcher.runs.redact import Redactor
 from launcher.runs.start import Start
+from launcher.runs.sweep import TRIAL, SweepDir
 from launcher.worker.debug import swallow
 
 _RESERVE = 256 * 1024
@@ -84,6 +86,8 @@ class Draft:
         self.job, self.is_resumed = job, job.resumed > 0
         self.starter = f"client-{secrets.token_hex(4)}"
         self.fresh_id = fresh_name(job.config.job.name or "")
+        if job.sweep and not job.config.run.dir and Path(job.run_dir).name != STAND_IN_ID:
+            self.fresh_id = Path(job.run_dir).name  # a future has been promised this folder
         path = job.run_dir if job.config.run.dir else Path(job.run_dir).with_name(self.fresh_id)
         self.run = RunDir(path)
         self.start = Start(self.run, job.resumed)
@@ -231,6 +235,8 @@ class Draft:
             from launcher.shipping.plugins import copy
 
             copy([installed().foreign[name] for name in plugins], self.start.path / "plugins")
+        if job.sweep and (trial := config.job.env.get(TRIAL)):
+            files = {**SweepDir(Path(job.sweep)).call(int(trial) - 1), **files}
         for name, data in files.items():
             (self.run.own / "call").mkdir(exist_ok=True)
             write_file(self.run.own / "call" / name, data, private=True)

@@ -1,6 +1,7 @@
 """Start a job's node on this machine. It imports next to nothing until it has a job to start."""
 
 import dataclasses
+import threading
 from typing import TYPE_CHECKING
 
 from launcher.node.process import SIGNALS, AgentProcess
@@ -30,7 +31,9 @@ def start(job: "Job", detach: bool, guards_here: bool) -> "LocalNode | None":
     from launcher.node.guard import Guard
 
     if detach:
-        here.start_in_the_background(dataclasses.replace(job, terminal=()), cwd=None)
+        guard = here.start_in_the_background(dataclasses.replace(job, terminal=()), cwd=None)
+        if not guards_here:  # a Python caller lives on, and would be left with a zombie
+            threading.Thread(target=guard.wait, daemon=True).start()
         return None
     if guards_here:
         return Guard(job, _early.pop() if _early else AgentProcess())

@@ -1,22 +1,69 @@
-"""Only one command at a time runs a sweep, and `launch cancel` can reach it."""
+"""Make a sweep. Only one command at a time runs a sweep, and `launch cancel` can reach it."""
 
+import dataclasses
 import os
 import secrets
 import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from launcher.client import trust
+from launcher.client import create, trust
+from launcher.client.stored import for_a_rerun
 from launcher.client.waiting import waiting_for
 from launcher.diagnosis.render import short
 from launcher.errors import LaunchError
 from launcher.model import protocol as p
+from launcher.model.job import Job
+from launcher.planning.prepare import STAND_IN_ID
+from launcher.registry import installed
 from launcher.runs import presence
+from launcher.runs.redact import Redactor
 from launcher.runs.start import Start
-from launcher.runs.sweep import SweepDir
+from launcher.runs.sweep import TRIAL, SweepDir, Trial
 from launcher.transport.mailbox import Mailbox, MailboxLink
 from launcher.worker.debug import swallow
 
 _FOR_AN_ANSWER = 10
 _BETWEEN_LOOKS = 0.5
+
+
+def new(jobs: Sequence[Job]) -> SweepDir:
+    common = set.intersection(*(set(job.overrides) for job in jobs))
+    trials = []
+    for job in jobs:
+        redact = Redactor(job.config)
+        own = tuple(word for word in job.overrides if word not in common)
+        wanted_dir = None if Path(job.run_dir).name == STAND_IN_ID else job.run_dir
+        trials.append(Trial(redact(own), redact(job.overrides), None, wanted_dir))
+    name = f"sweep-{create.fresh_name(jobs[0].config.job.name or '')}"
+    sweep = SweepDir(Path(jobs[0].run_dir).with_name(name))
+    try:
+        create.make_ignored_by_git(sweep.path)
+        sweep.create(trials, [for_a_rerun(job) for job in jobs])
+    except OSError as error:
+        raise LaunchError(
+            f"cannot write {sweep.path}: {error.strerror}. Set run.root to a place that can be "
+            "written."
+        ) from None
+    return sweep
+
+
+def as_trial(job: Job, number: int, sweep: SweepDir) -> Job:
+    """The variable is in the config, so that a trial that is resumed alone still has it."""
+    env = {TRIAL: str(number + 1)}
+    config = job.config.with_programs(lambda each: dataclasses.replace(each, env=each.env | env))
+    return dataclasses.replace(job, config=config, sweep=str(sweep.path.absolute()))
+
+
+def is_queued(jobs: Iterable[Job]) -> bool:
+    """Whether a scheduler takes them all at once."""
+    return all(installed().backend(job.config.backend.name).queues(job) for job in jobs)
+
+
+def with_detach(job: Job, detach: bool) -> Job:
+    if bool(job.config.backend.extra.get("detach")) == detach:
+        return job
+    return dataclasses.replace(job, config=job.config.with_backend_keys({"detach": detach}))
 
 
 def still_going(sweep: SweepDir) -> LaunchError:

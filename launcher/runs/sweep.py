@@ -5,7 +5,7 @@ import dataclasses
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,8 @@ from launcher.runs.files import read_json, write_file, write_json
 from launcher.runs.start import Start
 
 SWEEP_FILE = "sweep.json"
+TRIAL = "LAUNCH_TRIAL"
+"""The variable that has a trial's number, from 1."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Trial:
     run_dir: str | None = None
     """From the sweep's folder. None until it has been started."""
     wanted_dir: str | None = None
-    """Its run.dir, if it has one."""
+    """Its run.dir, if it has one, or the folder that its future has been promised."""
 
 
 @dataclass(frozen=True)
@@ -85,3 +87,49 @@ class SweepDir:
         trials, run_dir = list(contents.trials), os.path.relpath(run.path, self.path)
         trials[number] = dataclasses.replace(trials[number], run_dir=run_dir)
         write_json(self.file, records.dump(_Contents(contents.created, tuple(trials))))
+        shutil.rmtree(self._kept(number, "call"), ignore_errors=True)  # its run has a copy
+
+    # What is kept for a trial until it starts.
+
+    def _kept(self, number: int, what: str) -> Path:
+        return self.as_a_run.own / "trials" / f"{number}.{what}"
+
+    def enqueue(self, number: int, call: Mapping[str, bytes]) -> None:
+        """`call` has the files for its run's `call` folder. From now on it can be withdrawn."""
+        self._kept(number, "call").mkdir(parents=True)
+        for name, data in call.items():
+            write_file(self._kept(number, "call") / name, data, private=True)
+        self._kept(number, "turn").touch()
+
+    def call(self, number: int) -> dict[str, bytes]:
+        return {path.name: path.read_bytes() for path in self._kept(number, "call").glob("*")}
+
+    def withdraw(self, number: int) -> bool:
+        """Returns whether it will not start. Of this and `take_turn`, only one can succeed."""
+        with contextlib.suppress(FileNotFoundError):
+            self._kept(number, "turn").rename(self._kept(number, "withdrawn"))
+        return self.is_withdrawn(number)
+
+    def is_withdrawn(self, number: int) -> bool:
+        return self._kept(number, "withdrawn").exists()
+
+    def take_turn(self, number: int) -> bool:
+        """Returns whether the trial may start."""
+        self._kept(number, "turn").unlink(missing_ok=True)
+        return not self.is_withdrawn(number)
+
+    def reinstate(self, number: int) -> None:
+        """Forget what has kept it from starting."""
+        for what in ("withdrawn", "problem"):
+            self._kept(number, what).unlink(missing_ok=True)
+
+    def note_problem(self, number: int, problem: str) -> None:
+        self._kept(number, "problem").parent.mkdir(parents=True, exist_ok=True)
+        write_file(self._kept(number, "problem"), problem.encode(errors="replace"))
+
+    def problem(self, number: int) -> str:
+        """Why it could not start. Empty if that has not happened."""
+        try:
+            return self._kept(number, "problem").read_text()
+        except FileNotFoundError:
+            return ""

@@ -12,6 +12,26 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+CELLS = "cells.json"
+
+
+def cells_in(folder: str) -> dict[str, list[str]]:
+    """The lines of the notebook cells that the function in a `call` folder comes from, by name."""
+    import json
+
+    try:
+        with open(os.path.join(folder, CELLS), "rb") as file:
+            return dict(json.load(file))
+    except (OSError, ValueError):
+        return {}
+
+
+def _show_in_tracebacks(cells: dict[str, list[str]]) -> None:
+    import linecache
+
+    for name, lines in cells.items():
+        linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+
 
 def _cloudpickle(callers_copy: str) -> Any:
     """The ranks' Python may have none of its own."""
@@ -36,6 +56,8 @@ def main(script: str, cloudpickle_file: str, needs: tuple[int, int] | None = Non
     cloudpickle = _cloudpickle(cloudpickle_file)
     with open(os.path.join(os.path.dirname(script), "call.pkl"), "rb") as file:
         call = pickle.load(file)
+    if os.path.exists(os.path.join(os.path.dirname(script), CELLS)):
+        _show_in_tracebacks(cells_in(os.path.dirname(script)))
     os.environ.update(call.get("envs", {}).get(rank, {}))
     args = call["args"][rank] if isinstance(call["args"], dict) else call["args"]
     if "program" in call:

@@ -15,8 +15,10 @@ from launcher.hookspecs import Provider
 from launcher.model.evidence import Abort, Error, Frame, Operation, RankEvidence, Thread
 from launcher.model.job import Job
 from launcher.model.plan import Plan
+from launcher.model.program import RECORD
 from launcher.model.report import signal_name
 from launcher.registry import installed
+from launcher.worker.call import cells_in
 
 _ABORTED = (-signal.SIGABRT, 128 + signal.SIGABRT)
 _CLOCK_SLACK = 3
@@ -46,6 +48,7 @@ class Annotator:
         ]
         self.hardware = [re.compile(p.hardware_errors) for p in providers if p.hardware_errors]
         self.reasons = [re.compile(p.error_reasons) for p in providers if p.error_reasons]
+        self.cells = cells_in(os.path.join(job.run_dir, RECORD, "call"))
         linecache.checkcache()
 
     def blame(self, text: str) -> tuple[str, str]:
@@ -56,6 +59,8 @@ class Annotator:
         return "own", ""
 
     def source(self, file: str, line: int) -> str:
+        if file in self.cells:
+            return "".join(self.cells[file][line - 1 : line]).strip()[:200]
         return linecache.getline(os.path.join(self.cwd, file), line).strip()[:200] if file else ""
 
     def frames(self, frames: Sequence[Frame]) -> tuple[Frame, ...]:

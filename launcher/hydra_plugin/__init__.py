@@ -1,0 +1,1 @@
+"""`hydra/launcher=launch`. See docs/hydra.md."""

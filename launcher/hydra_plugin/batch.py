@@ -1,0 +1,81 @@
+"""Run the trials that a Hydra sweeper asks for at one time, as one sweep of ours."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra.core.utils import JobReturn, JobStatus, configure_log, setup_globals
+from hydra.errors import CompactHydraException
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+from launcher.client import calling, submitting, sweeps
+from launcher.client.awaited import Awaited
+from launcher.client.waiting import on_stderr
+from launcher.diagnosis import render
+from launcher.errors import LaunchError
+from launcher.hydra_plugin.trial import VARIABLE, Trial
+from launcher.model.job import Job
+from launcher.runs.directory import RunDir
+from launcher.shipping import code
+
+_NEEDS_NO_RESULTS = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
+
+
+def launch(
+    context: HydraContext, config: DictConfig, overrides: Sequence[Sequence[str]], first: int
+) -> list[JobReturn]:
+    """Bad input is raised as an exception that Hydra shows without a traceback."""
+    setup_globals()
+    configure_log(config.hydra.hydra_logging, config.hydra.verbose)
+    Path(config.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
+    if not overrides:
+        return []
+    try:
+        if VARIABLE in os.environ:
+            raise LaunchError(
+                "this is a trial already, and it would start the sweep again. Run the app with a "
+                "Python that loads launch's hook, which -E, -I and -S prevent."
+            )
+        code.look_afresh()
+        trials = [Trial(context, config, each, n) for n, each in enumerate(overrides, first)]
+        jobs = [trial.job() for trial in trials]
+        if any(job.config.backend.extra.get("detach") for job in jobs):
+            return _detach(config.hydra.sweeper, trials, jobs)
+        ended, is_queued = submitting.on_the_console(jobs), sweeps.is_queued(jobs)
+        return [_outcome(trial, run, is_queued) for trial, run in zip(trials, ended, strict=True)]
+    except LaunchError as error:
+        raise CompactHydraException(f"launch: {error}") from None
+
+
+def _detach(sweeper: DictConfig, trials: list[Trial], jobs: list[Job]) -> list[JobReturn]:
+    if sweeper._target_ != _NEEDS_NO_RESULTS or sweeper.max_batch_size:
+        raise LaunchError(
+            "this sweeper waits for some trials before it starts the next, so it cannot detach. "
+            "Set hydra.launcher.backend.detach=false."
+        )
+    sweep = submitting.in_the_background(jobs, [{}] * len(jobs))[0].sweep
+    assert sweep
+    name = render.short(sweep.path)
+    print(name)
+    on_stderr(f"the trials are submitted; `launch wait {name}` says how they end")
+    returns = [trial.blank_return() for trial in trials]
+    for each in returns:
+        each.status = JobStatus.COMPLETED  # Hydra has no status for a job that is going on
+    return returns
+
+
+def _outcome(trial: Trial, run: Awaited, was_queued: bool) -> JobReturn:
+    outcome, report = trial.blank_return(), run.wait()
+    if report.state == "succeeded":
+        outcome.status = JobStatus.COMPLETED
+        outcome.return_value = calling.collect(RunDir(run.path), report).get(0)
+        return outcome
+    if was_queued:  # the console has followed any other trial, and shown its verdict
+        on_stderr(render.printable(render.verdict(report, run.path)))
+    why = render.printable(report.cause.summary if report.cause else report.state)
+    outcome.status = JobStatus.FAILED
+    outcome.return_value = CompactHydraException(
+        f"launch: trial #{trial.number} ({render.short(run.path)}) did not succeed: {why}"
+    )
+    return outcome

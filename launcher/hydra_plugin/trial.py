@@ -1,0 +1,118 @@
+"""Turn a trial of a Hydra app into a job, whose ranks run the app's own command line again.
+
+So all that the app does before `@hydra.main`, such as registering resolvers, happens in each rank
+too. plugins/libraries/hydra_trial.py then has it run the one trial instead of a sweep.
+"""
+
+import copy
+import dataclasses
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, filter_overrides
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from launcher import embedded
+from launcher.config.interpolate import escape
+from launcher.config.overrides import Override
+from launcher.errors import LaunchError
+from launcher.model.job import Job
+from launcher.model.schema import GROUPS
+
+VARIABLE = "LAUNCH_HYDRA_TRIAL"
+_OURS = "hydra.launcher."
+
+
+class Trial:
+    def __init__(
+        self, context: HydraContext, sweep: DictConfig, overrides: Sequence[str], number: int
+    ) -> None:
+        self.context, self.sweep = context, sweep
+        self.overrides, self.number = list(overrides), number
+        self.config = context.config_loader.load_sweep_config(sweep, self.overrides)
+        with open_dict(self.config):
+            self.config.hydra.job.id = self.config.hydra.job.num = number
+        before = HydraConfig.instance().cfg
+        HydraConfig.instance().set_config(self.config)  # for `${hydra:...}`
+        try:
+            self.hydra_config = HydraConfig.instance().cfg
+            self.folder = str(self.config.hydra.sweep.dir)
+            self.subfolder = str(self.config.hydra.sweep.subdir)
+            self.settings = self._settings()
+        finally:
+            HydraConfig.instance().cfg = before
+
+    def _settings(self) -> list[Override]:
+        tree: Any = OmegaConf.to_container(self.config.hydra.launcher, resolve=True)
+        tree = {key: value for key, value in tree.items() if not key.startswith("_")}
+        # For Hydra, `backend=slurm` and `backend.partition=a` replace each other. We need both.
+        typed, replaced = [*self.sweep.hydra.overrides.hydra, *self.overrides], []
+        for group in GROUPS:
+            keys = [word for word in typed if word.lstrip("+").startswith(f"{_OURS}{group}.")]
+            if keys and isinstance(tree.get(group), str):
+                replaced += [word.lstrip("+").removeprefix(_OURS) for word in keys]
+            elif keys and "name" not in tree[group]:
+                name = self._without(keys).hydra.launcher.get(group)
+                if isinstance(name, str):
+                    tree[group]["name"] = name
+        if tree.get("recipe") is None:
+            tree.pop("recipe", None)
+        return [*embedded.read_overrides(tree)[0], *embedded.read_overrides(replaced)[0]]
+
+    def _without(self, words: Sequence[str]) -> DictConfig:
+        sweep = copy.deepcopy(self.sweep)
+        with read_write(sweep.hydra):
+            sweep.hydra.overrides.hydra = [w for w in sweep.hydra.overrides.hydra if w not in words]
+        others = [word for word in self.overrides if word not in words]
+        return self.context.config_loader.load_sweep_config(sweep, others)
+
+    def job(self) -> Job:
+        times = OmegaConf.get_cache(self.config).get("now", {})
+        facts = {
+            "number": self.number,
+            "cwd": os.getcwd(),
+            "dir": self.folder,
+            "subdir": self.subfolder,
+            "time": time.time(),
+            "times": {pattern: text for (pattern,), text in times.items()},
+        }
+        implied = {
+            "job.name": escape(self.config.hydra.job.name),
+            f"job.env.{VARIABLE}": escape(json.dumps(facts)),
+        }
+        job = embedded.job_for(self._command(), self.settings, implied)
+        if job.config.roles or not job.config.job.observe:
+            raise LaunchError(
+                "a Hydra trial needs job.observe, and cannot have roles. Leave those keys out of "
+                "hydra.launcher."
+            )
+        return dataclasses.replace(job, overrides=tuple(filter_overrides(self.overrides)))
+
+    def _command(self) -> list[str]:
+        if not os.path.isfile(getattr(sys.modules["__main__"], "__file__", "")):
+            raise LaunchError("each rank runs the Hydra app again, so it must be in a file.")
+        given = self.sweep.hydra.overrides
+        typed = {*given.task, *given.hydra}
+        program = [word for word in sys.orig_argv[1:] if word not in typed]
+        if not (program[0].startswith("-") or program[0].endswith(".py")):
+            program.insert(0, sys.executable)  # a console script
+        return [*program, *given.hydra, *self.overrides]
+
+    def blank_return(self) -> JobReturn:
+        """All but the status and the value."""
+        task = copy.deepcopy(self.config)
+        with read_write(task), open_dict(task):
+            del task["hydra"]
+        return JobReturn(
+            overrides=list(self.config.hydra.overrides.task),
+            cfg=task,
+            hydra_cfg=self.hydra_config,  # type: ignore[arg-type]
+            working_dir=os.path.join(self.folder, self.subfolder),
+            task_name=self.config.hydra.job.name,
+        )

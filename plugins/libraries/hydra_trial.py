@@ -1,0 +1,81 @@
+"""Runs in each rank of a trial of `hydra/launcher=launch`: has the app run that one trial where it
+would have begun its sweep. launcher/hydra_plugin/trial.py is the other end."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+from datetime import datetime
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from launcher.hookspecs import Observer
+
+
+def attach(module: Any, observer: Observer) -> None:
+    """`module` is hydra._internal.hydra."""
+    from hydra.core import utils
+    from hydra.core.config_store import ConfigStore
+    from omegaconf import DictConfig, open_dict
+
+    facts = json.loads(os.environ["LAUNCH_HYDRA_TRIAL"])
+    # The app's config names our launcher, which this node's Python need not have.
+    stand_in = DictConfig(
+        {"_target_": "hydra_plugins.rank_launcher.Launch"}, flags={"struct": False}
+    )
+    ConfigStore.instance().store("launch", stand_in, group="hydra/launcher", provider="launch")
+
+    def multirun(self: Any, config_name: str | None, task_function: Any, overrides: Any) -> None:
+        is_first = os.environ["RANK"] == "0"
+        if not is_first:
+            utils._save_config = lambda *args, **kwargs: None
+        _stop_the_clock(facts)
+        config = self.config_loader.load_configuration(config_name, overrides, module.RunMode.RUN)
+        with open_dict(config):
+            config.hydra.job.id = config.hydra.job.num = facts["number"]
+            config.hydra.sweep.dir = _on_this_node(facts["dir"], facts["cwd"])
+            config.hydra.sweep.subdir = facts["subdir"]
+        outcome = module.run_job(
+            hydra_context=module.HydraContext(self.config_loader, module.Callbacks(config)),
+            task_function=task_function,
+            config=config,
+            job_dir_key="hydra.sweep.dir",
+            job_subdir_key="hydra.sweep.subdir",
+        )
+        value = outcome.return_value  # which raises what the app has raised
+        if is_first:
+            _send_back(value, observer)
+
+    module.Hydra.multirun = multirun
+
+
+def _stop_the_clock(facts: dict[str, Any]) -> None:
+    """`${now:...}` is the same in all ranks and attempts, and in the sweep."""
+    from omegaconf import OmegaConf
+
+    def now(pattern: str) -> Any:
+        submitted = datetime.fromtimestamp(facts["time"])
+        return facts["times"].get(pattern) or submitted.strftime(pattern)
+
+    OmegaConf.register_new_resolver("now", now, use_cache=True, replace=True)
+
+
+def _on_this_node(folder: str, callers_cwd: str) -> str:
+    """A folder in the project is in this node's copy of the project."""
+    if folder.startswith(callers_cwd + os.sep):
+        return os.path.join(os.getcwd(), os.path.relpath(folder, callers_cwd))
+    return folder
+
+
+def _send_back(value: object, observer: Observer) -> None:
+    """Most sweeps never look at the value, so one that cannot travel does not fail the trial."""
+    try:
+        data = pickle.dumps(value)
+    except Exception as error:
+        observer.notice(f"the sweeper gets None, as the app's value cannot be pickled: {error}")
+        return
+    with open(os.path.join(os.environ["LAUNCH_LOG_DIR"], "result.pkl"), "wb") as file:
+        file.write(data)
