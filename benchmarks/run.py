@@ -24,6 +24,7 @@ from daily import runs, spare, sweep
 from files import copying, fetching
 from findings import checking, findings
 from following import following
+from hydra_trials import hydra_trials
 from measure import (
     LAUNCH,
     PROGRAMS,
@@ -338,6 +339,7 @@ def main() -> None:
         analyze,
         runs,
         sweep,
+        hydra_trials,
         spare,
         stragglers,
         findings,

@@ -106,6 +106,8 @@ def job_for(
     """Call `code.look_afresh` first, once for all the jobs that are submitted together."""
     first = [Override(key, value) for key, value in implied.items()]
     config = compose(installed(), overrides, job_file, command, first)
+    if config.job.watch:
+        raise LaunchError("job.watch is for `launch --watch`, in a terminal. Leave it out.")
     if GENERATED_MAIN in command and config.roles:
         raise LaunchError(
             "a job with roles runs commands. Put the call in a script, and name that."

@@ -29,6 +29,7 @@ def main(arguments: list[str]) -> int:
     if not steps.isdecimal() or int(steps) < _FEWEST_STEPS:
         raise LaunchError(f"--steps cannot be {steps!r}. Give a number from {_FEWEST_STEPS} up.")
     ours = ["job.check_training=true", f"job.stop_after_steps={steps}", "restart.max=0"]
+    ours.append("job.watch=false")
     invocation.words += ours
     _, job = invocation.jobs()[0]  # without --multirun there is one
     if not all(program.observe for program in job.config.programs):

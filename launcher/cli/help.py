@@ -30,7 +30,7 @@ COMMAND is a .py file, `-m module` or any program, and is passed on untouched.
 
 Subcommands, each with its own --help:
   before a run    plan, check, doctor, list, completion
-  while it runs   status, top, logs, dump, profile, wait, cancel
+  while it runs   status, wait, top, logs, dump, profile, cancel
   afterwards      report, pull, resume, runs, diff, clean, analyze
 
   launch help            the subcommands, and the sections of the config

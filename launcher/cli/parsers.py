@@ -6,7 +6,7 @@ from typing import NoReturn
 from launcher.cli.main import SUBCOMMANDS
 from launcher.errors import LaunchError
 
-_LIVE = ("cancel", "dump", "top", "profile")
+_LIVE = ("cancel", "dump", "top", "profile", "wait")
 
 
 class Parser(argparse.ArgumentParser):
