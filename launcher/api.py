@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher import embedded
-from launcher.client import awaited, calling, submitting
+from launcher.client import awaited, calling, submitting, sweeps
 from launcher.config.interpolate import escape
 from launcher.config.overrides import MAX_SWEEP, Override
 from launcher.embedded import Overrides
@@ -115,12 +115,13 @@ def run(
     Raises LaunchError for bad input, before anything starts, and JobFailed if the job fails.
     """
     job, files = _one_job(function_or_command, args, kwargs, overrides, recipe, job_file)
-    if job.config.backend.extra.get("detach"):
+    is_typed = any(each.key == "backend.detach" for each in embedded.read_overrides(overrides)[0])
+    if is_typed and job.config.backend.extra.get("detach"):
         raise LaunchError(
             "launcher.run waits for its job, and backend.detach is true. Call launcher.submit, "
             "which returns at once, or set backend.detach=false."
         )
-    running = embedded.Running(job, files)
+    running = embedded.Running(sweeps.with_detach(job, False), files)
     report = running.wait()
     calling.forget(running.run)
     if report.state != "succeeded":
@@ -189,6 +190,10 @@ def _calls(iterables: Sequence[Iterable[Any]]) -> list[tuple[Any, ...]]:
     return list(zip(*columns, strict=True)) if columns else [()]
 
 
-def attach(run_dir: File) -> Future:
-    """The future of a run, whichever process or command has started it."""
-    return Future(awaited.find(os.fspath(run_dir)))
+def attach(run_dir: File, *, trust: bool = False) -> Future:
+    """The future of a run, whichever process or command has started it.
+
+    Loading the values that ranks returned can run any code. For a run that this user has not
+    started, `result` therefore does so only with `trust`.
+    """
+    return Future(awaited.find(os.fspath(run_dir)), is_trusted=trust)

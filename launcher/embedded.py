@@ -154,6 +154,7 @@ class Running:
         self.shown: Attached | None = None
         if show:
             console = Console(_python_sink("stdout"), _python_sink("stderr"), shared=False)
+            console.bars_share_a_line = True
             for line in remarks([job], os.environ):
                 console.say(f"launch: {line}")
             self.shown = Attached(self.handle, console, prefixes)

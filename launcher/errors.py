@@ -20,6 +20,11 @@ def suggest(word: str, known: Iterable[str], otherwise: str | None = None) -> st
     import difflib
 
     choices = sorted(known)
+    if (
+        len(longer := [each for each in choices if is_a_slip_for(word, each.partition("_")[0])])
+        == 1
+    ):
+        return f"Did you mean {longer[0]}?"
     if near := difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.55):
         return f"Did you mean {near[0]}?"
     return otherwise or f"Choose from: {', '.join(choices)}."

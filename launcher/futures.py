@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.client import calling
+from launcher.client import calling, trust
 from launcher.client.awaited import Awaited
 from launcher.diagnosis import render
+from launcher.errors import LaunchError
 from launcher.model.report import Report
 from launcher.runs.directory import RunDir
 
@@ -40,8 +41,8 @@ class JobFailed(Exception):
 class Future:
     """A job that goes on without this process. It holds nothing open, so it can be pickled."""
 
-    def __init__(self, job: Awaited) -> None:
-        self._job = job
+    def __init__(self, job: Awaited, is_trusted: bool = True) -> None:
+        self._job, self._is_trusted = job, is_trusted
 
     def __repr__(self) -> str:
         return f"<Future of {render.short(self.run_dir)}>"
@@ -62,9 +63,16 @@ class Future:
         after `timeout` seconds. Neither a timeout nor Ctrl-C ends the job.
         """
         report, run = self._job.wait(timeout), RunDir(self.run_dir)
-        calling.forget(run)
+        is_ours = self._is_trusted or trust.has_started(run)
+        if is_ours:
+            calling.forget(run)
         if report.state != "succeeded":
             raise JobFailed(report, run.path)
+        if not is_ours and calling.has_values(run, report):
+            raise LaunchError(
+                f"nothing shows that you started {render.short(run.path)} on this machine, and "
+                "loading its values can run any code. If you trust it, attach with trust=True."
+            )
         return Result([*calling.collect(run, report, keep=True).values()], report, run.path)
 
     def cancel(self) -> bool:

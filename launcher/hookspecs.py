@@ -79,11 +79,15 @@ def launch_event(event: Mapping[str, Any]) -> None:
 
 @hookspec(firstresult=True)
 def launch_surroundings(
-    environ: Mapping[str, str], given: frozenset[str], values: Mapping[str, Any]
+    environ: Mapping[str, str],
+    given: frozenset[str],
+    values: Mapping[str, Any],
+    typed: frozenset[str],
 ) -> dict[str, Any] | None:
     """Config values that follow from where `launch` was started, such as inside a scheduler's
     task. `given` holds the keys that the user set, which should be left alone, and `values` what
-    they were set to, unchecked. Take only the arguments that you need.
+    they were set to, unchecked. `typed` are the keys of the overrides, which no file has set. Take
+    only the arguments that you need.
 
     The first plugin that does not return None decides. One for a launcher that runs inside other
     schedulers' tasks should be marked `@hookimpl(tryfirst=True)`."""

@@ -1,7 +1,9 @@
 """Ask a Python what it has installed, and remember the answer until its files change."""
 
 import contextlib
+import glob
 import hashlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -35,6 +37,14 @@ def stamps(paths: Iterable[str]) -> Stamps:
         except OSError:
             found[path] = None
     return found
+
+
+def drop_bytecode(source: Path) -> None:
+    """Python trusts it by its source's size and second, which an edit may not change."""
+    cache = Path(importlib.util.cache_from_source(str(source))).parent
+    for compiled in cache.glob(f"{glob.escape(source.stem)}.*.pyc"):
+        with swallow(OSError):
+            compiled.unlink()
 
 
 def is_program(path: str) -> bool:

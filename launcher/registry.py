@@ -154,9 +154,11 @@ class Registry:
     def preloads(self) -> list[Preload]:
         return self._preloads
 
-    def surroundings(self, values: dict[str, Any]) -> dict[str, Any]:
+    def surroundings(
+        self, values: dict[str, Any], typed: frozenset[str] = frozenset()
+    ) -> dict[str, Any]:
         hook = self.manager.hook.launch_surroundings
-        return hook(environ=os.environ, given=frozenset(values), values=values) or {}
+        return hook(environ=os.environ, given=frozenset(values), values=values, typed=typed) or {}
 
     def hidden_variables(self, environ: Mapping[str, str]) -> list[str]:
         answers = self.manager.hook.launch_hidden_variables(environ=environ)

@@ -35,6 +35,8 @@ class Invocation:
     """Of a subcommand's own flags."""
     translated: list[Override] = field(default_factory=list)
     """What the flags of torchrun, Accelerate or DeepSpeed mean."""
+    on_backend: dict[str, list[Override]] = field(default_factory=dict)
+    """What else they mean, by the backend on which they do."""
     hydra: hydras_flags.Flags = field(default_factory=hydras_flags.Flags)
 
     def configs(self) -> Iterator[tuple[list[Override], Config]]:
@@ -47,8 +49,11 @@ class Invocation:
         if "--multirun" in self.switches and len(trials) == 1:
             _refuse_a_sweep_in(self.command)
         for overrides in trials:
-            given = self.file, self.command, self.translated, folders
-            yield overrides, compose(installed(), overrides, *given)
+            given = installed(), overrides, self.file, self.command
+            config = compose(*given, self.translated, folders)
+            if more := self.on_backend.get(config.backend.name):
+                config = compose(*given, [*self.translated, *more], folders)
+            yield overrides, config
 
     def jobs(self) -> list[tuple[list[Override], Job]]:
         jobs = []
@@ -125,6 +130,7 @@ def parse(
             del rest[1]  # torchrun's parser takes it for the end of its own flags
         if foreign:
             found.translated, found.command = foreign.translate(flags, rest)
+            found.on_backend = foreign.on_backend
         else:
             found.translated, found.command = flags.translate(rest)
     elif flags.inherited:  # an operator's variables hold, whatever else is asked for

@@ -5,6 +5,7 @@ from launcher.client import cancelling, finding, sweeps
 from launcher.client.run import Run
 from launcher.diagnosis.render import printable, short
 from launcher.errors import LaunchError
+from launcher.model.events import Resting
 from launcher.present.console import Console
 from launcher.present.transfer import showing
 from launcher.runs.start import Start
@@ -37,7 +38,9 @@ def _one(run: Run, force: bool, had_ended: bool = False) -> int:
         return 1
     if had_ended or state.name != "cancelled":
         given_up = "; its nodes are given up" if force else ""
-        print(f"{run.name} has already ended: {state.name}{given_up}")
+        was_resting = any(isinstance(event, Resting) for event in run.events()) and not had_ended
+        how = "is watched no longer" if was_resting else "has already ended"
+        print(f"{run.name} {how}: {state.name}{given_up}")
     elif state.detail.startswith("given up"):
         print(f"{run.name}: cancelled; it is given up, and can be resumed")
     else:

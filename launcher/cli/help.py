@@ -18,8 +18,8 @@ from launcher.registry import installed
 USAGE = """\
 usage: launch [JOB.yaml] [+recipe=NAME] [KEY=VALUE ...] [-- COMMAND ...]
        launch --multirun KEY=A,B ...             one job for each combination
-       launch --watch ...                        run again whenever the code is saved
-       launch --nproc-per-node 4 train.py ARGS   torchrun's flags, or Accelerate's
+       launch --watch ...                        run again on each save
+       launch --nproc-per-node 4 train.py ARGS   other launchers' flags
        launch --cfg job ...                      print the config, run nothing
 
 COMMAND is a .py file, `-m module` or any program, and is passed on untouched.

@@ -15,7 +15,7 @@ from launcher.client.state import GOING_ON
 from launcher.client.sweeps import Claim, still_going
 from launcher.config.compose import compose
 from launcher.config.interpolate import escape
-from launcher.config.overrides import Override, expand, is_override
+from launcher.config.overrides import Override, expand, is_override, within_a_role
 from launcher.diagnosis.render import short
 from launcher.model.job import Job
 from launcher.planning.prepare import prepare
@@ -104,8 +104,9 @@ def _trials_to_run(
     if any(state in GOING_ON for state in states):
         raise still_going(sweep)
     # A change to an unfinished sweep is usually a repair, which the trials that succeeded do not
-    # need. A change to a finished one can only be meant for all of them.
-    is_changed = bool(overrides or command)
+    # need. A change to what a finished one runs can only be meant for all of them.
+    keys = (within_a_role(each.key) for each in overrides)
+    is_changed = bool(command) or any(key.startswith(("job.args", "job.command")) for key in keys)
     is_extended = is_changed and set(states) <= {"succeeded", "damaged", "removed"}
     if is_changed and not is_extended and "succeeded" in states:
         print(
@@ -138,5 +139,6 @@ def _first_run(
     if trial.wanted_dir:
         place = Override("run.dir", escape(trial.wanted_dir))
     config = compose(installed(), overrides, sweep.config(number), command, [place])
+    resume.refuse_a_function(config, short(sweep.path))
     job = prepare(config, installed())
     return dataclasses.replace(job, overrides=resume.merged(trial.overrides, overrides))

@@ -44,12 +44,10 @@ def main(arguments: list[str]) -> int:
         return watch(jobs[0], invocation.file, lambda: invocation.jobs()[0][1])
     if "--multirun" not in invocation.switches:
         return Session().single(jobs[0])
-    folders = [job.run_dir for job in jobs if job.config.run.dir]
-    if len(set(folders)) < len(folders):
-        raise LaunchError("the jobs of a sweep cannot share run.dir. Set run.root instead.")
     from launcher.cli import sweep
-    from launcher.client.sweeps import Claim
+    from launcher.client.sweeps import Claim, check_folders
 
+    check_folders(jobs)
     folder = sweep.new(jobs)
     return sweep.run(folder, Claim(folder), dict(enumerate(jobs)))
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from launcher.client import carriers, local, starting
@@ -42,6 +42,8 @@ class Session:
         self.signals: deque[int] = deque()
         """A handler only adds to these, so none is lost, whatever we are doing when it comes."""
         self.stopped_by: int | None = None
+        self.instead: dict[int, Callable[[], None]] = {}
+        """What to do about a signal, in place of passing it on."""
         self.runs: list[StartedRun] = []
         self.shown: dict[StartedRun, Attached] = {}
         self.prompts: dict[StartedRun, Prompt] = {}
@@ -59,6 +61,8 @@ class Session:
 
     def single(self, job: Job) -> int:
         say_what_nodes_will_lack([job])
+        if job.config.topology.node_rank is not None and self.console.is_relayed():
+            self.console = self.console.without_a_screen()
         run = self.start(job)
         if run.is_detached and not self.hand_over(run):
             print(run.name)
@@ -93,13 +97,15 @@ class Session:
         self._act_on_signals(runs)
         for run in runs:
             run.poll(min(run.longest_pause, longest) / len(runs))
-            if run in self.prompts:
+            if run in self.prompts and not self.stopped_by:
                 self.prompts[run].step()
 
     def _act_on_signals(self, runs: list[StartedRun]) -> None:
         while self.signals:
             number = self.signals.popleft()
-            if number == signal.SIGHUP and not runs[0].node:
+            if number in self.instead:
+                self.instead[number]()
+            elif number == signal.SIGHUP and not runs[0].node:
                 self._leave(runs)
             elif number == signal.SIGTSTP:
                 self._tell_local_nodes(signal.SIGTSTP)

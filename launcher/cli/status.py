@@ -88,6 +88,8 @@ def _lines(run: Run, progress: dict[str, Any]) -> list[str]:
         return lines
     if run.routed and (unreached := run.routed.unreached()):
         lines.append(f"cannot reach {unreached}")
+    if rest := account.rest(run.events()):
+        return [*lines, rest]
     if progress.get("steps"):
         lines.append(f"{progress['steps']:,} optimizer steps in this attempt")
     if progress.get("last_line"):
@@ -121,7 +123,8 @@ def _about_files(run: Run, lag: Lag | None) -> list[str]:
 
 def _look(run: Run) -> Answer:
     with swallow(LaunchError):  # someone else's run takes no requests
-        if run.state.name == "running" and (answer := looking.look(run, _FOR_THE_RANKS)):
+        has_ranks = run.state.name == "running" and not account.rest(run.events())
+        if has_ranks and (answer := looking.look(run, _FOR_THE_RANKS)):
             return answer
     return Answer("")
 

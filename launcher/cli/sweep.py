@@ -13,6 +13,7 @@ from launcher.cli.session import Session, say_what_nodes_will_lack
 from launcher.cli.sweep_table import print_sweep
 from launcher.client import local, starting
 from launcher.client.leases import Leases
+from launcher.client.resume import runs_a_function
 from launcher.client.started import StartedRun
 from launcher.client.sweeps import Claim, as_trial, is_queued, new, with_detach
 from launcher.diagnosis.render import short
@@ -67,9 +68,15 @@ class Runner:
         self.pauses = 0
 
     def run(self) -> int:
+        numbers = set(self.jobs)
         try:
             return self.in_a_queue() if is_queued(self.jobs.values()) else self.from_here()
         finally:
+            for number in numbers - self.runs.keys():
+                self.sweep.drop_call(number)
+                if self.session.stopped_by:
+                    with swallow(OSError):
+                        self.sweep.give_up(number)
             self.claim.release()
 
     def _say(self, text: str) -> None:
@@ -93,7 +100,8 @@ class Runner:
         print_sweep(self.sweep, False, reports)
         sys.stdout.flush()
         name, codes = short(self.sweep.path), [reports[n].exit_code for n in sorted(reports)]
-        if any(codes) or len(reports) < len(self.jobs):
+        can_be_resumed = not any(runs_a_function(job.config) for job in self.jobs.values())
+        if can_be_resumed and (any(codes) or len(reports) < len(self.jobs)):
             self._say(f"`launch resume {name}` runs the trials that have not succeeded")
         else:
             self._say(f"`launch status {name}` prints this table again")

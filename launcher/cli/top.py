@@ -56,6 +56,8 @@ def main(arguments: list[str]) -> int:
 
 
 def _once(run: Run, as_json: bool) -> None:
+    if rest := account.rest(run.events()):
+        raise LaunchError(f"{run.name} has no ranks now: {rest}.")
     if (views := looking.views(run)) is None:
         name = render.short(run.directory.path)
         raise LaunchError(f"{name} has no ranks that answer. See `launch status`.")

@@ -94,8 +94,8 @@ class Awaited:
                 if is_being_run:
                     return None
                 if not catalog.is_a_run(self.path):
-                    why = f"{short(sweep.path)} was ended before it started this trial"
-                    return _never_started("cancelled", why, 143)
+                    why = f"the process that ran {short(sweep.path)} ended before this trial began"
+                    return _never_started("start_failed", why, 1)
         if not catalog.is_a_run(self.path):
             raise LaunchError(f"{short(self.path)} has been removed. Submit the job again.")
         return RunDir(self.path)

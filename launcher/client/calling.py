@@ -16,6 +16,7 @@ from typing import Any
 
 import cloudpickle
 
+from launcher.diagnosis.render import short
 from launcher.errors import LaunchError
 from launcher.model.report import Report
 from launcher.runs.directory import RunDir
@@ -47,7 +48,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.modules: dict[str, None] = {}
         self.code: list[types.CodeType] = []
         self.cells: dict[str, list[str]] = {}
-        """The lines of code that no file holds, by the name that ranks know it by."""
+        """The lines of code that no file holds, by the name that ranks know it by. A cell's other
+        lines are blank, since they may hold secrets."""
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
@@ -55,7 +57,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.code.append(value)
             # Some versions of cloudpickle blank the file's name, and a verdict needs it.
             rebuild, parts = self.dispatch_table[types.CodeType](value)
-            names, name = ("<dynamic-code>", value.co_filename), self._name(value.co_filename)
+            names, name = ("<dynamic-code>", value.co_filename), self._name(value)
             return rebuild, tuple(name if part in names else part for part in parts)
         if isinstance(value, types.ModuleType):
             self.modules[value.__name__] = None
@@ -63,12 +65,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules[value.__module__] = None
         return reduced
 
-    def _name(self, file: str) -> str:
-        """What a verdict calls this file. The source of a notebook's cell is noted."""
+    def _name(self, code: types.CodeType) -> str:
+        """What a verdict calls its file. If that is a notebook's cell, its source is noted."""
+        file = code.co_filename
         cell = _name_of_a_cell(file)
-        if cell or not os.path.exists(file):
-            if lines := linecache.getlines(file):
-                self.cells[cell or file] = lines
+        if (cell or not os.path.exists(file)) and (lines := linecache.getlines(file)):
+            kept = self.cells.setdefault(cell or file, ["\n"] * len(lines))
+            first = code.co_firstlineno
+            last = max([first, *(line for _, _, line in code.co_lines() if line)])
+            kept[first - 1 : last] = lines[first - 1 : last]
         return cell or file
 
 
@@ -140,24 +145,40 @@ def pack(call: dict[str, Any]) -> Packed:
 
 def forget(run: RunDir) -> None:
     """Remove the function and the arguments of a run that has ended. They may be large."""
-    with swallow(OSError):
-        (run.own / "call" / "call.pkl").unlink()
+    for name in ("call.pkl", CELLS):
+        with swallow(OSError):
+            (run.own / "call" / name).unlink()
+
+
+def _file_of(run: RunDir, report: Report, rank: int) -> Path:
+    return run.attempt(report.attempts - 1) / str(rank) / "result.pkl"
+
+
+def has_values(run: RunDir, report: Report) -> bool:
+    return any(_file_of(run, report, each.rank).exists() for each in report.ranks if not each.role)
 
 
 def collect(run: RunDir, report: Report, keep: bool = False) -> dict[int, Any]:
     """By rank. A rank that called sys.exit(0), or ran on a node with another disk, has none.
     Unless we `keep` their files, the values can be collected only once."""
+    collected = run.own / f"values-collected-{report.attempts - 1}"
+    if collected.exists():
+        raise LaunchError(
+            f"the values of {short(run.path)} went to the call that ran it, and are not kept. Use "
+            "launcher.submit for values that another process can find."
+        )
     values: dict[int, Any] = {}
     for number, rank in enumerate(report.ranks):
         if rank.role:
             values[number] = None
             continue
-        path = Path(run.attempt(report.attempts - 1), str(rank.rank), "result.pkl")
+        path = _file_of(run, report, rank.rank)
         try:
             with path.open("rb") as file:
                 values[rank.rank] = pickle.load(file)
             if not keep:
                 path.unlink()
+                collected.touch()
         except FileNotFoundError:
             values[rank.rank] = None
         except Exception as error:

@@ -15,7 +15,7 @@ from launcher.runs import account, catalog
 from launcher.runs.catalog import Entry
 from launcher.runs.directory import RunDir
 from launcher.runs.start import Start
-from launcher.runs.sweep import SweepDir
+from launcher.runs.sweep import SWEEP_FILE, SweepDir
 
 
 def default_root() -> str:
@@ -69,22 +69,49 @@ def going_on(name: str | None) -> RunDir:
     if named := _named(name):
         return named
     found = _readable(name)
+    active = _not_ended(found)
+    if len(active) > 1:
+        sweeps = {each.sweep for each in active}
+        lines = _listed([f"{short(each.path)}  {' '.join(each.overrides)}" for each in active])
+        if len(sweeps) == 1 and (sweep := sweeps.pop()):
+            lines.append(f"They are trials of the sweep {short(sweep)}.")
+        raise LaunchError("\n".join([f"{len(active)} runs are going on. Name one:", *lines]))
+    return RunDir((active or found)[0].path)
+
+
+def run_or_sweep_going_on() -> str:
+    """As `going_on`, but a trial stands for its sweep, which counts even before its first trial."""
+    root = default_root()
+    sweeps = (SweepDir(file.parent) for file in Path(root).glob(f"sweep-*/{SWEEP_FILE}"))
+    active = {os.path.abspath(each.path) for each in sweeps if each.is_being_run()}
+    found = catalog.entries(root) if active else _readable(None)
+    active.update(map(_whole, _not_ended([each for each in found if each.created])))
+    if len(active) > 1:
+        lines = _listed([short(path) for path in sorted(active)])
+        raise LaunchError("\n".join([f"{len(active)} runs are going on. Name one:", *lines]))
+    return active.pop() if active else _whole(found[0])
+
+
+def _whole(entry: Entry) -> str:
+    is_a_trial = entry.sweep and catalog.is_a_sweep(Path(entry.sweep))
+    return os.path.abspath(str(entry.sweep) if is_a_trial else entry.path)
+
+
+def _not_ended(found: list[Entry]) -> list[Entry]:
     for each in found:
         settle(each, ask=False)
     active = [each for each in found if each.state in GOING_ON]
     if len(active) > 1:  # some may have ended since they were last heard of
         for each in active:
             settle(each, ask=True)
-        active = [each for each in active if each.state in GOING_ON]
-    if len(active) > 1:
-        sweeps = {each.sweep for each in active}
-        lines = [f"  {short(each.path)}  {' '.join(each.overrides)}".rstrip() for each in active]
-        if len(lines) > 10:
-            lines[10:] = ["  ..."]
-        if len(sweeps) == 1 and (sweep := sweeps.pop()):
-            lines.append(f"They are trials of the sweep {short(sweep)}.")
-        raise LaunchError("\n".join([f"{len(active)} runs are going on. Name one:", *lines]))
-    return RunDir((active or found)[0].path)
+    return [each for each in active if each.state in GOING_ON]
+
+
+def _listed(names: list[str]) -> list[str]:
+    lines = [f"  {name}".rstrip() for name in names]
+    if len(lines) > 10:
+        lines[10:] = ["  ..."]
+    return lines
 
 
 def settle(entry: Entry, ask: bool) -> None:
@@ -103,7 +130,10 @@ def settle(entry: Entry, ask: bool) -> None:
         until = None if state.has_ended else time.time()
         if state.name == "unknown":
             until = entry.last_heard = heard_at
-        entry.duration = account.elapsed(directory.read_events()[0], until)
+        events = directory.read_events()[0]
+        entry.duration = account.elapsed(events, until)
+        if state.name == "running":
+            entry.cause = account.rest(events) or entry.cause
         if state.report and state.name != "died":
             entry.exit_code, entry.attempts = state.report.exit_code, state.report.attempts
     except (LaunchError, OSError, KeyError, TypeError) as error:

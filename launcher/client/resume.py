@@ -10,6 +10,7 @@ from launcher.config.overrides import Override
 from launcher.errors import LaunchError
 from launcher.model.files import CODE
 from launcher.model.job import Job
+from launcher.model.schema import Config
 from launcher.model.values import placeholder
 from launcher.planning.prepare import prepare
 from launcher.registry import installed
@@ -42,9 +43,7 @@ def job_for(run: Run, overrides: Sequence[Override], command: Sequence[str]) -> 
         same["job.python"] = None  # which the first release stored though it was not set
     implied = [Override(key, value) for key, value in same.items()]
     config = compose(installed(), overrides, directory.record / CONFIG, command, implied)
-    generated = (word for word in config.job.command if word.startswith(placeholder("run_dir")))
-    if any(word.endswith("/call/main.py") for word in generated):
-        raise LaunchError(f"{name} ran a Python function, which it does not keep. Call that again.")
+    refuse_a_function(config, name)
     numbers = [*directory.attempts(), *directory.attempt_folders()]
     attempts = max(state.report.attempts if state.report else 0, max(numbers, default=-1) + 1)
     return dataclasses.replace(
@@ -53,6 +52,16 @@ def job_for(run: Run, overrides: Sequence[Override], command: Sequence[str]) -> 
         first_attempt=attempts,
         overrides=merged(info.get("overrides", ()), overrides),
     )
+
+
+def runs_a_function(config: Config) -> bool:
+    generated = (word for word in config.job.command if word.startswith(placeholder("run_dir")))
+    return any(word.endswith("/call/main.py") for word in generated)
+
+
+def refuse_a_function(config: Config, name: str) -> None:
+    if runs_a_function(config):
+        raise LaunchError(f"{name} ran a Python function, which it does not keep. Call that again.")
 
 
 def merged(earlier: Sequence[str], overrides: Sequence[Override]) -> tuple[str, ...]:

@@ -117,9 +117,8 @@ def _check(jobs: Sequence[Job]) -> None:
 def _new(
     jobs: Sequence[Job], calls: Sequence[Call]
 ) -> tuple[SweepDir, sweeps.Claim, dict[int, Job]]:
+    sweeps.check_folders(jobs)
     jobs = [_with_its_folder(job) for job in jobs]
-    if len({job.run_dir for job in jobs}) < len(jobs):
-        raise LaunchError("the jobs of a sweep cannot share run.dir. Set run.root instead.")
     _check(jobs)
     sweep = sweeps.new(jobs)
     claim = sweeps.Claim(sweep)

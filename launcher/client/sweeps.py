@@ -27,8 +27,20 @@ _FOR_AN_ANSWER = 10
 _BETWEEN_LOOKS = 0.5
 
 
+def check_folders(jobs: Sequence[Job]) -> None:
+    folders = [job.run_dir for job in jobs if job.config.run.dir]
+    if len(set(folders)) == len(folders):
+        return
+    if jobs[0].config.topology.node_rank is not None:
+        raise LaunchError(
+            "this `launch` is one node of a job, as under mpirun or srun, so it cannot run a "
+            "sweep. Start the nodes once for each trial."
+        )
+    raise LaunchError("the jobs of a sweep cannot share run.dir. Set run.root instead.")
+
+
 def new(jobs: Sequence[Job]) -> SweepDir:
-    common = set.intersection(*(set(job.overrides) for job in jobs))
+    common = set.intersection(*(set(job.overrides) for job in jobs)) if jobs[1:] else set()
     trials = []
     for job in jobs:
         redact = Redactor(job.config)

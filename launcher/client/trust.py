@@ -18,7 +18,7 @@ from typing import Any
 from launcher.errors import LaunchError
 from launcher.model import records
 from launcher.runs import catalog
-from launcher.runs.directory import CONFIG
+from launcher.runs.directory import CONFIG, RunDir
 from launcher.runs.files import read_json, write_file, write_json
 from launcher.runs.start import Start
 
@@ -78,6 +78,11 @@ def load(start: Start) -> tuple[Submitted, bool]:
                 return submitted, hmac.compare_digest(ours, stored["seal"])
             return submitted, False
     return Submitted(is_remote="handle" in start.run.info()), False
+
+
+def has_started(run: RunDir) -> bool:
+    """Whether this user has, on a machine with the same key."""
+    return catalog.is_a_run(run.path) and load(Start.latest(run))[1]
 
 
 def check_may_run(start: Start, name: str, is_trusted: bool) -> None:

@@ -202,7 +202,8 @@ def _merge(repository: sources.Repository, overrides: Sequence[Override]) -> Lay
             layers.add(repository.find(f"{override.key}/{override.value}"), override.key)
         elif override.key != "recipe":
             layers.set(override.key, copy.deepcopy(override.value), "")
-    for key, value in repository.registry.surroundings(layers.values).items():
+    typed = frozenset(each.key for each in overrides if not each.delete)
+    for key, value in repository.registry.surroundings(layers.values, typed).items():
         layers.set(key, value, "")
     return layers
 

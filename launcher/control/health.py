@@ -141,6 +141,11 @@ class BadNodes:
             if lasted > 2 * bad.lasted + _TRIAL:
                 self._exclude(bad)
 
+    def forget_suspicions(self) -> None:
+        """The program has been changed, so the next attempts say nothing about earlier crashes."""
+        known = tuple(bad for bad in self.health.left_out if not bad.error)
+        self.members.health = Health(left_out=known)
+
     def _on_trial(self, attempt: JobsAttempt) -> list[BadNode]:
         suspects = (bad for bad in self.health.left_out if bad.error)
         return [b for b in suspects if all(node.id != b.node for node in attempt.layout.nodes)]

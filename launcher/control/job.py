@@ -47,6 +47,8 @@ class JobState:
         """Whether `request` does."""
         self.sources: set[str] = set()
         self.new_code: m.Rerun | None = None
+        self.woken_from: Resting | None = None
+        """Until the next attempt starts."""
 
     @property
     def attempt(self) -> JobsAttempt | None:
@@ -68,7 +70,10 @@ class JobState:
         self._enter(self.muster.begin(is_first=True))
 
     def take_over(self, gone: Collection[Peer], loss: Loss) -> None:
-        if self.rules.config.job.watch:  # only the last coordinator knew of the latest code
+        if self.lead.ledger.is_resting:
+            self.journal.notice("its coordinator has gone, so the job cannot be run again")
+            self._enter(Over(Concluding(self.lead.ledger.last_cause)))
+        elif self.rules.config.job.watch:  # only the last coordinator knew of the latest code
             self._enter(Over(Concluding(causes.after_takeover(self.last_layout, gone, loss))))
         elif self.lead.ledger.running:
             cause = causes.after_takeover(self.last_layout, gone, loss)
@@ -129,6 +134,9 @@ class JobState:
                 self.sources.update(message.files)
             case m.Rerun():
                 self._wake(message)
+            case m.EndAttempt() if self.attempt and self.attempt.layout.attempt <= message.attempt:
+                summary = "the attempt was ended from the keyboard"
+                self._stop_this_run(m.StopRequest("cancelled", summary, 143))
             case m.Kill() | m.PassOn() | m.Typed():
                 self.effects.send_all(self.members.by_connection, message)
             case _ if isinstance(message, m.AboutRanks) and self.attempt:
@@ -202,6 +210,8 @@ class JobState:
         match stage := self.stage:
             case Gathering() if self.request:
                 return Over(Concluding(causes.requested(self.request)))
+            case Gathering() if self.woken_from and not self._has_its_nodes():
+                return self._end_for_want_of_nodes(self.woken_from)
             case Gathering():
                 return self.muster.advance(stage, is_timed)
             case Starting():
@@ -220,7 +230,7 @@ class JobState:
         if self.request or not self.majority.has_roster_of(chosen):
             self.majority.amend(running=False, attempts=number)
             return stage.gathering
-        layout = self._lay_out(number, chosen)
+        layout, self.woken_from = self._lay_out(number, chosen), None
         if lead.started_at is None:
             lead.started_at = lead.clock
         for member in self.members:
@@ -335,14 +345,22 @@ class JobState:
 
     # Under job.watch.
 
+    def _has_its_nodes(self) -> bool:
+        return len(self.members.chosen()) >= self.rules.config.topology.min_nodes
+
+    def _end_for_want_of_nodes(self, last: Resting) -> Over:
+        self.journal.notice("a node has gone, so the job cannot be run again")
+        return Over(Concluding(last.cause))
+
     def _after_the_last_attempt(self, cause: Cause | None) -> Resting | Over:
-        has_its_nodes = len(self.members.chosen()) >= self.rules.config.topology.min_nodes
+        has_its_nodes = self._has_its_nodes()
         is_asked_to_end = self.request is not None and not self.ends_only_this_run
         is_leaving = any(member.leaving for member in self.members)
         if not self.rules.config.job.watch or is_asked_to_end or is_leaving or not has_its_nodes:
             return Over(Concluding(cause))
         self.request = self.lead.started_at = None
-        self.majority.amend(running=False)
+        self.muster.last_cause = cause
+        self.muster.propose(None, running=False, is_resting=True)
         attempts = self.lead.ledger.attempts
         self.journal.tell(rest.announcement(self.rules, cause, attempts, self.sources))
         return Resting(cause, self.lead.clock)
@@ -361,17 +379,18 @@ class JobState:
         if self.request:
             return Over(Concluding(stage.cause))
         if stage.is_woken:
+            self.woken_from = stage
             self.notes.clear()
             self.journal.forget_what_was_said()
             self.muster.last_cause = None
-            self.majority.amend(history=Ledger().history)
+            self.bad_nodes.forget_suspicions()
+            self.majority.amend(history=Ledger().history, is_resting=False)
             return self._gather_again(0)
         if limit and self.lead.clock - stage.since >= limit:
             self.journal.notice(
                 f"nothing has run for timeouts.watch ({limit:g} s), so the job ends"
             )
             return Over(Concluding(stage.cause))
-        if len(self.members.chosen()) < self.rules.config.topology.min_nodes:
-            self.journal.notice("a node has gone, so the job cannot be run again")
-            return Over(Concluding(stage.cause))
+        if not self._has_its_nodes():
+            return self._end_for_want_of_nodes(stage)
         return None

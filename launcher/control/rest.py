@@ -24,7 +24,6 @@ def announcement(
     if cause:
         lines = [f"attempt {attempts - 1} failed ({cause.kind}), exit code {cause.exit_code}"]
         lines += render.explain(cause, rules.cwd)
-    lines.append("launch: watching: save a source file or press Enter to run it again, q to leave")
     return events.Resting(
         attempts=attempts, cause=cause, sources=tuple(sorted(sources)), message="\n".join(lines)
     )

@@ -1,12 +1,13 @@
 """Run the trials that a Hydra sweeper asks for at one time, as one sweep of ours."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from hydra.core.utils import JobReturn, JobStatus, configure_log, setup_globals
 from hydra.errors import CompactHydraException
-from hydra.types import HydraContext
+from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
 from launcher.client import calling, submitting, sweeps
@@ -20,32 +21,46 @@ from launcher.runs.directory import RunDir
 from launcher.shipping import code
 
 _NEEDS_NO_RESULTS = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
+_SWEEPS: Counter[str] = Counter()
+"""How many this process has begun, by the name of the app's function."""
 
 
-def launch(
-    context: HydraContext, config: DictConfig, overrides: Sequence[Sequence[str]], first: int
-) -> list[JobReturn]:
-    """Bad input is raised as an exception that Hydra shows without a traceback."""
-    setup_globals()
-    configure_log(config.hydra.hydra_logging, config.hydra.verbose)
-    Path(config.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
-    if not overrides:
-        return []
-    try:
+class Batches:
+    """Those of one call of the app's function."""
+
+    def __init__(self, context: HydraContext, function: TaskFunction, config: DictConfig) -> None:
+        self.context, self.config = context, config
+        name = getattr(function, "__qualname__", "")
+        _SWEEPS[name] += 1
+        self.call = name, _SWEEPS[name]
+
+    def launch(self, overrides: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
+        """Bad input is raised as an exception that Hydra shows without a traceback."""
+        settings = self.config.hydra
+        setup_globals()
+        configure_log(settings.hydra_logging, settings.verbose)
+        Path(settings.sweep.dir).mkdir(parents=True, exist_ok=True)
+        if not overrides:
+            return []
+        try:
+            return self._run(overrides, first)
+        except LaunchError as error:
+            raise CompactHydraException(f"launch: {error}") from None
+
+    def _run(self, overrides: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
         if VARIABLE in os.environ:
             raise LaunchError(
-                "this is a trial already, and it would start the sweep again. Run the app with a "
-                "Python that loads launch's hook, which -E, -I and -S prevent."
+                "this is a trial already, so it cannot start trials. If it is the app's own, run "
+                "that with a Python that loads launch's hook, which -E, -I and -S prevent."
             )
         code.look_afresh()
-        trials = [Trial(context, config, each, n) for n, each in enumerate(overrides, first)]
-        jobs = [trial.job() for trial in trials]
+        numbered = enumerate(overrides, first)
+        trials = [Trial(self.context, self.config, each, number) for number, each in numbered]
+        jobs = [trial.job(self.call) for trial in trials]
         if any(job.config.backend.extra.get("detach") for job in jobs):
-            return _detach(config.hydra.sweeper, trials, jobs)
+            return _detach(self.config.hydra.sweeper, trials, jobs)
         ended, is_queued = submitting.on_the_console(jobs), sweeps.is_queued(jobs)
         return [_outcome(trial, run, is_queued) for trial, run in zip(trials, ended, strict=True)]
-    except LaunchError as error:
-        raise CompactHydraException(f"launch: {error}") from None
 
 
 def _detach(sweeper: DictConfig, trials: list[Trial], jobs: list[Job]) -> list[JobReturn]:
@@ -69,7 +84,11 @@ def _outcome(trial: Trial, run: Awaited, was_queued: bool) -> JobReturn:
     outcome, report = trial.blank_return(), run.wait()
     if report.state == "succeeded":
         outcome.status = JobStatus.COMPLETED
-        outcome.return_value = calling.collect(RunDir(run.path), report).get(0)
+        try:
+            outcome.return_value = calling.collect(RunDir(run.path), report).get(0)
+        except LaunchError as error:  # most sweeps never look at it
+            on_stderr(render.printable(f"trial #{trial.number} gives the sweeper None: {error}"))
+            outcome.return_value = None
         return outcome
     if was_queued:  # the console has followed any other trial, and shown its verdict
         on_stderr(render.printable(render.verdict(report, run.path)))

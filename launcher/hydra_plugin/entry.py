@@ -27,11 +27,11 @@ class Launch(Launcher):
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
     ) -> None:
-        self.context, self.config = hydra_context, config
+        from launcher.hydra_plugin.batch import Batches
+
+        self.batches = Batches(hydra_context, task_function, config)
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
-        from launcher.hydra_plugin import batch
-
-        return batch.launch(self.context, self.config, job_overrides, initial_job_idx)
+        return self.batches.launch(job_overrides, initial_job_idx)

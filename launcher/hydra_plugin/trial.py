@@ -27,6 +27,17 @@ from launcher.model.schema import GROUPS
 
 VARIABLE = "LAUNCH_HYDRA_TRIAL"
 _OURS = "hydra.launcher."
+_MARK = "++hydra.launcher._is_a_trial_=true"
+"""Ends the ranks' command line. Other Hydra apps that they start inherit only the variable."""
+
+Call = tuple[str, int]
+"""The name of the app's function, and how often the app has called it, this time included."""
+
+
+def _as_typed(config: DictConfig, kind: str) -> list[str]:
+    """The overrides for the `task` or for `hydra`. Iterating would fill in their `${...}`."""
+    words: Any = OmegaConf.to_container(config.hydra.overrides[kind], resolve=False)
+    return list(words)
 
 
 class Trial:
@@ -52,7 +63,7 @@ class Trial:
         tree: Any = OmegaConf.to_container(self.config.hydra.launcher, resolve=True)
         tree = {key: value for key, value in tree.items() if not key.startswith("_")}
         # For Hydra, `backend=slurm` and `backend.partition=a` replace each other. We need both.
-        typed, replaced = [*self.sweep.hydra.overrides.hydra, *self.overrides], []
+        typed, replaced = [*_as_typed(self.sweep, "hydra"), *self.overrides], []
         for group in GROUPS:
             keys = [word for word in typed if word.lstrip("+").startswith(f"{_OURS}{group}.")]
             if keys and isinstance(tree.get(group), str):
@@ -68,13 +79,14 @@ class Trial:
     def _without(self, words: Sequence[str]) -> DictConfig:
         sweep = copy.deepcopy(self.sweep)
         with read_write(sweep.hydra):
-            sweep.hydra.overrides.hydra = [w for w in sweep.hydra.overrides.hydra if w not in words]
+            sweep.hydra.overrides.hydra = [w for w in _as_typed(sweep, "hydra") if w not in words]
         others = [word for word in self.overrides if word not in words]
         return self.context.config_loader.load_sweep_config(sweep, others)
 
-    def job(self) -> Job:
+    def job(self, call: Call) -> Job:
         times = OmegaConf.get_cache(self.config).get("now", {})
         facts = {
+            "call": call,
             "number": self.number,
             "cwd": os.getcwd(),
             "dir": self.folder,
@@ -97,12 +109,12 @@ class Trial:
     def _command(self) -> list[str]:
         if not os.path.isfile(getattr(sys.modules["__main__"], "__file__", "")):
             raise LaunchError("each rank runs the Hydra app again, so it must be in a file.")
-        given = self.sweep.hydra.overrides
-        typed = {*given.task, *given.hydra}
+        for_hydra = _as_typed(self.sweep, "hydra")
+        typed = {*_as_typed(self.sweep, "task"), *for_hydra}
         program = [word for word in sys.orig_argv[1:] if word not in typed]
         if not (program[0].startswith("-") or program[0].endswith(".py")):
             program.insert(0, sys.executable)  # a console script
-        return [*program, *given.hydra, *self.overrides]
+        return [*program, *for_hydra, *self.overrides, _MARK]
 
     def blank_return(self) -> JobReturn:
         """All but the status and the value."""
@@ -110,7 +122,7 @@ class Trial:
         with read_write(task), open_dict(task):
             del task["hydra"]
         return JobReturn(
-            overrides=list(self.config.hydra.overrides.task),
+            overrides=_as_typed(self.config, "task"),
             cfg=task,
             hydra_cfg=self.hydra_config,  # type: ignore[arg-type]
             working_dir=os.path.join(self.folder, self.subfolder),

@@ -88,6 +88,8 @@ class Ledger:
     """How many attempts may have been started. No two have the same number."""
     running: bool = False
     """The last of those has no recorded end."""
+    is_resting: bool = False
+    """Under job.watch: the program has ended with `last_cause`, and has not been run again."""
     history: History = History()
     health: Health = Health()
     last_cause: Cause | None = None

@@ -423,6 +423,13 @@ class Rerun:
 
 
 @dataclass(frozen=True)
+class EndAttempt:
+    """See the request of this name."""
+
+    attempt: int
+
+
+@dataclass(frozen=True)
 class Typed(OfAGang):
     """See the request of this name."""
 
@@ -451,7 +458,7 @@ AboutRanks = (
 )  # fmt: skip
 FromRanks = (
     AboutRanks | Checked | RanksStarted | Notice | DumpRequest | StopRequest | Kill
-    | PassOn | Look | Seen | Restored | Rerun | Typed | Imported
+    | PassOn | Look | Seen | Restored | Rerun | EndAttempt | Typed | Imported
 )  # fmt: skip
 """What the half of an agent that looks after ranks tells the half that talks to other nodes."""
 ForRanks = (

@@ -109,6 +109,13 @@ class Rerun(Ask):
 
 
 @dataclass(frozen=True, kw_only=True)
+class EndAttempt(Ask):
+    """For a job that is watched, which then rests. A later attempt is left alone."""
+
+    attempt: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Typed(Ask):
     """For the debugger in a rank. With no text, it only says that someone is at the terminal."""
 
@@ -333,7 +340,7 @@ class Discarded:
     """Why it was kept."""
 
 
-Request = Cancel | Kill | PassOn | Signalled | Dump | Look | Rerun | Typed
+Request = Cancel | Kill | PassOn | Signalled | Dump | Look | Rerun | EndAttempt | Typed
 ToNode = Request | Attach | Offer | Code | Order | Go | Follow | Collected | Discard | OpenFiles
 FromNode = (
     Answer | Vacant | Preparing | Alive | Silent | Over | Said | Moved | Events | NeedsAgent

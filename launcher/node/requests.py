@@ -72,6 +72,8 @@ class Requests:
                 self._on_signal(ask.signal)
             case p.Rerun():
                 self.tell(m.Rerun(ask.after, ask.reason, ask.files))
+            case p.EndAttempt():
+                self.tell(m.EndAttempt(ask.attempt))
             case p.Typed():
                 self.tell(m.Typed(ask.rank, ask.text, ask.is_the_end, gang=ask.gang))
             case p.Dump():

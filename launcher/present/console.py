@@ -46,6 +46,9 @@ class Console:
         line = _Line()
         self.lines = {1: line, 2: line if shared else _Line()}
         self.cut_off: set[object] = set()
+        self.bars_share_a_line = False
+        """Whether one rank's progress bar is drawn over another's, as suits a notebook."""
+        self.in_a_bar: set[object] = set()
         self.quiet_when_closed = False
         self.lock = threading.RLock()
         self.writing_since: float | None = None
@@ -65,6 +68,15 @@ class Console:
         """For several runs at once, whose progress bars one screen could not keep apart."""
         return Console(descriptor_sink(1), descriptor_sink(2), self.lines[1] is self.lines[2])
 
+    def is_relayed(self) -> bool:
+        """Whether its terminal is only a way to another program, as mpirun gives one to a task."""
+        try:
+            for fd in self.terminal:
+                os.tcgetpgrp(fd)
+        except OSError:
+            return True
+        return False
+
     def screen_for(self, stream: int) -> Screen | None:
         return self.screen if stream in self.terminal else None
 
@@ -78,7 +90,12 @@ class Console:
             return
         if line.owner is not None and line.owner is not source:
             self.cut_off.add(line.owner)
-            self.end_line(stream)
+            is_a_bar = source in self.in_a_bar or b"\r" in data.partition(b"\n")[0]
+            self.end_line(stream, b"\r" if is_a_bar and line.owner in self.in_a_bar else b"\n")
+        if b"\n" in data:
+            self.in_a_bar.discard(source)
+        if self.bars_share_a_line and b"\r" in data.rpartition(b"\n")[2]:
+            self.in_a_bar.add(source)
         fresh = line.owner is None or (line.after_return and not data.startswith(b"\n"))
         ended = data.endswith(b"\n")
         line.owner, line.stream = None if ended else source, stream
@@ -89,11 +106,11 @@ class Console:
                 data = _BARE_RETURN.sub(lambda match: b"\r" + prefix, data)
         self._put(stream, prefix + data if fresh else data)
 
-    def end_line(self, stream: int) -> None:
+    def end_line(self, stream: int, ending: bytes = b"\n") -> None:
         line = self.lines[stream]
         if line.owner is not None:
             line.owner = None
-            self._put(line.stream, b"\n")
+            self._put(line.stream, ending)
 
     def say(self, text: str) -> None:
         """Our own words. They go to stderr, so that stdout is the ranks' alone."""

@@ -129,6 +129,7 @@ class Follower:
             return self._step(final)
 
     def _step(self, final: bool) -> bool:
+        messages = len(self.messages)  # any later one may be about an event that we do not get yet
         events, self.offset = self.feed.events(self.offset)
         busy = bool(events)
         for event in events:
@@ -143,7 +144,7 @@ class Follower:
             elif event.message:
                 self._show()
             self._apply(event)
-        while self.messages:
+        for _ in range(messages):
             self.console.say(f"{self.label}launch: {self.messages.popleft()}")
         if final:
             self._drain()

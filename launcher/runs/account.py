@@ -207,3 +207,14 @@ def health(events: Iterable[Event]) -> Health:
                 left_out, errors = {}, []
     gone = tuple(bad for bad in left_out.values() if not bad.stands_by)
     return Health(None, gone, tuple(errors))
+
+
+def rest(events: Sequence[ev.Event]) -> str:
+    """For a watched job that is between two runs, how it stands. Empty for any other."""
+    for event in reversed(events):
+        if isinstance(event, ev.Rerunning | ev.AttemptStarted | ev.Finished | ev.Resumed):
+            break
+        if isinstance(event, ev.Resting):
+            ending = f"failed ({event.cause.kind})" if event.cause else "succeeded"
+            return f"attempt {event.attempts - 1} {ending}, and it waits for a save"
+    return ""

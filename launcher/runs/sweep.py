@@ -87,7 +87,7 @@ class SweepDir:
         trials, run_dir = list(contents.trials), os.path.relpath(run.path, self.path)
         trials[number] = dataclasses.replace(trials[number], run_dir=run_dir)
         write_json(self.file, records.dump(_Contents(contents.created, tuple(trials))))
-        shutil.rmtree(self._kept(number, "call"), ignore_errors=True)  # its run has a copy
+        self.drop_call(number)  # its run has a copy
 
     # What is kept for a trial until it starts.
 
@@ -108,7 +108,16 @@ class SweepDir:
         """Returns whether it will not start. Of this and `take_turn`, only one can succeed."""
         with contextlib.suppress(FileNotFoundError):
             self._kept(number, "turn").rename(self._kept(number, "withdrawn"))
+            self.drop_call(number)
         return self.is_withdrawn(number)
+
+    def give_up(self, number: int) -> None:
+        """For whoever runs the sweep, and has been cancelled before it started this trial."""
+        self._kept(number, "withdrawn").parent.mkdir(parents=True, exist_ok=True)
+        self._kept(number, "withdrawn").touch()
+
+    def drop_call(self, number: int) -> None:
+        shutil.rmtree(self._kept(number, "call"), ignore_errors=True)
 
     def is_withdrawn(self, number: int) -> bool:
         return self._kept(number, "withdrawn").exists()

@@ -31,6 +31,11 @@ def debugpy_holds(thread: int | None) -> bool:
     return False
 
 
+def _has_no_input() -> bool:
+    """False if the rank's command has given it a file or a pipe to read."""
+    return os.path.samestat(os.fstat(0), os.stat(os.devnull))
+
+
 class RelayedInput:
     """On another machine than the user's, the debugger reads a pipe that the agent writes to."""
 
@@ -40,7 +45,8 @@ class RelayedInput:
         self.original: Any = None
 
     def begin(self) -> None:
-        if self.file is None and os.environ.get("LAUNCH_RELAYS_INPUT"):
+        if self.file is None and os.environ.get("LAUNCH_RELAYS_INPUT") and _has_no_input():
+            os.register_at_fork(after_in_child=self.end)  # a child's copy would keep the pipe open
             reader, self.writer = os.pipe()
             self.file = open(reader, errors="replace")  # noqa: SIM115 (until `finish`)
         if self.file and sys.stdin is not self.file:  # torch's own debugger replaces it each time

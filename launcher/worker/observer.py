@@ -267,7 +267,8 @@ class Observer:
         with self._link.lock, swallow(Exception):
             self._sampler.send_period()
             if os.environ.get("LAUNCH_WATCH"):
-                own = (file for file in frames.module_files() if not frames.is_library(file))
+                files = filter(os.path.isfile, [*sys.argv[:1], *frames.module_files()])
+                own = (file for file in files if not frames.is_library(file))
                 self._link.send("sources", files=[*map(os.path.abspath, own)])
         if _thread.get_ident() == self._ending.main_thread:
             for callback in self.before_ending:

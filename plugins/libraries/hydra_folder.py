@@ -42,12 +42,11 @@ def install(observer: Observer) -> None:
                     _place(config.hydra, "sweep" if is_a_multirun else "run", observer)
             return config
 
-        if "LAUNCH_HYDRA_TRIAL" in os.environ:  # the app's own sweep has chosen the folder
+        module.Hydra.compose_config = compose_config
+        if "LAUNCH_HYDRA_TRIAL" in os.environ:  # it gets the folder that its sweep has chosen
             from . import hydra_trial
 
             hydra_trial.attach(module, observer)
-        else:
-            module.Hydra.compose_config = compose_config
 
     observer.on_import("hydra._internal.hydra", attach, _LOSS, is_optional=True)
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
     from launcher.hookspecs import Observer
 
+_MARK = "++hydra.launcher._is_a_trial_=true"
+
 
 def attach(module: Any, observer: Observer) -> None:
     """`module` is hydra._internal.hydra."""
@@ -28,7 +30,22 @@ def attach(module: Any, observer: Observer) -> None:
     )
     ConfigStore.instance().store("launch", stand_in, group="hydra/launcher", provider="launch")
 
-    def multirun(self: Any, config_name: str | None, task_function: Any, overrides: Any) -> None:
+    original = module.Hydra.multirun
+    calls: dict[str, int] = {}
+
+    def multirun(
+        self: Any, config_name: str | None, task_function: Any, overrides: Any, **options: Any
+    ) -> Any:
+        if _MARK not in overrides:  # another app, which the trial has started
+            return original(self, config_name, task_function, overrides, **options)
+        name = getattr(task_function, "__qualname__", "")
+        calls[name] = calls.get(name, 0) + 1
+        # The app's other calls have sweeps of their own.
+        if [name, calls[name]] == facts["call"]:
+            run(self, config_name, task_function, [word for word in overrides if word != _MARK])
+        return None
+
+    def run(self: Any, config_name: str | None, task_function: Any, overrides: Any) -> None:
         is_first = os.environ["RANK"] == "0"
         if not is_first:
             utils._save_config = lambda *args, **kwargs: None

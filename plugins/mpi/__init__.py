@@ -18,10 +18,12 @@ def _may_be_a_task(environ: Mapping[str, str]) -> bool:
 # that the scheduler leaves then describe those daemons, and not the tasks.
 @hookimpl(tryfirst=True)
 def launch_surroundings(
-    environ: Mapping[str, str], values: Mapping[str, Any]
+    environ: Mapping[str, str], values: Mapping[str, Any], typed: frozenset[str]
 ) -> dict[str, Any] | None:
     if not _may_be_a_task(environ):
         return None
+    if typed & {"backend", "backend.name"} and values["backend.name"] != "local":
+        return None  # the task submits a job, and is no node of it
     from . import surroundings
 
     return surroundings.config_values(environ, values)

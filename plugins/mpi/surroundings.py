@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -69,7 +68,8 @@ def _check(task: Task, nodes: int, given: Mapping[str, Any]) -> None:
     if task.shares_a_machine and "store.endpoint" not in given:
         raise LaunchError(
             "launch starts a node's ranks itself, so mpirun must start it once on each node. Give "
-            f"mpirun {task.one_on_each_node}, and launch topology.processes_per_node."
+            f"mpirun {task.one_on_each_node}, and launch topology.processes_per_node. To try "
+            "several nodes on one machine, give launch store.endpoint=127.0.0.1:29400."
         )
     if nodes < 1:
         raise LaunchError(
@@ -80,11 +80,6 @@ def _check(task: Task, nodes: int, given: Mapping[str, Any]) -> None:
         raise LaunchError(
             f"topology.nodes is {given['topology.nodes']}, but mpirun has started {task.size} "
             "tasks. Leave topology.nodes out, or start one task for each node and each spare."
-        )
-    if "--multirun" in sys.argv:
-        raise LaunchError(
-            "the tasks of mpirun are the nodes of one job, so they cannot run a sweep. Run mpirun "
-            "once for each trial."
         )
     if not task.identity and not given.keys() & {"run.dir", "store.endpoint"}:
         raise LaunchError(

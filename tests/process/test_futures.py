@@ -1,11 +1,13 @@
 """launcher.submit, attach and map, and `launch wait`."""
 
+import linecache
 import os
 import pickle
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from harness import wait_until
 
@@ -65,7 +67,7 @@ def test_a_waiting_trial_of_a_map_can_be_found_and_cancelled(launch):
     assert [futures[n].result().values for n in (0, 2)] == [[2], [6]]
     with pytest.raises(launcher.JobFailed, match="cancelled before it started"):
         futures[1].result()
-    assert not futures[1].run_dir.exists()
+    assert not futures[1].run_dir.exists() and not list(Path().glob("runs/sweep-*/**/call.pkl"))
     (sweep,) = Path("runs").glob("sweep-*")
     assert "item=2" in launch.cli("wait", sweep, code=143).out
 
@@ -76,8 +78,9 @@ def test_cancelling_a_sweep_ends_the_futures_that_never_started(launch):
     wait_until(futures[0].run_dir.exists)
     launch.cli("cancel", *Path("runs").glob("sweep-*"))
     for future in futures:
-        with pytest.raises(launcher.JobFailed):
+        with pytest.raises(launcher.JobFailed) as caught:
             future.result()
+        assert caught.value.report.state == "cancelled"
 
 
 def test_values_come_back_over_ssh(here):
@@ -120,8 +123,6 @@ def test_bad_input_for_a_future_starts_nothing(launch):
 
 
 def test_a_verdict_shows_the_source_of_a_cell(monkeypatch):
-    import linecache
-
     cell, names = "def train():\n    return 1 / 0  # here\n", {}
     monkeypatch.setitem(linecache.cache, "cell", (len(cell), None, cell.splitlines(True), "cell"))
     exec(compile(cell, "cell", "exec"), names)
@@ -129,3 +130,61 @@ def test_a_verdict_shows_the_source_of_a_cell(monkeypatch):
         launcher.run(names["train"])
     assert "# here" in str(caught.value).removesuffix(caught.value.traceback)
     assert "# here" in caught.value.traceback
+
+
+def test_only_the_functions_own_lines_of_a_cell_are_stored(monkeypatch):
+    cell, names = "TOKEN = 'secret'\ndef train():\n    return 1\n", {}
+    monkeypatch.setitem(linecache.cache, "cell", (len(cell), None, cell.splitlines(True), "cell"))
+    exec(compile(cell, "cell", "exec"), names)
+    future = launcher.submit(names["train"])
+    (cells,) = future.run_dir.rglob("cells.json")
+    assert "return 1" in cells.read_text() and "secret" not in cells.read_text()
+    assert future.result().values == [1] and not cells.exists()
+
+
+def test_the_values_of_someone_elses_run_are_loaded_only_on_trust(launch, monkeypatch):
+    future = launcher.submit(pow, [2, 3])
+    future.result()
+    monkeypatch.setenv("XDG_STATE_HOME", str(launch.folder / "another user"))
+    with pytest.raises(launcher.LaunchError, match="trust=True"):
+        launcher.attach(future.run_dir).result()
+    assert launcher.attach(future.run_dir, trust=True).result().values == [8]
+
+
+def test_values_that_run_has_returned_are_not_found_again_as_none():
+    result = launcher.run(pow, [2, 3])
+    with pytest.raises(launcher.LaunchError, match="are not kept"):
+        launcher.attach(result.run_dir).result()
+
+
+def test_run_waits_though_a_file_says_to_detach(launch):
+    launch.write("job.yaml", "backend: {detach: true}")
+    assert launcher.run(pow, [2, 3], job_file="job.yaml").values == [8]
+
+
+def test_a_star_import_leaves_pythons_own_map():
+    names = {}
+    exec("from launcher import *", names)
+    assert "submit" in names and "map" not in names
+
+
+def test_a_bare_wait_is_for_the_whole_sweep(launch):
+    launch("--", "true")
+    script = 'until [ -e go ]; do sleep .05; done; exit "$0"'
+    launcher.map(["sh", "-c", script], [0, 5])
+    waiter = launch.spawn([launch.command, "wait"])
+    Path("go").touch()
+    assert "item=1" in waiter.wait(5).out
+
+
+def test_a_map_whose_runner_is_killed_has_failed_and_was_not_cancelled(launch):
+    futures = launcher.map(holder(), [1, 2])
+    wait_until(futures[0].run_dir.exists)
+    (runner,) = [
+        each for each in psutil.Process().children() if "sweep_runner" in each.cmdline()[-1]
+    ]
+    runner.kill()
+    with pytest.raises(launcher.JobFailed) as caught:
+        futures[1].result()
+    assert caught.value.report.cause.kind == "start_failed"
+    wait_until(lambda: not launch.processes())

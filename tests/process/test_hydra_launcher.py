@@ -10,11 +10,12 @@ import yaml
 from harness import line_of, wait_until
 
 APP = """\
-import os, sys, time
+import os, signal, sys, time
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 OmegaConf.register_new_resolver("twice", lambda x: 2 * x)
 
 @hydra.main(config_path=".", config_name="app", version_base=None)
@@ -82,6 +83,30 @@ def test_ranks_share_hydras_folder_and_a_failed_trial_shows_its_verdict(sweep):
 
 def test_the_hydra_plugin_imports_nothing_until_it_is_chosen(launch, sweep):
     assert "ours: []" in launch.spawn([sys.executable, "app.py", "-m"]).wait(0).out
+
+
+def test_overrides_of_a_hydra_trial_may_refer_to_its_config(sweep):
+    sweep("x=4", "+y=${x}", "hydra.sweep.subdir=${hydra.job.num}_${y}").wait(0)
+    assert written("multirun/*/*/0_4/rank0")[0][0] == "8"
+
+
+def test_a_hydra_trial_runs_one_call_and_leaves_other_apps_their_own_sweeps(launch, sweep):
+    header = "import hydra, subprocess, sys\ndef note(text): open('calls', 'a').write(text + ' ')\n"
+    app = "@hydra.main(version_base=None)\ndef {0}(cfg): {1}\n{0}()\n"
+    inner = "subprocess.run([sys.executable, 'inner.py', '-m', '+s=1,2'], check=True)"
+    launch.write("inner.py", header + app.format("main", "note(f'inner{cfg.s}')"))
+    launch.write(
+        "app.py",
+        header + app.format("main", f"note('main'), {inner}") + app.format("last", "note('last')"),
+    )
+    sweep().wait(0)
+    assert Path("calls").read_text() == "main inner1 inner2 last "
+
+
+def test_a_value_that_cannot_be_loaded_does_not_fail_a_hydra_sweep(launch, sweep):
+    value = "type('Odd', (), {'__reduce__': lambda self: (int, ('x',))})()"
+    launch.write("app.py", f"import hydra\nhydra.main(version_base=None)(lambda cfg: {value})()")
+    assert "gives the sweeper None" in sweep().wait(0).err
 
 
 def test_a_bad_key_of_the_hydra_launcher_is_one_message(sweep):

@@ -178,6 +178,7 @@ def test_a_wheel_runs_its_recipes_with_neither_torch_nor_jax(launch):
     shutil.rmtree("source")
     assert {path.name.split("-")[0] for path in Path("site").iterdir()} == {
         "launcher",
+        "hydra_plugins",
         "rank_launcher",
         "bin",
     }

@@ -1,6 +1,10 @@
+import sys
 import termios
+import time
 
 from test_terminal import terminal  # noqa: F401
+
+import launcher
 
 
 def test_q_quits_top_and_leaves_the_job_and_the_terminal_alone(launch, terminal):  # noqa: F811
@@ -22,5 +26,18 @@ def test_an_override_extends_every_trial_of_a_sweep_that_has_succeeded(launch):
     launch.cli("--multirun", "job.arg_style=hydra", "+job.args.lr=1,2", "--", "echo")
     (sweep,) = launch.folder.glob("runs/sweep-*")
     assert "no trial left" in launch.cli("resume", sweep).out
+    assert "no trial left" in launch.cli("resume", sweep, "restart.max=3").out
     out = launch.cli("resume", sweep, "job.args.epochs=200").out
     assert "+lr=1 epochs=200" in out and "+lr=2 epochs=200" in out
+
+
+def test_the_bars_of_several_ranks_share_a_line_in_a_notebook(launch, capsys):
+    def work():
+        for step in range(5):
+            print(f"\r{step * 25}%", end="", file=sys.stderr, flush=True)
+            time.sleep(0.15)
+        print("\r100%", file=sys.stderr)
+
+    launcher.run(work, overrides=["topology.processes_per_node=2"])
+    lines = [line for line in capsys.readouterr().err.split("\n") if "%" in line]
+    assert len(lines) == 2 and all(line.endswith("100%") for line in lines)

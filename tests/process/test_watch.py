@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,75 @@ def test_a_save_does_not_interrupt_and_what_the_job_writes_starts_nothing(launch
     Path("go").touch()
     assert run.wait(0).report["attempts"] == 2 and "timeouts.watch" in run.err
     assert (run.log(attempt=0), run.log(attempt=1)) == ("first\n", "second\n")
+
+
+def test_a_module_that_the_job_generates_does_not_run_it_for_ever(launch):
+    launch.write("stamp.py", "")
+    script = "import time\nopen('stamp.py', 'w').write(f'AT = {time.time()}')\nimport stamp"
+    run = launch("--watch", "timeouts.watch=2", "--", launch.write("t.py", script))
+    assert run.report["attempts"] == 3 and "stamp.py changes in every run" in run.err
+
+
+def test_a_save_with_the_same_size_and_second_is_what_runs(launch):
+    def save(text):
+        launch.write("next", text)
+        os.utime("next", (1e9, 1e9))
+        os.rename("next", "rate.py")
+
+    save("RATE = 1")
+    script = launch.write("t.py", "import rate; print(rate.RATE)")
+    run = watch(launch, "--", script, env={"PYTHONDONTWRITEBYTECODE": ""})
+    assert list(Path("__pycache__").glob("rate.*"))
+    save("RATE = 2")
+    assert run.until(RESTS, 2).log(attempt=1) == "2\n"
+    press(run, b"q")
+    run.wait(0)
+
+
+def test_a_job_file_that_is_refused_is_not_run_as_it_was_before(launch):
+    launch.write("t.py", "")
+    job = launch.write("job.yaml", "job: {command: [t.py]}")
+    run = launch.spawn([launch.command, "--watch", job], stdin=subprocess.PIPE).until(RESTS)
+    launch.write("job.yaml", "job: {command: [t.py], nonsense: 1}")
+    run.until("not running it again yet")
+    press(run, b"\n")
+    run.until("not running it again yet", 2)
+    press(run, b"q")
+    assert "succeeded" in run.wait(0).err and "running it again\n" not in run.err
+
+
+def test_a_script_in_a_shell_wrapper_and_a_module_that_was_missing_are_watched(launch):
+    launch.write("t.py", "print('first')")
+    run = watch(launch, "--", "sh", launch.write("run.sh", f"{sys.executable} t.py"))
+    launch.write("t.py", "print('second')")
+    assert run.until(RESTS, 2).log(attempt=1) == "second\n"
+    press(run, b"q")
+    run.wait(0)
+    run = watch(launch, "--", launch.write("t.py", "import missing"))
+    launch.write("missing.py", "")
+    press(run.until(RESTS, 2), b"q")
+    run.wait(0)
+
+
+def test_an_attempt_can_be_ended_alone_and_other_commands_see_the_rest(launch):
+    script = launch.write("t.py", "import time; print('up'); time.sleep(600)")
+    run = launch.start("--watch", "--", script, stdin=subprocess.PIPE).until("up")
+    launch.write("t.py", "raise SystemExit(7)")
+    run.until("runs after this attempt").send(signal.SIGQUIT)
+    run.until(RESTS, 2)
+    for command in ("status", "runs"):
+        assert "attempt 1 failed (exit)" in launch.cli(command).out
+    assert "watched no longer: failed" in launch.cli("cancel").out
+    run.wait(7)
+
+
+def test_a_new_module_that_hides_a_preloaded_one_is_imported(launch):
+    run = watch(launch, "--", launch.write("t.py", "import colorsys; print(colorsys.__file__)"))
+    launch.write("colorsys.py", "")
+    press(run, b"\n")
+    assert run.until(RESTS, 2).log(attempt=1) == f"{launch.folder}/colorsys.py\n"
+    press(run, b"q")
+    run.wait(0)
 
 
 def test_the_template_is_kept_unless_a_fresh_start_would_differ(launch):
@@ -127,3 +197,21 @@ def test_a_rank_on_a_host_gets_the_terminal_at_a_breakpoint(here, terminal):  # 
 def test_a_breakpoint_on_a_host_ends_a_job_that_has_no_terminal(launch, here):
     run = launch(*here("a"), "--", launch.write("t.py", "breakpoint()\nprint('no')"), code=1)
     assert "had no input" in run.err
+
+
+@pytest.mark.slow
+def test_a_child_that_is_forked_at_a_prompt_does_not_keep_the_debugger_waiting(launch, here):
+    script = """
+        import os, pdb, time
+        debugger = pdb.Pdb()
+        debugger.rcLines = ["os.fork() or time.sleep(600)"]
+        debugger.set_trace()
+        print("no")
+    """
+    assert "had no input" in launch(*here("a"), "--", launch.write("t.py", script), code=1).err
+
+
+def test_a_debugger_on_a_host_reads_the_input_that_its_command_gives_it(launch, here):
+    launch.write("commands", "continue\n"), launch.write("t.py", "breakpoint()\nprint('went on')")
+    command = f"{sys.executable} t.py < commands"
+    assert "went on" in launch(*here("a"), "--", "sh", "-c", command).out

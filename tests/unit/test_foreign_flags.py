@@ -181,3 +181,9 @@ def test_an_app_may_sweep_by_itself():
 def test_torchruns_flags_import_nothing_of_the_other_launchers():
     code = "import sys; from launcher.cli import arguments; arguments.parse(['--nnodes=1', 't.py'], ()); print(*sys.modules)"
     assert "foreign" not in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_deepspeeds_first_devices_are_not_taken_from_a_scheduler():
+    (here,), (queued,) = configs("--num_gpus 2 t.py"), configs("--num_gpus 2 backend=slurm t.py")
+    assert here.job.env["CUDA_VISIBLE_DEVICES"] == "0,1"
+    assert "CUDA_VISIBLE_DEVICES" not in queued.job.env

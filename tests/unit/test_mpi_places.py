@@ -14,10 +14,10 @@ SRUN = {
 }  # fmt: skip
 
 
-def values(environ, given=None):
+def values(environ, given=None, typed=()):
     given = given or {}
     hook = installed().manager.hook.launch_surroundings
-    return hook(environ=environ, given=frozenset(given), values=given)
+    return hook(environ=environ, given=frozenset(given), values=given, typed=frozenset(typed))
 
 
 def place(environ, given=None):
@@ -75,3 +75,14 @@ def test_stand_ins_for_mpis_variables_in_a_rank_do_not_make_it_a_task():
 def test_tasks_that_cannot_be_one_job_are_refused(environ, given, message):
     with pytest.raises(LaunchError, match=message):
         values(OPEN_MPI | environ, given)
+
+
+def test_a_task_that_names_a_backend_itself_submits_a_job_of_its_own():
+    assert values(OPEN_MPI, {"backend.name": "slurm"})["backend"] == "local"
+    assert values(OPEN_MPI, {"backend.name": "slurm"}, typed=["backend"]) is None
+
+
+def test_a_first_task_of_pals_that_is_not_told_the_size_is_an_ordinary_job():
+    assert values({"PALS_RANKID": "0"}) == {}
+    with pytest.raises(LaunchError, match="PMI_SIZE is not set"):
+        values({"PALS_RANKID": "1"})

@@ -16,6 +16,7 @@ from launcher.model.job import Placement
 from launcher.model.live import Profile, RankView
 from launcher.model.records import Garbled
 from launcher.model.report import make_report
+from launcher.model.shipment import NewFile
 from launcher.runs.directory import RunDir
 from launcher.runs.start import Start
 from launcher.transport.command import Lines
@@ -35,7 +36,8 @@ TO_NODE = [
     p.Cancel(signal=2), p.Kill(), p.PassOn(signal=10), p.Signalled(signal=15), p.Dump(),
     p.Look(seconds=1.0, ranks=(1,)), p.Attach("/x", 1, True), p.Code(b"\x00"),
     p.Order({"a": 1}, {"run.json": b"{}"}), p.Go(Placement(node_rank=1)), p.Follow(3, HELD),
-    p.Collected(), p.Discard(), p.Offer(b"\x1f"), p.OpenFiles("/x"),
+    p.Collected(), p.Discard(), p.Offer(b"\x1f"), p.OpenFiles("/x"), p.EndAttempt(attempt=1),
+    p.Rerun(after=1, files=(NewFile("a", b"\xff", 0o644),)), p.Typed(rank=1, text=b"c\n"),
 ]  # fmt: skip
 EXAMPLES = [(p.FROM_NODE, each) for each in FROM_NODE] + [(p.TO_NODE, each) for each in TO_NODE]
 JSON = st.recursive(

@@ -13,6 +13,7 @@ from simulation import World
 
 from launcher.config.placement import placed
 from launcher.control.effects import JobEnded
+from launcher.model.messages import Rerun
 from launcher.model.schema import Config, Ready, Restart, Role, Timeouts, Topology
 
 ROUNDS = int(os.environ.get("SIMULATION_ROUNDS", 200))
@@ -24,11 +25,14 @@ each_batch = pytest.mark.parametrize("seeds", BATCHES, ids=lambda seeds: f"from 
 
 
 @contextlib.contextmanager
-def job(seed, nodes, count, restarts, work=20, scope=None):
+def job(seed, nodes, count, restarts, work=20, scope=None, watch=False, spares=0, check=None):
     """The job is running on `count` nodes at first, and has ended afterwards."""
     dice = random.Random(seed)
     timeouts = Timeouts(init=60, settle=1, heartbeat=HEARTBEAT, shutdown=6)
-    config = Config(Topology(nodes), timeouts=timeouts, restart=Restart(restarts))
+    config = Config(
+        Topology(nodes, spares=spares), timeouts=timeouts, restart=Restart(restarts, check=check)
+    )
+    config = dataclasses.replace(config, job=dataclasses.replace(config.job, watch=watch))
     world = World(with_roles(config, scope) if scope else config, dice, work)
     try:
         with_ranks = nodes == str(count) and dice.random() < 0.5
@@ -288,3 +292,46 @@ def test_one_of_two_nodes_takes_over_however_slowly_the_other_dies(seeds):
             next(node for node in world.alive if node.coordinates).kill()
             world.run(until=world.now + 2 * HEARTBEAT)
             assert world.alive[0].coordinates
+
+
+def events_of(world, kind):
+    return [event for event in world.events if event["event"] == kind]
+
+
+def test_a_watched_job_that_loses_a_node_at_rest_ends_as_its_last_attempt_did():
+    for seed in range(20):
+        with job(seed, "2:3", 3, 0, work=5, watch=True) as world:
+            world.run(until=20)
+            assert events_of(world, "resting")
+            world.dice.choice(world.alive).kill()
+            assert {report.state for report in final_reports(world)} == {"succeeded"}
+
+
+def test_a_bug_that_is_fixed_under_watch_leaves_no_node_excluded():
+    for seed in range(10):
+        with job(seed, "1", 3, 2, watch=True, spares=2) as world:
+            while not events_of(world, "resting"):
+                for node in world.alive:
+                    if node.ranks and not node.error:
+                        node.fail()
+                        if events_of(world, "node_benched"):  # it now fails in another way
+                            node.error = dataclasses.replace(node.error, type="KeyError")
+                world.run(until=world.now + 3)
+            assert events_of(world, "node_benched") and not events_of(world, "node_cleared")
+            world.alive[0].step(Rerun(events_of(world, "resting")[0]["attempts"]))
+            (report,) = final_reports(world)
+            assert (report.state, report.excluded) == ("succeeded", ())
+
+
+def test_a_rerun_that_finds_a_node_gone_ends_the_job_as_its_last_attempt_did():
+    for seed in range(10):
+        with job(seed, "2", 2, 0, work=5, watch=True, check="true") as world:
+            world.run(until=20)
+            (other,) = [node for node in world.alive if not node.coordinates]
+            other.power_off()
+            world.alive[0].step(Rerun(1))
+            world.run(until=world.now + 5 * HEARTBEAT)
+            assert not world.alive
+            assert {(each.state, each.attempts) for each in final_reports(world)} == {
+                ("succeeded", 1)
+            }

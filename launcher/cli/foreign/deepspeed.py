@@ -56,7 +56,10 @@ def translate(
         _send_over_ssh(found, hosts, given, shared, environ)
     elif "master-port" in shared:
         found.torchrun["master-port"] = shared["master-port"]
-    found.variables |= devices.showing_only(slots)
+    if given.keys() & {"include", "exclude"}:
+        found.variables |= devices.showing_only(slots)
+    else:
+        found.first_devices = devices.showing_only(slots)
     found.variables |= {"CROSS_SIZE": str(len(hosts)), "LOCAL_SIZE": str(len(slots))}
     found.keys["job.env.CROSS_RANK"] = "${node_rank}"
     if "no_local_rank" not in given:

@@ -13,6 +13,8 @@ class Flags:
     def __init__(self) -> None:
         self.tool = ""
         self.given: dict[str, str] = {}
+        self.on_backend: dict[str, list[Override]] = {}
+        """After `translate`: overrides that hold only where the other launcher would have run."""
 
     def take(self, words: list[str], ours: tuple[str, ...]) -> None:
         """Remove one flag, with its value, from the front. Any that we do not take is refused."""
@@ -59,8 +61,12 @@ class Flags:
             overrides, program = as_torchrun.translate(command[:1])
             command = [*program, *found.first_arguments, *command[1:]]
         overrides += [Override(key, value) for key, value in found.keys.items()]
-        overrides += [Override(f"job.env.{k}", escape(v)) for k, v in found.variables.items()]
-        return overrides, command
+        self.on_backend = {found.keys.get("backend", "local"): _setting(found.first_devices)}
+        return overrides + _setting(found.variables), command
+
+
+def _setting(variables: dict[str, str]) -> list[Override]:
+    return [Override(f"job.env.{name}", escape(value)) for name, value in variables.items()]
 
 
 def _refusal(spelt: str, name: str, ours: tuple[str, ...]) -> LaunchError:

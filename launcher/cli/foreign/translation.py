@@ -22,6 +22,8 @@ class Translation:
     """Overrides, for what torchrun has no flag for."""
     variables: dict[str, str] = field(default_factory=dict)
     """For every rank, as literal text."""
+    first_devices: dict[str, str] = field(default_factory=dict)
+    """The variables that show a machine's first devices. A scheduler may have given those away."""
     first_arguments: list[str] = field(default_factory=list)
     """They go between the script and its own arguments."""
     is_torchruns_command: bool = False

@@ -16,7 +16,6 @@ kill, the next call undoes step 1 if that was not finished, and otherwise does t
 """
 
 import contextlib
-import glob
 import hashlib
 import itertools
 import json
@@ -30,6 +29,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from launcher import interpreter
 from launcher.errors import LaunchError
 from launcher.model.shipment import NewFile
 from launcher.runs.files import is_a_real_folder, write_file
@@ -161,8 +161,7 @@ class SentFiles:
                 write_file(target, file.data)
             target.chmod(file.mode & 0o777)
         if not is_new:
-            for compiled in target.parent.glob(f"__pycache__/{glob.escape(target.stem)}.*.pyc"):
-                compiled.unlink(missing_ok=True)
+            interpreter.drop_bytecode(target)
         self.compared.clear()
         return True
 

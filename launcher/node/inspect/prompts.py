@@ -25,7 +25,7 @@ class Prompts:
     def hear_of_a_client(self) -> None:
         if self.timer:
             self.timer.cancel()
-        self.timer = asyncio.get_running_loop().call_later(_FOR_A_CLIENT, self._end_all)
+        self.timer = asyncio.get_running_loop().call_later(_FOR_A_CLIENT, self.end_all)
 
     def type(self, rank: int, text: bytes, is_the_end: bool) -> None:
         if rank not in self.open:
@@ -39,6 +39,6 @@ class Prompts:
         if is_the_end:
             self.open.pop(rank)[0].end_input()
 
-    def _end_all(self) -> None:
+    def end_all(self) -> None:
         for rank in list(self.open):
             self.type(rank, b"", is_the_end=True)

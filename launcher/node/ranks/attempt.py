@@ -461,6 +461,7 @@ class LocalAttempt:
             await asyncio.wait([self.starting])
             self.template.abandon()
         self.resume()
+        self.prompts.end_all()
         await self.samples.stop_looking()
         for line in self.unobserved.at_end():
             self._caution(line)

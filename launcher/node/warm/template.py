@@ -107,19 +107,21 @@ class Template:
     async def _still_serves(self, recipe: Recipe) -> bool:
         """Whether a new one would be the same, though files may have been edited or installed."""
         assert self.link and self.output and self.scan
-        if self.job.config.job.watch:
-            try:
-                self.link.send(b"check")
-                if (await self._receive())["is_stale"]:
-                    return False
-            except (OSError, EOFError):
+        is_unedited = interpreter.stamps(self.scanned) == self.scanned
+        if not self.job.config.job.watch:
+            return is_unedited
+        try:
+            self.link.send(b"check")
+            if (await self._receive())["is_stale"]:
                 return False
-        if interpreter.stamps(self.scanned) == self.scanned:
-            return True
-        # A warning that it has printed would show the old lines.
-        printed = self.output.printed(1) + self.output.printed(2)
-        shows_lines = any(os.fsencode(file) in printed for file in self.scanned)
-        before, now = self.scan, await self._scan(recipe)
+            if is_unedited:
+                return True
+            # A warning that it has printed would show the old lines.
+            printed = self.output.printed(1) + self.output.printed(2)
+            shows_lines = any(os.fsencode(file) in printed for file in self.scanned)
+            before, now = self.scan, await self._scan(recipe)
+        except (OSError, EOFError, Cold):
+            return False
         return warm.differs_only_in_lines(before, now) and (
             before.steps == now.steps or not shows_lines
         )

@@ -312,8 +312,17 @@ def _own_files() -> list[str]:
 
 
 def _imported_files() -> list[str]:
-    """With the folders that packages are installed in, since a new one may change an import."""
-    return [*module_files(), *(entry for entry in sys.path if is_library(f"{entry}/"))]
+    """With the places where a new file would change an import: the folders that packages are
+    installed in, and in the user's own folders the names that would hide a module."""
+    paths = module_files()
+    names = [name for name in sys.modules if "." not in name]
+    for entry in sys.path:
+        if is_library(f"{entry}/"):
+            paths.append(entry)
+        else:
+            paths += [os.path.join(entry, f"{name}.py") for name in names]
+            paths += [os.path.join(entry, name, "__init__.py") for name in names]
+    return paths
 
 
 def _stamps(paths: Iterable[str]) -> dict[str, object]:
