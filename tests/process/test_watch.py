@@ -112,8 +112,8 @@ def test_an_attempt_can_be_ended_alone_and_other_commands_see_the_rest(launch):
     run.until("runs after this attempt").send(signal.SIGQUIT)
     run.until(RESTS, 2)
     for command in ("status", "runs"):
-        assert "attempt 1 failed (exit)" in launch.cli(command).out
-    assert "watched no longer: failed" in launch.cli("cancel").out
+        assert "attempt 1 failed (exit)" in launch.cli(command, launch.folder).out
+    assert "watched no longer: failed" in launch.cli("cancel", run.dir).out
     run.wait(7)
 
 

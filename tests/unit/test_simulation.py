@@ -25,22 +25,18 @@ each_batch = pytest.mark.parametrize("seeds", BATCHES, ids=lambda seeds: f"from 
 
 
 @contextlib.contextmanager
-def job(seed, nodes, count, restarts, work=20, scope=None, watch=False, spares=0, check=None):
+def job(seed, nodes, count, restarts, work=20, scope=None, watch=False, spares=0, **hello):
     """The job is running on `count` nodes at first, and has ended afterwards."""
     dice = random.Random(seed)
     timeouts = Timeouts(init=60, settle=1, heartbeat=HEARTBEAT, shutdown=6)
-    config = Config(
-        Topology(nodes, spares=spares), timeouts=timeouts, restart=Restart(restarts, check=check)
-    )
+    config = Config(Topology(nodes, spares=spares), timeouts=timeouts, restart=Restart(restarts))
     config = dataclasses.replace(config, job=dataclasses.replace(config.job, watch=watch))
     world = World(with_roles(config, scope) if scope else config, dice, work)
     try:
         with_ranks = nodes == str(count) and dice.random() < 0.5
         for host in dice.sample(range(count), count):
-            hello = {"node_rank": host} if with_ranks else {}
-            world.at(
-                dice.uniform(0, 0.5), lambda host=host, hello=hello: world.start(host, **hello)
-            )
+            own = hello | ({"node_rank": host} if with_ranks else {})
+            world.at(dice.uniform(0, 0.5), lambda host=host, own=own: world.start(host, **own))
         world.run(until=4)
         yield world
     except BaseException as error:
@@ -325,7 +321,7 @@ def test_a_bug_that_is_fixed_under_watch_leaves_no_node_excluded():
 
 def test_a_rerun_that_finds_a_node_gone_ends_the_job_as_its_last_attempt_did():
     for seed in range(10):
-        with job(seed, "2", 2, 0, work=5, watch=True, check="true") as world:
+        with job(seed, "2", 2, 0, work=5, watch=True, has_checks=True) as world:
             world.run(until=20)
             (other,) = [node for node in world.alive if not node.coordinates]
             other.power_off()
