@@ -102,12 +102,13 @@ def _job_went_on(folder: Path) -> bool:
     run = RunDir(attempt.parent)
     number = next((each for each in run.attempts() if run.attempt(each) == attempt), None)
     went_on, current = False, None
-    for event in run.read_events()[0] if number is not None else ():
-        match event:
-            case events.AttemptStarted():
-                current = event.attempt
-            case events.Stall() | events.Dumped() | events.StallEnded() if current == number:
-                went_on = isinstance(event, events.StallEnded)
-            case events.AttemptEnded() if current == number:
-                went_on = event.cause is None or (went_on and event.cause.kind == "cancelled")
+    if number is not None:
+        for event in run.read_events()[0]:
+            match event:
+                case events.AttemptStarted():
+                    current = event.attempt
+                case events.Stall() | events.Dumped() | events.StallEnded() if current == number:
+                    went_on = isinstance(event, events.StallEnded)
+                case events.AttemptEnded() if current == number:
+                    went_on = event.cause is None or (went_on and event.cause.kind == "cancelled")
     return went_on

@@ -75,10 +75,11 @@ class Invocation:
         from launcher.client.stored import as_tree
 
         trees: list[Any] = [as_tree(config) for _, config in self.configs()]
-        for key in self.hydra.given["package"].split(".") if "package" in self.hydra.given else ():
-            if not isinstance(trees[0], dict) or key not in trees[0]:
-                raise LaunchError(f"the config has no section {key}. `launch help` lists them.")
-            trees = [tree[key] for tree in trees]
+        if "package" in self.hydra.given:
+            for key in self.hydra.given["package"].split("."):
+                if not isinstance(trees[0], dict) or key not in trees[0]:
+                    raise LaunchError(f"the config has no section {key}. `launch help` lists them.")
+                trees = [tree[key] for tree in trees]
         return yaml.safe_dump_all(trees, sort_keys=False, allow_unicode=True)
 
 

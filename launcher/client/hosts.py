@@ -63,20 +63,21 @@ def _step(run: Run, node: Contact, with_files: bool) -> None:
     now, submission = run.clock(), run.routed.submission
     if not node.link and now >= node.retry_at:
         node.connect(run.carriers, now)
-    for message in node.link.receive() if node.link else []:
-        match message:
-            case p.Listening():
-                node.phase = Phase.STAGING
-                node.send(p.Attach(node.route.run_dir, run.start.number))
-                node.send(p.Discard(with_files))
-            case p.Vacant() if node.phase is Phase.OPENING:  # there is no such folder
-                return node.dismiss("")
-            case p.Discarded():
-                return node.dismiss(message.problem)
-            case HungUp():
-                trouble = submission.explain(node.route, message.complaint) or "it hung up"
-                return node.failed(
-                    trouble, now, submission.is_lasting(node.route, message.complaint)
-                )
+    if node.link:
+        for message in node.link.receive():
+            match message:
+                case p.Listening():
+                    node.phase = Phase.STAGING
+                    node.send(p.Attach(node.route.run_dir, run.start.number))
+                    node.send(p.Discard(with_files))
+                case p.Vacant() if node.phase is Phase.OPENING:  # there is no such folder
+                    return node.dismiss("")
+                case p.Discarded():
+                    return node.dismiss(message.problem)
+                case HungUp():
+                    trouble = submission.explain(node.route, message.complaint) or "it hung up"
+                    return node.failed(
+                        trouble, now, submission.is_lasting(node.route, message.complaint)
+                    )
     if node.has_gone_silent(now) or (node.link and now - node.heard_at > _TO_REMOVE_ONE):
         node.failed("it has stopped answering", now, is_lasting=True)

@@ -49,7 +49,9 @@ def look(run: Run, patience: float) -> p.Answer | None:
 
 def _absent(run: Run, started: AttemptStarted) -> str:
     """The state of a rank that has not answered."""
-    for event in reversed(run.events() if started.gang else ()):
+    if not started.gang:
+        return "unreachable"
+    for event in reversed(run.events()):
         if isinstance(event, AttemptEnded) and event.gang == started.gang:
             if event.attempt == started.attempt:
                 return "failed" if event.cause else "finished"

@@ -191,14 +191,15 @@ class Routed:
 
     def _listen_to(self, node: Contact) -> None:
         link = node.link
-        for message in link.receive() if link else []:
-            node.heard_at = self.carriers.now()
-            try:
-                self._hear(node, message)
-            except OSError as error:
-                self._cannot_write(node, error)
-            if node.link is not link:
-                break
+        if link:
+            for message in link.receive():
+                node.heard_at = self.carriers.now()
+                try:
+                    self._hear(node, message)
+                except OSError as error:
+                    self._cannot_write(node, error)
+                if node.link is not link:
+                    break
         if node.has_gone_silent(self.carriers.now()):
             node.failed("it has stopped answering", self.carriers.now())
 

@@ -55,9 +55,10 @@ def start(
             request = dataclasses.replace(request, wait=functools.partial(_wait, wait, drafts))
         with waiting_for(f"backend={backend.name} to take the job"):
             foreseen = backend.foresee(request) if backend.remote else ()
-        for index, draft in enumerate(drafts if backend.remote else []):
-            with draft.writing():
-                draft.store_handle(foreseen[index] if foreseen else {})
+        if backend.remote:
+            for index, draft in enumerate(drafts):
+                with draft.writing():
+                    draft.store_handle(foreseen[index] if foreseen else {})
         is_being_submitted = True
         submissions = _each_of(lambda: backend.submit_request(request), backend.name)
         for submission, asked in zip(submissions, jobs, strict=False):

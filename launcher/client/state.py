@@ -134,11 +134,12 @@ def _without_the_jobs_report(facts: Facts) -> State:
         cause = circumstance("start_failed", "`launch` was killed while it started the job", "", 1)
         return State("died", cause.summary, make_report(cause, 0, facts.run_id))
     problems = []
-    for node in facts.nodes if facts.has_routes else ():
-        if isinstance(node.condition, p.Vacant):
-            problems.append(NodeFacts(node.name, None, "it does not have the job"))
-        elif isinstance(node.condition, p.Over) and node.condition.problem:
-            problems.append(NodeFacts(node.name, None, node.condition.problem))
+    if facts.has_routes:
+        for node in facts.nodes:
+            if isinstance(node.condition, p.Vacant):
+                problems.append(NodeFacts(node.name, None, "it does not have the job"))
+            elif isinstance(node.condition, p.Over) and node.condition.problem:
+                problems.append(NodeFacts(node.name, None, node.condition.problem))
     summary = status.reason or troubles(problems) or DIED
     advice = "" if status.kind == "cancelled" else "The logs hold what the ranks had written."
     code = {"cancelled": 143, "timeout": 124}.get(status.kind, 1)

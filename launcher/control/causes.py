@@ -39,11 +39,12 @@ def crashed(error: str) -> Loss:
 def lost(layout: Layout | None, nodes: Collection[str], hosts: Iterable[str], loss: Loss) -> Cause:
     """`nodes` are ids. `hosts` names them if they are not in the layout."""
     indices, ranks, names = [], list[int](), []
-    for index, (node, own) in enumerate(layout.ranks_by_node() if layout else ()):
-        if node.id in nodes:
-            indices.append(index)
-            ranks += own
-            names.append(node.host)
+    if layout:
+        for index, (node, own) in enumerate(layout.ranks_by_node()):
+            if node.id in nodes:
+                indices.append(index)
+                ranks += own
+                names.append(node.host)
     names = names or list(hosts)
     shown = ", ".join(names if len(names) <= 8 else [*names[:8], "..."])
     details = f"{shown}; {named(ranks)}" if ranks else shown

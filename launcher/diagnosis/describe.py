@@ -17,8 +17,9 @@ _NATIVE_LINES = 4
 def agree(ranks: Sequence[int], predicate: str) -> str:
     """A sentence about some ranks, from a predicate in the singular."""
     predicate = f" {predicate}"
-    for singular, plural in _PLURALS.items() if len(ranks) > 1 else ():
-        predicate = predicate.replace(f" {singular}", f" {plural}", 1)
+    if len(ranks) > 1:
+        for singular, plural in _PLURALS.items():
+            predicate = predicate.replace(f" {singular}", f" {plural}", 1)
     return f"{named(ranks)}{predicate}"
 
 

@@ -162,10 +162,11 @@ class _Window:
         found = {p.rank: lag for p in suspects if self._is_steady(p) and (lag := self._lag(p))}
         # Ranks with one cause should be named together, though the proof for some is weaker.
         causes = {lag.location: lag.excess for lag in found.values()}
-        for pace in suspects if found else ():
-            lag = found.get(pace.rank) or self.lasting_lag(pace)
-            if lag and lag.excess > 0.7 * causes.get(lag.location, math.inf):
-                found[pace.rank] = lag
+        if found:
+            for pace in suspects:
+                lag = found.get(pace.rank) or self.lasting_lag(pace)
+                if lag and lag.excess > 0.7 * causes.get(lag.location, math.inf):
+                    found[pace.rank] = lag
         return found
 
     def lasting_lag(self, pace: Pace) -> Lag | None:

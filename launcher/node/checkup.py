@@ -46,8 +46,9 @@ def _examine(provider: Provider, config: Config) -> Iterator[Finding]:
             why = f" ({found.missing})" if found.missing else ""
             yield Finding(f"{provider.unit}s: {len(found.devices)}{why}")
             provider.check_free(found.devices)
-            for fault in provider.check_health(config, found.devices) if found.devices else ():
-                yield Finding(fault.text, "Free, reset or avoid that device.", fault.is_certain)
+            if found.devices:
+                for fault in provider.check_health(config, found.devices):
+                    yield Finding(fault.text, "Free, reset or avoid that device.", fault.is_certain)
         yield from provider.examine(config)
     except LaunchError as error:
         yield Finding(f"{provider.group}={provider.name}: {error}", "Do as it says.")

@@ -96,9 +96,10 @@ def build(run: RunDir, report: Report) -> str:
         "pictures": pictures.draw([records.load(RankEvidence, rank) for rank in stored["ranks"]]),
         "logs": [{name: log(rank, name) for name in STREAMS.values()} for rank in report.ranks],
     }
-    for part in ("waiting", "places", "stacks") if report.cause else ():
-        for group in data["cause"][part]:
-            group["label"] = named(group["ranks"])
+    if report.cause:
+        for part in ("waiting", "places", "stacks"):
+            for group in data["cause"][part]:
+                group["label"] = named(group["ranks"])
     # With every < escaped, no text can end the script element that holds it.
     payload = json.dumps(data).replace("<", "\\u003c")
     return Path(__file__).with_name("page.html").read_text().replace("/*DATA*/", payload, 1)

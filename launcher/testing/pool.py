@@ -163,11 +163,14 @@ class _Pool:
         if outcome.state == "failed" or not self.usable:
             self.usable = False
             self.running.stop()  # which also completes the logs
-        for rank in outcome.ranks[:1] if outcome.state == "failed" else ():
-            for stream, name in STREAMS.items():
-                path = self.running.run.log(0, rank, stream)
-                data = path.read_bytes()[marks.get(str(path), 0) :] if path.exists() else b""
-                outcome.output.append((f"{name[:6]} of rank {rank}", data.decode(errors="replace")))
+        if outcome.state == "failed":
+            for rank in outcome.ranks[:1]:
+                for stream, name in STREAMS.items():
+                    path = self.running.run.log(0, rank, stream)
+                    data = path.read_bytes()[marks.get(str(path), 0) :] if path.exists() else b""
+                    outcome.output.append(
+                        (f"{name[:6]} of rank {rank}", data.decode(errors="replace"))
+                    )
         return outcome
 
     def _log_sizes(self) -> dict[str, int]:

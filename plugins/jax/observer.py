@@ -199,19 +199,22 @@ class _Gloo:
         import socket
 
         self.finish_dispatched_work()
-        for poller in self.pollers if self.finished else ():
-            with open(f"/proc/self/fdinfo/{poller}") as info:
-                watched = [int(line.split()[1]) for line in info if line.startswith("tfd:")]
-            for fd in watched:
-                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as sock:
-                    sock.getpeername()  # skips the listener
-                    sock.shutdown(socket.SHUT_WR)
+        if self.finished:
+            for poller in self.pollers:
+                with open(f"/proc/self/fdinfo/{poller}") as info:
+                    watched = [int(line.split()[1]) for line in info if line.startswith("tfd:")]
+                for fd in watched:
+                    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as sock:
+                        sock.getpeername()  # skips the listener
+                        sock.shutdown(socket.SHUT_WR)
 
 
 def _pollers() -> set[str]:
     """gloo keeps all its sockets in one epoll set, which is how we know them from the script's."""
     found = set()
-    for fd in os.listdir("/proc/self/fd") if sys.platform == "linux" else ():
-        with contextlib.suppress(OSError):
-            found |= {fd} if "eventpoll" in os.readlink(f"/proc/self/fd/{fd}") else set()
+    if sys.platform == "linux":
+        for fd in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                if "eventpoll" in os.readlink(f"/proc/self/fd/{fd}"):
+                    found.add(fd)
     return found

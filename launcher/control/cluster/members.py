@@ -111,12 +111,13 @@ class Members:
                 return f"{host} was left out of the job, because {bad.reason}"
         if self.rules.survives_nodes:
             return None  # the node that is in its way may turn out to be lost
-        for other in self if hello.node_rank is not None else ():
-            if other.hello.node_rank == hello.node_rank:
-                return (
-                    f"{host} claims node rank {hello.node_rank}, which {other.host} already has. "
-                    "Give each node its own topology.node_rank."
-                )
+        if hello.node_rank is not None:
+            for other in self:
+                if other.hello.node_rank == hello.node_rank:
+                    return (
+                        f"{host} claims node rank {hello.node_rank}, which {other.host} already "
+                        "has. Give each node its own topology.node_rank."
+                    )
         if len(self) >= self.rules.max_nodes:
             return f"the job already has its {self.rules.max_nodes} nodes. Raise topology.nodes."
         return None
@@ -157,11 +158,12 @@ class Members:
         fit = sorted(self.fit(), key=lambda member: member.hello.node_rank is None)
         wanted = set(fit[: self.rules.max_nodes])
         taken = {member.hello.node_rank for member in wanted} - {None}
-        for member in self if len(wanted) < self.rules.min_nodes else ():
-            bad, is_needed = self.left_out(member), len(wanted) < self.rules.min_nodes
-            if bad and bad.stands_by and is_needed and not member.leaving:
-                if member.hello.node_rank not in taken:
-                    wanted.add(member)
+        for member in self:
+            if len(wanted) >= self.rules.min_nodes:
+                break
+            bad = self.left_out(member)
+            if bad and bad.stands_by and not member.leaving and member.hello.node_rank not in taken:
+                wanted.add(member)
         return [member for member in self if member in wanted]
 
     def addresses(self, members: list[Member]) -> list[str]:

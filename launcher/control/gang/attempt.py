@@ -174,9 +174,10 @@ class Attempt:
 
     def only_node_of(self, ranks: Sequence[int]) -> Node | None:
         """The one that has all of these ranks."""
-        for node, own in self.layout.ranks_by_node() if ranks else ():
-            if ranks[0] in own:
-                return node if all(rank in own for rank in ranks) else None
+        if ranks:
+            for node, own in self.layout.ranks_by_node():
+                if ranks[0] in own:
+                    return node if all(rank in own for rank in ranks) else None
         return None
 
     # What happens to it.

@@ -331,9 +331,10 @@ class Ensemble:
         if gang.role.restart.scope != "job" and self._is_awaited(gang):
             yield "its restart.scope does not apply, since another role waited for it to get ready"
         called = (each for each in self.gangs.values() if each is not gang and gang.calls(each))
-        for role in dict.fromkeys(each.gang.role for each in called) if failure.is_an_echo else ():
-            early = "" if role in gang.role.after else ", and does not come `after` it"
-            yield f"it has the address of {role}, which has not failed{early}"
+        if failure.is_an_echo:
+            for role in dict.fromkeys(each.gang.role for each in called):
+                early = "" if role in gang.role.after else ", and does not come `after` it"
+                yield f"it has the address of {role}, which has not failed{early}"
 
     def _is_awaited(self, gang: GangState) -> bool:
         waiting = (each for each in self.gangs.values() if isinstance(each.state, Held))

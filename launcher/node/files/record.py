@@ -54,13 +54,14 @@ class JobFiles:
 
     def requests(self) -> list[p.Request]:
         taken = []
-        for ask in self.mailbox.waiting() if self.reads_the_mail else []:
-            if p.is_standing(ask) and ask.id not in self.obeyed:
-                self.obeyed.add(ask.id)
-                taken.append(ask)
-            elif self.are_ours and not p.is_standing(ask):
-                self.mailbox.withdraw(ask)
-                taken.append(ask)
+        if self.reads_the_mail:
+            for ask in self.mailbox.waiting():
+                if p.is_standing(ask) and ask.id not in self.obeyed:
+                    self.obeyed.add(ask.id)
+                    taken.append(ask)
+                elif self.are_ours and not p.is_standing(ask):
+                    self.mailbox.withdraw(ask)
+                    taken.append(ask)
         return taken
 
     def is_warned(self) -> bool:

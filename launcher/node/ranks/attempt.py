@@ -478,9 +478,10 @@ class LocalAttempt:
         for stream, patterns in enumerate(
             (self.config.logs.filter_stdout, self.config.logs.filter_stderr)
         ):
-            for rank in self.ranks if patterns else ():
-                log = rank.pumps[stream].log.target
-                self.disk.submit(functools.partial(self._filter, log, rank.plan.rank, patterns))
+            if patterns:
+                for rank in self.ranks:
+                    log = rank.pumps[stream].log.target
+                    self.disk.submit(functools.partial(self._filter, log, rank.plan.rank, patterns))
         await self.disk.catch_up()
         self.lifeline.release_logs(attempt_folder(self.number, self.plan.gang))
         lost = sum(pump.log.lost for rank in self.ranks for pump in rank.pumps)
@@ -493,6 +494,7 @@ class LocalAttempt:
         with target.open("ab") as out:
             for chunk in Log(log, self.config.logs.max_size).chunks_of_lines():
                 self.disk.is_at_work()
-                for line in chunk.split(b"\n") if any(each in chunk for each in wanted) else ():
-                    if any(each in line for each in wanted):
-                        out.write(b"[rank %d] %s\n" % (rank, line))
+                if any(each in chunk for each in wanted):
+                    for line in chunk.split(b"\n"):
+                        if any(each in line for each in wanted):
+                            out.write(b"[rank %d] %s\n" % (rank, line))

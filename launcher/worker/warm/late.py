@@ -153,9 +153,10 @@ class LateImport:
                 if os.getenv(variable) not in (value, self.after.variables.get(variable)):
                     changed.add(variable)
         new_entries = [entry for entry in sys.path if entry not in self.known_path]
-        for name in revealed if new_entries else ():
-            if "." not in name and importlib.machinery.PathFinder.find_spec(name, new_entries):
-                changed.add("sys.path")
+        if new_entries:
+            for name in revealed:
+                if "." not in name and importlib.machinery.PathFinder.find_spec(name, new_entries):
+                    changed.add("sys.path")
         if self.name in revealed and os.getcwd() != self.before.cwd:
             changed.add("the working directory")
         return sorted(changed)

@@ -46,8 +46,9 @@ class Lookahead:
         """`patterns` has, for each late import, what a program that comes to need it contains."""
         self.sources = list(sources)
         try:
-            for source in self.sources if patterns else ():  # which grows as imports are found
-                self._check(source)
+            if patterns:
+                for source in self.sources:  # which grows as imports are found
+                    self._check(source)
         except (_Refusal, Unreadable) as refusal:
             self.refusal = str(refusal)
         for module, pattern in patterns.items():
