@@ -41,10 +41,11 @@ def stamps(paths: Iterable[str]) -> Stamps:
 
 def drop_bytecode(source: Path) -> None:
     """Python trusts it by its source's size and second, which an edit may not change."""
-    cache = Path(importlib.util.cache_from_source(str(source))).parent
-    for compiled in cache.glob(f"{glob.escape(source.stem)}.*.pyc"):
-        with swallow(OSError):
-            compiled.unlink()
+    elsewhere = Path(importlib.util.cache_from_source(str(source))).parent
+    for cache in {source.with_name("__pycache__"), elsewhere}:
+        for compiled in cache.glob(f"{glob.escape(source.stem)}.*.pyc"):
+            with swallow(OSError):
+                compiled.unlink()
 
 
 def is_program(path: str) -> bool:

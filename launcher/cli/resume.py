@@ -62,6 +62,8 @@ def main(arguments: list[str]) -> int:
     if not jobs:
         claim.release()
         print(f"{short(sweep.path)} has no trial left to run")
+        if overrides:
+            print("Only new job.args, or a new command, continue trials that have succeeded.")
         return 0
     return sweeps.run(sweep, claim, jobs)
 

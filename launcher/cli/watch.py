@@ -81,7 +81,8 @@ class Watcher:
         return found | {self.job_file} if self.job_file else found
 
     def _named_files(self) -> list[str]:
-        return [*itertools.chain(*map(sources.named_by, self.job.config.programs))]
+        found = [*itertools.chain(*map(sources.named_by, self.job.config.programs))]
+        return [*found, self.job_file] if self.job_file else found
 
     def follow(self) -> int:
         say_what_nodes_will_lack([self.job])
@@ -137,7 +138,10 @@ class Watcher:
 
     def _end_the_attempt(self, run: StartedRun) -> None:
         if not self.rest and (latest := run.latest_attempt()):
+            self.sources.changed_in_runs.clear()  # someone is there, and has been saving them
             run.requests.add(p.EndAttempt(attempt=latest.attempt))
+        else:
+            run.say("no attempt is running. Ctrl-C leaves.")
 
     def _attend(self, run: StartedRun) -> None:
         self.keyboard.take_single_keys()

@@ -1,6 +1,8 @@
 """Turn a function into a script that ranks can run, and read back what it returned."""
 
+import contextlib
 import dis
+import inspect
 import io
 import json
 import linecache
@@ -8,6 +10,7 @@ import os
 import pickle
 import re
 import sys
+import tokenize
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -71,10 +74,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         cell = _name_of_a_cell(file)
         if (cell or not os.path.exists(file)) and (lines := linecache.getlines(file)):
             kept = self.cells.setdefault(cell or file, ["\n"] * len(lines))
-            first = code.co_firstlineno
-            last = max([first, *(line for _, _, line in code.co_lines() if line)])
-            kept[first - 1 : last] = lines[first - 1 : last]
+            own = slice(code.co_firstlineno - 1, _last_line(code, lines))
+            kept[own] = lines[own]
         return cell or file
+
+
+def _last_line(code: types.CodeType, lines: list[str]) -> int:
+    first = code.co_firstlineno
+    last = max([first, *(line for _, _, line in code.co_lines() if line)])
+    # A closing bracket has no bytecode, and a program that reads its own source needs it.
+    if code.co_name == "<lambda>" or code.co_name.isidentifier():
+        with contextlib.suppress(tokenize.TokenError, SyntaxError):
+            last = max(last, first - 1 + len(inspect.getblock(lines[first - 1 :])))
+    return last
 
 
 def _name_of_a_cell(file: str) -> str | None:
@@ -177,8 +189,9 @@ def collect(run: RunDir, report: Report, keep: bool = False) -> dict[int, Any]:
             with path.open("rb") as file:
                 values[rank.rank] = pickle.load(file)
             if not keep:
-                path.unlink()
-                collected.touch()
+                with swallow(OSError):
+                    collected.touch()
+                    path.unlink()
         except FileNotFoundError:
             values[rank.rank] = None
         except Exception as error:

@@ -60,6 +60,7 @@ class Sources:
             raise LaunchError(f"cannot watch files: {error.strerror}. See `man inotify`.") from None
         self.as_run: dict[str, tuple[int, bytes | None]] = {}
         """Each file's time of change, and its digest."""
+        self.named: set[str] = set()
         self.look_at, self.has_heard = 0.0, False
         self.found: set[str] = set()
         """The modules as of the last change in a folder, which may have made a missing one."""
@@ -68,8 +69,9 @@ class Sources:
 
     def note_a_run(self, paths: Iterable[str]) -> None:
         """The program is about to run, with these and all known files as they are now."""
-        self.modules = self.find_modules()
-        self._take_as_they_are({*self.as_run, *self.modules, *map(os.path.realpath, paths)})
+        self.found = self.modules = self.find_modules()
+        self.named = {*map(os.path.realpath, paths)}
+        self._take_as_they_are({*self.as_run, *self.modules, *self.named})
 
     @contextlib.contextmanager
     def about_to_run(self, paths: Iterable[str]) -> Iterator[None]:
@@ -87,7 +89,7 @@ class Sources:
         others, and would then be run for ever. Returns the modules that no longer count, because
         they change in every run."""
         made = self.find_modules() - self.modules  # as a job that generates code does
-        changed = (path for path in self.modules if self._is_new(path))
+        changed = (path for path in self.modules - self.named if self._is_new(path))
         self.changed_in_runs = {path: self.changed_in_runs.get(path, 0) + 1 for path in changed}
         restless = [path for path, runs in self.changed_in_runs.items() if runs >= _RUNS_IN_A_ROW]
         others = {*self.as_run, *map(os.path.realpath, imported)} - self.modules
@@ -114,11 +116,13 @@ class Sources:
         self.look_at = now + _BETWEEN_LOOKS
         if self.has_heard:
             self.has_heard, self.found = False, self.find_modules()
-        return sorted({*filter(self._is_new, self.as_run), *(self.found - self.as_run.keys())})
+        made = filter(os.path.exists, self.found - self.as_run.keys())
+        return sorted({*filter(self._is_new, self.as_run), *made})
 
     def modules_saved(self) -> list[str]:
         """While it runs: those that will have it run again."""
-        return sorted(filter(self._is_new, self.modules))
+        trusted = (p for p in self.modules if self.changed_in_runs.get(p, 0) + 1 < _RUNS_IN_A_ROW)
+        return sorted(filter(self._is_new, trusted))
 
     def _is_new(self, path: str) -> bool:
         changed_at, digest = self.as_run[path]

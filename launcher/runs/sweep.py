@@ -113,8 +113,9 @@ class SweepDir:
 
     def give_up(self, number: int) -> None:
         """For whoever runs the sweep, and has been cancelled before it started this trial."""
-        self._kept(number, "withdrawn").parent.mkdir(parents=True, exist_ok=True)
-        self._kept(number, "withdrawn").touch()
+        if self.file.exists() and not self.problem(number):
+            self._kept(number, "withdrawn").parent.mkdir(parents=True, exist_ok=True)
+            self._kept(number, "withdrawn").touch()
 
     def drop_call(self, number: int) -> None:
         shutil.rmtree(self._kept(number, "call"), ignore_errors=True)

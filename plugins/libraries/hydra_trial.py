@@ -3,9 +3,11 @@ would have begun its sweep. launcher/hydra_plugin/trial.py is the other end."""
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 import pickle
+import sys
 from datetime import datetime
 
 TYPE_CHECKING = False
@@ -32,6 +34,7 @@ def attach(module: Any, observer: Observer) -> None:
 
     original = module.Hydra.multirun
     calls: dict[str, int] = {}
+    wanted, count = facts["call"]
 
     def multirun(
         self: Any, config_name: str | None, task_function: Any, overrides: Any, **options: Any
@@ -40,10 +43,22 @@ def attach(module: Any, observer: Observer) -> None:
             return original(self, config_name, task_function, overrides, **options)
         name = getattr(task_function, "__qualname__", "")
         calls[name] = calls.get(name, 0) + 1
-        # The app's other calls have sweeps of their own.
-        if [name, calls[name]] == facts["call"]:
+        if (name, calls[name]) == (wanted, count):
+            atexit.unregister(fail)
             run(self, config_name, task_function, [word for word in overrides if word != _MARK])
+        elif calls.get(wanted, 0) < count:  # the app's other calls have sweeps of their own
+            atexit.unregister(fail)
+            atexit.register(fail)
         return None
+
+    def fail() -> None:
+        print(
+            f"launch: this trial is call {count} of {wanted}, which the app has not made in this "
+            "rank. Each rank runs the app again, so it must make the same calls each time.",
+            file=sys.stderr,
+        )
+        sys.stdout.flush()
+        os._exit(1)
 
     def run(self: Any, config_name: str | None, task_function: Any, overrides: Any) -> None:
         is_first = os.environ["RANK"] == "0"

@@ -23,7 +23,7 @@ def launch_surroundings(
     if not _may_be_a_task(environ):
         return None
     if typed & {"backend", "backend.name"} and values["backend.name"] != "local":
-        return None  # the task submits a job, and is no node of it
+        return {}  # the task submits a job, and is no node of it
     from . import surroundings
 
     return surroundings.config_values(environ, values)

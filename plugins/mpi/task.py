@@ -89,11 +89,9 @@ def _address_of_mpiexec() -> str:
 
 
 def _of_pals(environ: Mapping[str, str]) -> Task:
-    rank = _number(environ, "PALS_RANKID")
     return Task(
-        rank=rank,
-        # PALS does not always tell the size. The first task may be alone, and any other is refused.
-        size=_number(environ, "PMI_SIZE", default=1 if rank == 0 else None),
+        rank=_number(environ, "PALS_RANKID"),
+        size=_number(environ, "PMI_SIZE"),
         shares_a_machine=_number(environ, "PALS_LOCAL_SIZE", default=1) > 1,
         one_on_each_node="--ppn 1 --cpu-bind none",
         identity=environ.get("PALS_APID", ""),

@@ -1,5 +1,6 @@
 """launcher.submit, attach and map, and `launch wait`."""
 
+import json
 import linecache
 import os
 import pickle
@@ -133,12 +134,12 @@ def test_a_verdict_shows_the_source_of_a_cell(monkeypatch):
 
 
 def test_only_the_functions_own_lines_of_a_cell_are_stored(monkeypatch):
-    cell, names = "TOKEN = 'secret'\ndef train():\n    return 1\n", {}
+    cell, names = "TOKEN = 'secret'\ndef train():\n    return 1 * len(\n        'x'\n    )\n", {}
     monkeypatch.setitem(linecache.cache, "cell", (len(cell), None, cell.splitlines(True), "cell"))
     exec(compile(cell, "cell", "exec"), names)
     future = launcher.submit(names["train"])
     (cells,) = future.run_dir.rglob("cells.json")
-    assert "return 1" in cells.read_text() and "secret" not in cells.read_text()
+    assert "".join(json.loads(cells.read_text())["cell"]) == cell.removeprefix("TOKEN = 'secret'")
     assert future.result().values == [1] and not cells.exists()
 
 

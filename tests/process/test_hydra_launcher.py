@@ -103,6 +103,18 @@ def test_a_hydra_trial_runs_one_call_and_leaves_other_apps_their_own_sweeps(laun
     assert Path("calls").read_text() == "main inner1 inner2 last "
 
 
+def test_a_hydra_trial_whose_call_is_never_made_is_no_success(launch, sweep):
+    app = """
+        import os, hydra
+        @hydra.main(version_base=None)
+        def main(cfg): open(stage, "w")
+        for stage in "ab":
+            if not os.path.exists(stage): main()
+    """
+    launch.write("app.py", app)
+    assert "must make the same calls" in sweep().wait(1).err
+
+
 def test_a_value_that_cannot_be_loaded_does_not_fail_a_hydra_sweep(launch, sweep):
     value = "type('Odd', (), {'__reduce__': lambda self: (int, ('x',))})()"
     launch.write("app.py", f"import hydra\nhydra.main(version_base=None)(lambda cfg: {value})()")

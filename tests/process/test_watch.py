@@ -215,3 +215,20 @@ def test_a_debugger_on_a_host_reads_the_input_that_its_command_gives_it(launch, 
     launch.write("commands", "continue\n"), launch.write("t.py", "breakpoint()\nprint('went on')")
     command = f"{sys.executable} t.py < commands"
     assert "went on" in launch(*here("a"), "--", "sh", "-c", command).out
+
+
+def test_a_prompt_that_a_failure_closes_allows_a_restart(launch, here, terminal):  # noqa: F811
+    source = """
+import signal, time
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    if os.environ["RANK"] == "0":
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        breakpoint()
+    while not os.path.exists(os.environ["GO"]): time.sleep(0.05)
+    raise ValueError
+print("went on")
+"""
+    terminal.start(source, *here("a"), "restart.max=1", f"job.env.GO={launch.folder}/go", ranks=2)
+    terminal.until(r"\(Pdb\)")
+    Path("go").touch()
+    assert any("went on" in line for line in terminal.finish())

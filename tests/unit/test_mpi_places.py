@@ -79,10 +79,10 @@ def test_tasks_that_cannot_be_one_job_are_refused(environ, given, message):
 
 def test_a_task_that_names_a_backend_itself_submits_a_job_of_its_own():
     assert values(OPEN_MPI, {"backend.name": "slurm"})["backend"] == "local"
-    assert values(OPEN_MPI, {"backend.name": "slurm"}, typed=["backend"]) is None
+    assert values(OPEN_MPI | SRUN, {"backend.name": "slurm"}, typed=["backend"]) == {}
 
 
-def test_a_first_task_of_pals_that_is_not_told_the_size_is_an_ordinary_job():
-    assert values({"PALS_RANKID": "0"}) == {}
+def test_a_task_of_pals_that_is_not_told_the_size_does_not_guess_it():
     with pytest.raises(LaunchError, match="PMI_SIZE is not set"):
-        values({"PALS_RANKID": "1"})
+        values({"PALS_RANKID": "0"})
+    assert values({"PALS_RANKID": "0"}, {"topology.nodes": 1}) == {}

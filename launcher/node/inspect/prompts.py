@@ -15,6 +15,8 @@ class Prompts:
         self.open: dict[int, tuple[Link, int]] = {}
         """By rank: its link, and its own descriptor for the pipe that its debugger reads."""
         self.timer: asyncio.TimerHandle | None = None
+        self.were_closed = False
+        """By us, since the ranks are being stopped. A debugger that quits then decides nothing."""
 
     def note(self, rank: int, link: Link, pipe: int | None) -> None:
         self.open.pop(rank, None)
@@ -25,7 +27,7 @@ class Prompts:
     def hear_of_a_client(self) -> None:
         if self.timer:
             self.timer.cancel()
-        self.timer = asyncio.get_running_loop().call_later(_FOR_A_CLIENT, self.end_all)
+        self.timer = asyncio.get_running_loop().call_later(_FOR_A_CLIENT, self._end_all)
 
     def type(self, rank: int, text: bytes, is_the_end: bool) -> None:
         if rank not in self.open:
@@ -39,6 +41,10 @@ class Prompts:
         if is_the_end:
             self.open.pop(rank)[0].end_input()
 
-    def end_all(self) -> None:
+    def close(self) -> None:
+        self.were_closed |= bool(self.open)
+        self._end_all()
+
+    def _end_all(self) -> None:
         for rank in list(self.open):
             self.type(rank, b"", is_the_end=True)

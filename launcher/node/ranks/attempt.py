@@ -248,7 +248,8 @@ class LocalAttempt:
         if message["type"] == "debugger":
             rank.debugging = message["state"] in ("waiting", "active")
             self.prompts.note(rank.plan.rank, link, message.get("pipe"))
-            self.tell(m.Debugger(self.number, rank.plan.rank, message["state"]))
+            state = "left" if self.prompts.were_closed else message["state"]
+            self.tell(m.Debugger(self.number, rank.plan.rank, state))
         elif (message["type"] == "snapshot" and not message.get("asked") and rank.has_raised) or (
             message["type"] == "mismatched" and link is rank.link
         ):
@@ -461,7 +462,7 @@ class LocalAttempt:
             await asyncio.wait([self.starting])
             self.template.abandon()
         self.resume()
-        self.prompts.end_all()
+        self.prompts.close()
         await self.samples.stop_looking()
         for line in self.unobserved.at_end():
             self._caution(line)
