@@ -21,6 +21,10 @@ _UNUSED = (
     "finished backward() without averaging gradients, which means unused parameters in that step. "
     "Give DDP find_unused_parameters=True, or use them all in every step."
 )
+_IN_A_PASS = (
+    "made this call inside a forward pass that the others have finished without it. Make it on "
+    "every rank or on none. In Lightning, log(sync_dist=True) is such a call."
+)
 _EVEN_OUT = "If that is uneven data, give every rank the same number of batches"
 
 
@@ -52,6 +56,11 @@ def _is_averaging(rank: RankEvidence, call: Operation | None) -> bool:
     return any(frame.function == "backward" for frame in frames)
 
 
+def _is_in_a_forward_pass(rank: RankEvidence) -> bool:
+    """It has a batch, then, though the pass is counted only when it ends."""
+    return any(frame.function == "_run_ddp_forward" for frame in rank.stack)
+
+
 def _has_got_past(rank: RankEvidence, call: Operation | None) -> bool:
     """Whether it has gone on from that call to average the gradients of another step."""
     if call is None or not call.site:
@@ -77,6 +86,8 @@ def _by_passes(ranks: Sequence[RankEvidence], calls: Mapping[int, Operation]) ->
         return _about(unused, _UNUSED)
     if not gone_on:
         return None
+    if all(rank.rank in calls and _is_in_a_forward_pass(rank) for rank in gone_on):
+        return _about(gone_on, _IN_A_PASS)
     if [rank.rank for rank in gone_on] == [0] and _alone(ranks, calls):  # both explanations fit
         return Classic(f"{_ALONE} If it has only run out of batches, the cause is uneven data.")
     steps = f"ran {gone_on[0].forwards} steps where others went on to step {usual.forwards}."

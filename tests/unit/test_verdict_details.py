@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from launcher.control import causes
-from launcher.diagnosis import describe, exits, messages, render, world
+from launcher.diagnosis import classics, describe, exits, messages, render, world
 from launcher.diagnosis.verdict import diagnose
 from launcher.model.evidence import (
     Error,
@@ -276,3 +276,17 @@ def test_calls_keep_their_numbers_where_python_has_made_every_collective():
     ranks = aborted_beside(recorded=2, called=2)
     assert diagnose(ranks).summary.count("#2") == 2
     assert states_of_rank_0(ranks) == ["done", "pending"]
+
+
+def test_a_call_inside_one_ranks_forward_pass_is_not_taken_for_uneven_data():
+    inside = (library("torch/nn/parallel/distributed.py", 1, "_run_ddp_forward"),)
+    calls = {
+        0: Operation("barrier", "0", "0-1", 9, "pending", site="library.py:3"),
+        1: Operation("all_reduce", "0", "0-1", 9, "pending"),
+    }
+    ranks = [
+        RankEvidence(0, forwards=3, backwards=3, stack=inside),
+        RankEvidence(1, forwards=4, backwards=4),
+    ]
+    found = classics.recognise(ranks, calls)
+    assert found.ranks == (0,) and "inside a forward pass" in found.advice
