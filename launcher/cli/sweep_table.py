@@ -47,4 +47,4 @@ def print_sweep(sweep: SweepDir, as_json: bool, known: Mapping[int, Report] = {}
         )
         for trial, entry in trials
     ]
-    show(("job", "state", "exit", "time", "run directory", "cause"), rows)
+    show(("job", "state", "exit", "time", "run directory", "cause"), rows, whole="run directory")

@@ -114,6 +114,9 @@ class Watcher:
                 self._rest(run, event)
             elif isinstance(event, events.AttemptStarted):
                 self.tell_at = time.monotonic() + _BETWEEN_LOOKS
+            elif isinstance(event, events.Stopping) and self.rest:
+                if not (self.is_leaving or self.session.stopped_by):
+                    run.say(render.printable(f"{event.reason}; it is watched no longer"))
             elif isinstance(event, events.Rerunning):
                 if self.asked:
                     run.requests.take_answer(self.asked)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from launcher.client import cancelling, finding
 from launcher.client.run import PAUSE, Run
+from launcher.client.waiting import waiting_for
 from launcher.diagnosis.quiet import circumstance
 from launcher.diagnosis.render import short
 from launcher.errors import LaunchError
@@ -45,15 +46,7 @@ class Awaited:
         if isinstance(standing, Report):
             return standing
         with contextlib.closing(Run.open(standing)) as run:
-            run.stay()
-            was_known = True
-            while not (run.state.has_ended and run.is_settled()):
-                if not run.state.has_ended:
-                    self._check(deadline)
-                if was_known and run.state.name == "unknown" and not run.routed:
-                    run.say(f"still waiting for {run.name}, though {run.state.detail}")
-                was_known = run.state.name != "unknown"
-                run.step(PAUSE)
+            self._follow(run, deadline)
             if run.routed:
                 run.fetch_files()
             report = run.collect()
@@ -63,6 +56,19 @@ class Awaited:
                     f"again when its nodes can be reached; `launch status {run.name}` says which."
                 )
             return report
+
+    def _follow(self, run: Run, deadline: float) -> None:
+        run.stay()
+        was_known = True
+        with waiting_for(lambda: run.state.detail if run.state.name == "pending" else "", run.say):
+            while not (run.state.has_ended and run.is_settled()):
+                if not run.state.has_ended:
+                    self._check(deadline, run.state.detail)
+                if was_known and run.state.name == "unknown" and not run.routed:
+                    run.say(f"still waiting for {run.name}, though {run.state.detail}")
+                was_known = run.state.name != "unknown"
+                run.step(PAUSE)
+                run.give_up_if_hopeless(run.is_settled() and run.latest_attempt() is None)
 
     def cancel(self) -> bool:
         """Returns whether the job has ended as cancelled."""
@@ -75,9 +81,11 @@ class Awaited:
         with contextlib.closing(Run.at(Start.latest(standing))) as run:
             return cancelling.cancel(run).name == "cancelled"
 
-    def _check(self, deadline: float) -> None:
+    def _check(self, deadline: float, detail: str = "") -> None:
         if time.monotonic() >= deadline:
-            raise TimeoutError(f"{short(self.path)} has not ended yet")
+            raise TimeoutError(
+                ": ".join(filter(None, [f"{short(self.path)} has not ended", detail]))
+            )
 
     def _standing(self) -> RunDir | Report | None:
         """Its run, or the report of a trial that will not have one, or None while it waits."""

@@ -6,7 +6,6 @@ import inspect
 import io
 import json
 import linecache
-import os
 import pickle
 import re
 import sys
@@ -51,7 +50,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.modules: dict[str, None] = {}
         self.code: list[types.CodeType] = []
         self.cells: dict[str, list[str]] = {}
-        """The lines of code that no file holds, by the name that ranks know it by. A cell's other
+        """The lines of that code, by the name that ranks know its cell or file by. The other
         lines are blank, since they may hold secrets."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -69,10 +68,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def _name(self, code: types.CodeType) -> str:
-        """What a verdict calls its file. If that is a notebook's cell, its source is noted."""
+        """What a verdict calls its file. Its source is noted, since the nodes may lack that."""
         file = code.co_filename
         cell = _name_of_a_cell(file)
-        if (cell or not os.path.exists(file)) and (lines := linecache.getlines(file)):
+        if lines := linecache.getlines(file):
             kept = self.cells.setdefault(cell or file, ["\n"] * len(lines))
             own = slice(code.co_firstlineno - 1, _last_line(code, lines))
             kept[own] = lines[own]

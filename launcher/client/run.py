@@ -411,6 +411,16 @@ class Run:
             self.files.out_of_reach = self.routed.out_of_reach()
         return self.files.fetch_the_rest(self.state.report, only_look)
 
+    def give_up_if_hopeless(self, needs_all_nodes: bool) -> None:
+        """Count it as ended if its scheduler has proof that it will never start. If it
+        `needs_all_nodes` before it starts anything, those that have come hold nothing."""
+        if not (self.scheduler and self.routed and (status := self.scheduler.status).is_hopeless):
+            return
+        if needs_all_nodes or self.routed.has_nothing_to_fetch():
+            self.scheduler.ending = Status("ended", status.reason, status.kind)
+            self.state = state_of(dataclasses.replace(self.facts(), nodes=()))
+            self.memory.is_complete = True
+
     def collect(self) -> Report:
         """For a run that has ended: write its report if no node did, and have the scheduler remove
         the job if nothing is left to fetch."""

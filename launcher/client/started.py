@@ -1,6 +1,5 @@
 """Stay with a run that this process has started, until it has ended."""
 
-import dataclasses
 import signal
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from launcher.client.cancelling import Cancelling
 from launcher.client.carriers import Carriers
 from launcher.client.create import Draft
 from launcher.client.run import PAUSE, Run
-from launcher.client.state import State, state_of
+from launcher.client.state import State
 from launcher.errors import LaunchError
 from launcher.hookspecs import Backend
 from launcher.model import protocol as p
@@ -184,19 +183,11 @@ class StartedRun(Run):
             self._leave_if_out_of_reach(self.cancelling)
         if self.routed:
             self.scheduler.submission.tend()
-            self._give_up_if_hopeless(status)
+            self.give_up_if_hopeless(needs_all_nodes=bool(self.job.roles))
             # A spare that has come too late would wait for a job that is no more.
             ended_at = self.job_ended_at
             if ended_at is not None and self.clock() - ended_at > _FOR_A_SPARE_TO_END:
                 self.requests.add(p.Cancel())
-
-    def _give_up_if_hopeless(self, status: Status) -> None:
-        assert self.scheduler and self.routed
-        # No role starts until every node has come, so those that have come hold nothing.
-        if status.is_hopeless and (self.job.roles or self.routed.has_nothing_to_fetch()):
-            self.scheduler.ending = Status("ended", status.reason, status.kind)
-            self.state = state_of(dataclasses.replace(self.facts(), nodes=()))
-            self.memory.is_complete = True
 
     def _leave_if_out_of_reach(self, cancelling: Cancelling) -> None:
         is_told_to_stop = self.cancel is not None and self.cancel.signal is not None

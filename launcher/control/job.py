@@ -135,8 +135,7 @@ class JobState:
             case m.Rerun():
                 self._wake(message)
             case m.EndAttempt() if self.attempt and self.attempt.layout.attempt <= message.attempt:
-                summary = "the attempt was ended from the keyboard"
-                self._stop_this_run(m.StopRequest("cancelled", summary, 143))
+                self._end_the_attempt()
             case m.Kill() | m.PassOn() | m.Typed():
                 self.effects.send_all(self.members.by_connection, message)
             case _ if isinstance(message, m.AboutRanks) and self.attempt:
@@ -178,13 +177,17 @@ class JobState:
     def _stop_job(self, request: m.StopRequest) -> None:
         self.ends_only_this_run = False
         if isinstance(self.stage, Resting):
+            if self.request is None:
+                self.journal.tell(events.Stopping(reason=request.summary))
             self.request = dataclasses.replace(request, requeue=False)
         elif self.request is None:
             self.request = request
             text = f"ranks get SIG{request.signal} and {self.rules.config.timeouts.shutdown:g} s"
             if request.signal == "INT":
                 text += "; Ctrl-C again kills them"
-            self.journal.tell(events.Stopping(message=f"{request.summary}: {text}"))
+            self.journal.tell(
+                events.Stopping(reason=request.summary, message=f"{request.summary}: {text}")
+            )
         elif request.kind == "cancelled" and request.scope != "node":
             self.request = dataclasses.replace(self.request, requeue=False)
 
@@ -344,6 +347,13 @@ class JobState:
         return self.muster.begin(is_first=False, delay=delay)
 
     # Under job.watch.
+
+    def _end_the_attempt(self) -> None:
+        """Asked again, it kills the ranks."""
+        if self.request:
+            self.effects.send_all(self.members.by_connection, m.Kill())
+        summary = "the attempt was ended from the keyboard"
+        self._stop_this_run(m.StopRequest("cancelled", summary, 143))
 
     def _has_its_nodes(self) -> bool:
         return len(self.members.chosen()) >= self.rules.config.topology.min_nodes

@@ -1,6 +1,7 @@
 """Run the trials that a Hydra sweeper asks for at one time, as one sweep of ours."""
 
 import os
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -81,7 +82,8 @@ def _detach(sweeper: DictConfig, trials: list[Trial], jobs: list[Job]) -> list[J
 
 
 def _outcome(trial: Trial, run: Awaited, was_queued: bool) -> JobReturn:
-    outcome, report = trial.blank_return(), run.wait()
+    report = run.wait()
+    outcome = trial.blank_return(run.path)
     if report.state == "succeeded":
         outcome.status = JobStatus.COMPLETED
         try:
@@ -91,7 +93,7 @@ def _outcome(trial: Trial, run: Awaited, was_queued: bool) -> JobReturn:
             outcome.return_value = None
         return outcome
     if was_queued:  # the console has followed any other trial, and shown its verdict
-        on_stderr(render.printable(render.verdict(report, run.path)))
+        print(render.printable(render.verdict(report, run.path)), file=sys.stderr)
     why = render.printable(report.cause.summary if report.cause else report.state)
     outcome.status = JobStatus.FAILED
     outcome.return_value = CompactHydraException(

@@ -6,11 +6,13 @@ too. plugins/libraries/hydra_trial.py then has it run the one trial instead of a
 
 import copy
 import dataclasses
+import glob
 import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -94,17 +96,22 @@ class Trial:
             "time": time.time(),
             "times": {pattern: text for (pattern,), text in times.items()},
         }
-        implied = {
-            "job.name": escape(self.config.hydra.job.name),
-            f"job.env.{VARIABLE}": escape(json.dumps(facts)),
-        }
-        job = embedded.job_for(self._command(), self.settings, implied)
+        job = self._job_with(facts)
+        if job.shipment and not os.path.abspath(self.folder).startswith(os.getcwd() + os.sep):
+            job = self._job_with(facts | {"is_not_fetched": True})
         if job.config.roles or not job.config.job.observe:
             raise LaunchError(
                 "a Hydra trial needs job.observe, and cannot have roles. Leave those keys out of "
                 "hydra.launcher."
             )
         return dataclasses.replace(job, overrides=tuple(filter_overrides(self.overrides)))
+
+    def _job_with(self, facts: Mapping[str, object]) -> Job:
+        implied = {
+            "job.name": escape(self.config.hydra.job.name),
+            f"job.env.{VARIABLE}": escape(json.dumps(facts)),
+        }
+        return embedded.job_for(self._command(), self.settings, implied)
 
     def _command(self) -> list[str]:
         if not os.path.isfile(getattr(sys.modules["__main__"], "__file__", "")):
@@ -116,15 +123,27 @@ class Trial:
             program.insert(0, sys.executable)  # a console script
         return [*program, *for_hydra, *self.overrides, _MARK]
 
-    def blank_return(self) -> JobReturn:
-        """All but the status and the value."""
+    def blank_return(self, run_dir: Path | None = None) -> JobReturn:
+        """All but the status and the value. Give the `run_dir` of one whose files were fetched."""
         task = copy.deepcopy(self.config)
         with read_write(task), open_dict(task):
             del task["hydra"]
+        output = self._output_folder(run_dir)
+        settings: Any = self.hydra_config
+        with read_write(settings), read_write(settings.hydra):
+            settings.hydra.runtime.output_dir = escape(output)
         return JobReturn(
             overrides=_as_typed(self.config, "task"),
             cfg=task,
-            hydra_cfg=self.hydra_config,  # type: ignore[arg-type]
-            working_dir=os.path.join(self.folder, self.subfolder),
+            hydra_cfg=settings,
+            working_dir=output if self.config.hydra.job.chdir else os.getcwd(),
             task_name=self.config.hydra.job.name,
         )
+
+    def _output_folder(self, run_dir: Path | None) -> str:
+        own = os.path.abspath(os.path.join(self.folder, self.subfolder))
+        if run_dir is None or os.path.isdir(own):
+            return own
+        moved = run_dir / "multirun" / self.subfolder
+        fetched = run_dir.glob(f"code/**/{glob.escape(os.path.relpath(own))}")
+        return str(moved if moved.is_dir() else next(fetched, own))

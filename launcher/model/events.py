@@ -289,8 +289,9 @@ class Rerunning(Event):
     pass
 
 
+@dataclass(frozen=True, kw_only=True)
 class Stopping(Event):
-    pass
+    reason: str = ""
 
 
 class Resumed(Event):

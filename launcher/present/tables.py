@@ -9,15 +9,15 @@ from launcher.diagnosis.render import printable
 _WIDEST = 60
 
 
-def show(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Long cells are folded, to fit a terminal."""
+def show(headings: Sequence[str], rows: Iterable[Sequence[object]], whole: str = "") -> None:
+    """Long cells are folded, to fit a terminal, except under the heading `whole`."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
-        table.add_column(heading, overflow="fold")
+        table.add_column(heading, overflow="fold", no_wrap=heading == whole)
     for row in rows:
         table.add_row(*(Text(str(cell).encode(errors="replace").decode()) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else 100_000)

@@ -16,12 +16,14 @@ CELLS = "cells.json"
 
 
 def cells_in(folder: str) -> dict[str, list[str]]:
-    """The lines of the notebook cells that the function in a `call` folder comes from, by name."""
+    """The source of the function in a `call` folder, by the names of its notebook cells and of
+    those of its files that this machine lacks."""
     import json
 
     try:
         with open(os.path.join(folder, CELLS), "rb") as file:
-            return dict(json.load(file))
+            cells = dict(json.load(file))
+        return {name: lines for name, lines in cells.items() if not os.path.exists(name)}
     except (OSError, ValueError):
         return {}
 

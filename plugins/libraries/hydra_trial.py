@@ -68,7 +68,7 @@ def attach(module: Any, observer: Observer) -> None:
         config = self.config_loader.load_configuration(config_name, overrides, module.RunMode.RUN)
         with open_dict(config):
             config.hydra.job.id = config.hydra.job.num = facts["number"]
-            config.hydra.sweep.dir = _on_this_node(facts["dir"], facts["cwd"])
+            config.hydra.sweep.dir = _on_this_node(facts, observer)
             config.hydra.sweep.subdir = facts["subdir"]
         outcome = module.run_job(
             hydra_context=module.HydraContext(self.config_loader, module.Callbacks(config)),
@@ -95,11 +95,26 @@ def _stop_the_clock(facts: dict[str, Any]) -> None:
     OmegaConf.register_new_resolver("now", now, use_cache=True, replace=True)
 
 
-def _on_this_node(folder: str, callers_cwd: str) -> str:
-    """A folder in the project is in this node's copy of the project."""
-    if folder.startswith(callers_cwd + os.sep):
-        return os.path.join(os.getcwd(), os.path.relpath(folder, callers_cwd))
-    return folder
+def _on_this_node(facts: dict[str, Any], observer: Observer) -> str:
+    """A folder in the project is in this node's copy of the project. One outside it stays where it
+    is only if that is a volume, since the node's own disk may end with the job."""
+    folder: str = facts["dir"]
+    if folder.startswith(facts["cwd"] + os.sep):
+        return os.path.join(os.getcwd(), os.path.relpath(folder, facts["cwd"]))
+    if not facts.get("is_not_fetched"):
+        return folder
+    if _is_on_a_volume(folder):
+        observer.notice(f"Hydra's output stays in {folder} on the nodes, and is not fetched")
+        return folder
+    observer.notice(f"{folder} is on no volume here, so Hydra's output goes to RUN_DIR/multirun")
+    return os.path.join(os.environ["LAUNCH_RUN_DIR"], "multirun")
+
+
+def _is_on_a_volume(folder: str) -> bool:
+    mount = os.path.realpath(folder)
+    while not os.path.ismount(mount):
+        mount = os.path.dirname(mount)
+    return mount not in ("/", "/tmp")
 
 
 def _send_back(value: object, observer: Observer) -> None:

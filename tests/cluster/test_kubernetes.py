@@ -10,6 +10,8 @@ import yaml
 from clusters import APART, RANKS
 from harness import wait_until
 
+import launcher
+
 pytestmark = pytest.mark.xdist_group("kube")
 HOLD = ["--", "sh", "-c", "echo up $RANK; until [ -e /tmp/go ]; do sleep .05; done"]
 RESTRICTED = """
@@ -225,3 +227,11 @@ def test_a_restricted_namespace_takes_the_pods_with_the_documented_patch(launch,
     finally:
         kube.kubectl("label", "namespace", "default", f"{level}-")
     assert run.log() == "1000\n"
+
+
+def test_a_future_gets_its_value_or_the_reason_why_its_job_can_never_start(launch, kube):
+    good = launcher.submit(pow, [2, 3], overrides=kube.one)
+    bad = launcher.submit(pow, [2, 3], overrides=[*kube.one, "backend.image=Not/Valid:"])
+    with pytest.raises(launcher.JobFailed, match="InvalidImageName"):
+        bad.result()
+    assert good.result().values == [8]

@@ -115,6 +115,12 @@ def test_a_hydra_trial_whose_call_is_never_made_is_no_success(launch, sweep):
     assert "must make the same calls" in sweep().wait(1).err
 
 
+def test_a_hydra_folder_outside_the_project_comes_back_from_a_host(sweep, here, tmp_path_factory):
+    where = [f"hydra.launcher.{word}" for word in here("a")]
+    sweep(*where, f"hydra.sweep.dir={tmp_path_factory.mktemp('outside')}", "x=4").wait(0)
+    assert written("runs/*/multirun/0/rank0")[0][0] == "8"
+
+
 def test_a_value_that_cannot_be_loaded_does_not_fail_a_hydra_sweep(launch, sweep):
     value = "type('Odd', (), {'__reduce__': lambda self: (int, ('x',))})()"
     launch.write("app.py", f"import hydra\nhydra.main(version_base=None)(lambda cfg: {value})()")

@@ -106,15 +106,19 @@ def test_a_script_in_a_shell_wrapper_and_a_module_that_was_missing_are_watched(l
 
 
 def test_an_attempt_can_be_ended_alone_and_other_commands_see_the_rest(launch):
-    script = launch.write("t.py", "import time; print('up'); time.sleep(600)")
-    run = launch.start("--watch", "--", script, stdin=subprocess.PIPE).until("up")
+    script = "import signal, time; signal.signal(15, signal.SIG_IGN); print('up'); time.sleep(600)"
+    script = launch.write("t.py", script)
+    run = launch.start(
+        "--watch", "timeouts.shutdown=600", "--", script, stdin=subprocess.PIPE
+    ).until("up")
     launch.write("t.py", "raise SystemExit(7)")
     run.until("runs after this attempt").send(signal.SIGQUIT)
+    run.until("ended from the keyboard").send(signal.SIGQUIT)
     run.until(RESTS, 2)
     for command in ("status", "runs"):
         assert "attempt 1 failed (exit)" in launch.cli(command, launch.folder).out
     assert "watched no longer: failed" in launch.cli("cancel", run.dir).out
-    run.wait(7)
+    assert "watched no longer" in run.wait(7).err
 
 
 def test_a_new_module_that_hides_a_preloaded_one_is_imported(launch):
