@@ -43,12 +43,12 @@ def install(observer: Observer) -> None:
             return config
 
         module.Hydra.compose_config = compose_config
-        if "LAUNCH_HYDRA_TRIAL" in os.environ:  # it gets the folder that its sweep has chosen
-            from . import hydra_trial
-
-            hydra_trial.attach(module, observer)
 
     observer.on_import("hydra._internal.hydra", attach, _LOSS, is_optional=True)
+    if "LAUNCH_HYDRA_TRIAL" in os.environ:  # it gets the folder that its sweep has chosen
+        from . import hydra_trial  # now, since warm start stops at an import that Hydra's makes
+
+        hydra_trial.install(observer)
 
 
 def _place(settings: Any, kind: str, observer: Observer) -> None:

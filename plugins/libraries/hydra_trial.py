@@ -19,7 +19,12 @@ if TYPE_CHECKING:
 _MARK = "++hydra.launcher._is_a_trial_=true"
 
 
-def attach(module: Any, observer: Observer) -> None:
+def install(observer: Observer) -> None:
+    loss = "the app cannot be run as a trial"
+    observer.on_import("hydra._internal.hydra", lambda module: _attach(module, observer), loss)
+
+
+def _attach(module: Any, observer: Observer) -> None:
     """`module` is hydra._internal.hydra."""
     from hydra.core import utils
     from hydra.core.config_store import ConfigStore

@@ -79,6 +79,7 @@ def test_ranks_share_hydras_folder_and_a_failed_trial_shows_its_verdict(sweep):
     (overrides,) = Path().glob("multirun/*/*/0/.hydra/overrides.yaml")
     assert yaml.safe_load(overrides.read_text()) == ["x=3"]
     assert f"app.py:{line_of('app.py', 'unlucky')}" in run.err and "trial #1" in run.err
+    assert '"import hydra"' in next(Path().glob("runs/app-*/events.jsonl")).read_text()  # preloaded
 
 
 def test_the_hydra_plugin_imports_nothing_until_it_is_chosen(launch, sweep):
