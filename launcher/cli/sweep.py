@@ -18,11 +18,15 @@ from launcher.client.started import StartedRun
 from launcher.client.sweeps import Claim, as_trial, is_queued, new, with_detach
 from launcher.diagnosis.render import short
 from launcher.errors import LaunchError
+from launcher.model.events import RanksStarted
 from launcher.model.job import Job
 from launcher.runs.sweep import SweepDir
 from launcher.worker.debug import swallow
 
 __all__ = ["Runner", "new", "run"]
+
+_LONGEST_START = 10
+"""Seconds. A start that takes longer is waiting for something other than a core."""
 
 
 def run(sweep: SweepDir, claim: Claim, jobs: dict[int, Job]) -> int:
@@ -64,6 +68,8 @@ class Runner:
         self.sweep, self.claim, self.jobs, self.session = sweep, claim, jobs, Session()
         self.trials = sweep.trials()
         self.runs: dict[int, StartedRun] = {}
+        self.starting: dict[StartedRun, float] = {}
+        """Those whose ranks have not been started yet, and since when."""
         self.could_not_start = False
         self.pauses = 0
 
@@ -120,7 +126,9 @@ class Runner:
             session.console = session.console.without_a_screen()
         waiting = deque(range(len(numbers)))
         while leases.held or (waiting and not session.stopped_by):
-            while waiting and not session.stopped_by and (job := leases.take(waiting[0])):
+            while waiting and not session.stopped_by and self._has_a_core_to_start_on():
+                if not (job := leases.take(waiting[0])):
+                    break
                 index = waiting.popleft()
                 if not self._start(numbers[index], job, leases.are_side_by_side):
                     leases.release(index)
@@ -131,6 +139,17 @@ class Runner:
                 session.finish(self.runs[numbers[index]])
                 leases.release(index)
         return self._end()
+
+    def _has_a_core_to_start_on(self) -> bool:
+        """Imports that share a core all end later than they would in turn."""
+        self.starting = {
+            run: since
+            for run, since in self.starting.items()
+            if run.report is None
+            and time.monotonic() - since < _LONGEST_START
+            and not any(isinstance(event, RanksStarted) for event in run.events())
+        }
+        return len(self.starting) < len(os.sched_getaffinity(0))
 
     def _start(self, number: int, job: Job, has_company: bool) -> bool:
         if not self.sweep.take_turn(number):
@@ -148,6 +167,7 @@ class Runner:
                 self.sweep.note_problem(number, str(error))
             return False
         self._started(number, run)
+        self.starting[run] = time.monotonic()
         return True
 
     # All submitted at once.

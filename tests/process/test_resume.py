@@ -1,5 +1,6 @@
 """Resuming runs, and sweeps on this machine."""
 
+import itertools
 import json
 import os
 import shutil
@@ -120,6 +121,20 @@ def test_trials_run_side_by_side_on_devices_of_their_own_and_harm_no_other(launc
         trial["run_dir"] for trial in trials
     ]
     assert launch.cli("report", folder).out.count("succeeded") == 4
+
+
+def test_trials_on_one_core_start_in_turn_and_still_run_side_by_side(launch):
+    launch.before = ["taskset", "--cpu-list", min(os.sched_getaffinity(0))]
+    words = ["--multirun", "backend.max_parallel=3", "job.args.n=range(3)"]
+    sweep = launch.spawn([launch.command, *words, "--", launch.write("t.py", TRIAL)])
+    up(0, 1, 2)
+    launch.write("go", "")
+    sweep.wait(0)
+    logs = [Path(trial["run_dir"], "events.jsonl").read_text() for trial in table(launch)[1]]
+    events = [[json.loads(line) for line in log.splitlines()] for log in logs]
+    for earlier, later in itertools.pairwise(events):
+        (started,) = (event for event in earlier if event["event"] == "ranks_started")
+        assert started["time"] <= later[0]["time"]
 
 
 def test_a_detached_sweep_is_cancelled_and_its_other_trials_are_run_later(launch):
