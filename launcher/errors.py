@@ -20,14 +20,18 @@ def suggest(word: str, known: Iterable[str], otherwise: str | None = None) -> st
     import difflib
 
     choices = sorted(known)
-    if (
-        len(longer := [each for each in choices if is_a_slip_for(word, each.partition("_")[0])])
-        == 1
-    ):
-        return f"Did you mean {longer[0]}?"
+    likely = [each for each in choices if _differ_in_one_place(word, each)] or [
+        each for each in choices if is_a_slip_for(word, each.partition("_")[0])
+    ]
+    if len(likely) == 1:
+        return f"Did you mean {likely[0]}?"
     if near := difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.55):
         return f"Did you mean {near[0]}?"
     return otherwise or f"Choose from: {', '.join(choices)}."
+
+
+def _differ_in_one_place(typed: str, word: str) -> bool:
+    return len(typed) == len(word) and sum(a != b for a, b in zip(typed, word, strict=True)) == 1
 
 
 def is_a_slip_for(typed: str, word: str) -> bool:

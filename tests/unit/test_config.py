@@ -139,6 +139,7 @@ def test_a_bad_file_gets_its_line_and_the_fix(text, message):
     [
         ("+recipe=cpu_dpp", "Did you mean cpu_ddp?"),
         ("topology.proceses_per_node=2 -- true", "Did you mean topology.processes_per_node?"),
+        ("topology.proceses=2 -- true", "Did you mean topology.processes_per_node?"),
         ("nodes=2 -- true", "Did you mean topology.nodes?"),
         ("backend=slrum -- true", "Did you mean slurm?"),
         ("backend.partition=a -- true", "Add backend=slurm"),
