@@ -57,6 +57,11 @@ def _in_the_background(sweep: SweepDir, claim: Claim, jobs: dict[int, Job]) -> i
     ).run()
 
 
+def _has_started(run: StartedRun) -> bool:
+    events = run.events()[len(run.earlier) :]
+    return run.report is not None or any(isinstance(event, RanksStarted) for event in events)
+
+
 class _Interrupted(Exception):
     pass
 
@@ -126,7 +131,7 @@ class Runner:
             session.console = session.console.without_a_screen()
         waiting = deque(range(len(numbers)))
         while leases.held or (waiting and not session.stopped_by):
-            while waiting and not session.stopped_by and self._has_a_core_to_start_on():
+            while waiting and not session.stopped_by and self._starting() < leases.starts:
                 if not (job := leases.take(waiting[0])):
                     break
                 index = waiting.popleft()
@@ -140,16 +145,13 @@ class Runner:
                 leases.release(index)
         return self._end()
 
-    def _has_a_core_to_start_on(self) -> bool:
-        """Imports that share a core all end later than they would in turn."""
+    def _starting(self) -> int:
         self.starting = {
             run: since
             for run, since in self.starting.items()
-            if run.report is None
-            and time.monotonic() - since < _LONGEST_START
-            and not any(isinstance(event, RanksStarted) for event in run.events())
+            if time.monotonic() - since < _LONGEST_START and not _has_started(run)
         }
-        return len(self.starting) < len(os.sched_getaffinity(0))
+        return len(self.starting)
 
     def _start(self, number: int, job: Job, has_company: bool) -> bool:
         if not self.sweep.take_turn(number):

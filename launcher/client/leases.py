@@ -1,11 +1,13 @@
 """Share this machine's devices among the trials of a sweep."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from launcher.model.job import Job
+from launcher.node.inspect import cgroup
 from launcher.planning.survey import survey
 from launcher.registry import installed
 
@@ -33,6 +35,10 @@ def _need(job: Job) -> _Need:
     return _Need(tuple(device.id for device in node.devices), count, limit or len(node.devices))
 
 
+def _cores() -> int:
+    return math.ceil(min(len(os.sched_getaffinity(0)), cgroup.cpu_quota()))
+
+
 class Leases:
     """Trials are known by their place in `jobs`."""
 
@@ -43,6 +49,8 @@ class Leases:
         self.are_side_by_side = len(jobs) > 1 and any(
             need.company > 1 and need.count + fewest <= len(need.devices) for need in self.needs
         )
+        self.starts = _cores() if self.are_side_by_side else 1
+        """How many may start at once. Imports that share a core all end later than in turn."""
 
     def take(self, index: int) -> Job | None:
         """The job with its devices, or None if it has to wait."""

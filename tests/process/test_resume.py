@@ -128,13 +128,18 @@ def test_trials_on_one_core_start_in_turn_and_still_run_side_by_side(launch):
     words = ["--multirun", "backend.max_parallel=3", "job.args.n=range(3)"]
     sweep = launch.spawn([launch.command, *words, "--", launch.write("t.py", TRIAL)])
     up(0, 1, 2)
+    sweep.send(signal.SIGTERM)
+    sweep.wait(143)
     launch.write("go", "")
-    sweep.wait(0)
-    logs = [Path(trial["run_dir"], "events.jsonl").read_text() for trial in table(launch)[1]]
-    events = [[json.loads(line) for line in log.splitlines()] for log in logs]
-    for earlier, later in itertools.pairwise(events):
-        (started,) = (event for event in earlier if event["event"] == "ranks_started")
-        assert started["time"] <= later[0]["time"]
+    launch.cli("resume")
+    began, started = [], []
+    for trial in table(launch)[1]:
+        lines = Path(trial["run_dir"], "events.jsonl").read_text().splitlines()
+        events = [json.loads(line) for line in lines]
+        began.append([each["time"] for each in events if each["event"] == "attempt_started"])
+        started.append([each["time"] for each in events if each["event"] == "ranks_started"])
+    for number, attempt in itertools.product((1, 2), (0, 1)):
+        assert started[number - 1][attempt] <= began[number][attempt]
 
 
 def test_a_detached_sweep_is_cancelled_and_its_other_trials_are_run_later(launch):
