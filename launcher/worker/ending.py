@@ -53,7 +53,10 @@ class Ending:
         if not _escaped(error, sys._current_frames().get(self.main_thread)):
             return False
         self.seen = True
-        self.raised(error)
+        try:
+            self.raised(error)
+        except Exception:  # from a signal handler, as when a loader's worker has just died
+            self.raised(error)
         return True
 
     def _on_exception(self, kind: Any, exception: BaseException, traceback: Any) -> None:

@@ -9,9 +9,10 @@ from launcher.diagnosis.findings import history, step_time, waits_for_data
 from launcher.diagnosis.findings.history import Seen
 from launcher.diagnosis.findings.kinds import DISPROOFS, KINDS
 from launcher.model import samples as s
-from launcher.model.evidence import Location
+from launcher.model.evidence import Error, Frame, Location, RankEvidence
 from launcher.model.findings import FindingKind
 from launcher.model.live import Pace, Step
+from launcher.node.inspect import exhaustion
 from launcher.node.inspect.workers import summed_up
 
 MB = 10**6
@@ -62,6 +63,22 @@ def test_a_rank_whose_workers_are_as_slow_is_named_too(peers_worker, ranks):
     assert found(first, peer) == {"waits_for_data": ranks}
     is_excused = waits_for_data.may_only_be_first_to_wait(seen(first, peer), 0, 0.8, 15)
     assert is_excused == (len(ranks) == 2)
+
+
+def test_a_rank_is_no_straggler_if_its_peer_waits_for_data_too():
+    first = rank(0, lambda _: {"data": 0.7}, worker_count=1, workers=s.Workers(19, 1.0))
+    peer = rank(1, lambda _: {"data": 0.4}, worker_count=1, workers=s.Workers(19, 0.75))
+    assert waits_for_data.may_only_be_first_to_wait(seen(first, peer), 0, 0.26, 15)
+
+
+@pytest.mark.parametrize(
+    ("file", "is_for_memory"), [("/lib/multiprocessing/resource_sharer.py", True), ("db.py", False)]
+)
+def test_a_worker_that_is_killed_for_memory_while_it_hands_over_a_batch(file, is_for_memory):
+    frames = (Frame("train.py", 9, "<module>"), Frame(file, 57, "detach"))
+    error = Error("ConnectionResetError", "[Errno 104] Connection reset by peer", frames)
+    noted = exhaustion.noted(RankEvidence(1, "host", error=error), None, None)
+    assert noted.out_of_memory == is_for_memory
 
 
 def test_a_workers_line_is_inside_its_fetch_and_not_in_the_stack_that_it_was_forked_with():

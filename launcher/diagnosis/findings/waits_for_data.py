@@ -86,6 +86,13 @@ def may_only_be_first_to_wait(seen: Seen, rank: int, excess: float, since: float
     if not (own and own.worker_count) or seen.since(rank, since).share(_DATA) < excess / 2:
         return False
     peers = [each for each in seen.samples.values() if each.rank != rank and each.worker_count]
-    looks = [each.workers for each in peers if each.workers and each.workers.time >= since]
-    busy = [look.busy for look in looks if look.busy is not None]
+    shares = (_workers_busy(seen, each, since) for each in peers)
+    busy = [share for share in shares if share is not None]
     return bool(peers) and not (busy and statistics.median_high(busy) < _FLAT_OUT)
+
+
+def _workers_busy(seen: Seen, own: Samples, since: float) -> float | None:
+    """Workers that their rank waits for have no time to spare, whatever a brief look has shown."""
+    if seen.since(own.rank, since).share(_DATA) >= _LEAST_SHARE / 2:
+        return 1
+    return own.workers.busy if own.workers and own.workers.time >= since else None

@@ -5,10 +5,12 @@ import re
 
 import psutil
 
-from launcher.model.evidence import Exhaustion, Frame, Location, RankEvidence
+from launcher.model.evidence import Error, Exhaustion, Frame, Location, RankEvidence
 from launcher.node.inspect.samples import WatchedRank
 
 _NAMES_A_PROCESS = re.compile(r"\bpid(?:\(s\))?\W{1,2}(\d{1,9})\b", re.IGNORECASE)
+_HANDS_OVER = "/multiprocessing/resource_sharer.py"
+_HUNG_UP = ("BrokenPipeError", "ConnectionRefusedError", "ConnectionResetError", "EOFError")
 _PERIODS = 8
 
 
@@ -17,7 +19,7 @@ def noted(
 ) -> RankEvidence:
     """It is the rank that was killed, or else perhaps a worker, whose death the rank has raised."""
     is_of_a_worker = not found.out_of_memory
-    if is_of_a_worker and not (found.error and _tells_of_a_killed_process(found.error.message)):
+    if is_of_a_worker and not (found.error and _tells_of_a_dead_worker(found.error)):
         return found
     found = dataclasses.replace(found, out_of_memory=True, exhaustion=Exhaustion(is_of_a_worker))
     found = dataclasses.replace(found, stack=found.stack or _as_a_stack(grew_at))
@@ -32,6 +34,12 @@ def noted(
 
 def _as_a_stack(line: Location | None) -> tuple[Frame, ...]:
     return (Frame(line.file, line.line, line.function),) if line else ()
+
+
+def _tells_of_a_dead_worker(error: Error) -> bool:
+    """One that dies while it hands over a batch is noticed by its connection, before its signal."""
+    in_a_handover = any(frame.file.endswith(_HANDS_OVER) for frame in error.frames)
+    return (in_a_handover and error.type in _HUNG_UP) or _tells_of_a_killed_process(error.message)
 
 
 def _tells_of_a_killed_process(message: str) -> bool:
