@@ -74,6 +74,47 @@ def test_a_plugin_gets_its_subprocess_status_while_orphans_of_ranks_are_collecte
     assert Path("code").read_text() == "3"
 
 
+ENDS_WHILE_THE_AGENT_LOOKS = """
+    import os, subprocess, threading, time
+    from launcher.hookspecs import hookimpl
+
+    asked, started = threading.Event(), []
+
+    class Slow(subprocess.Popen):
+        @property
+        def pid(self):
+            known = vars(self).get("id")
+            if not known and threading.current_thread() is threading.main_thread():
+                asked.set()
+                while os.path.exists(f"/proc/self/task/{thread.native_id}"):
+                    time.sleep(0.01)
+            return known
+
+        @pid.setter
+        def pid(self, pid):
+            if pid:
+                asked.wait(1)
+            self.id = pid
+
+    thread = threading.Thread(target=lambda: started.append(Slow("false", start_new_session=True)))
+
+    @hookimpl
+    def launch_event(event):
+        if event["event"] == "ranks_started":
+            thread.start()
+            thread.join()
+            time.sleep(0.5)  # in which the agent must not collect it
+            with open("codes", "w") as file:
+                print(started[0].wait(), file=file)
+"""
+
+
+def test_a_plugin_gets_the_status_of_a_subprocess_that_ends_with_the_thread_that_starts_it(launch):
+    env = with_plugin(launch, ENDS_WHILE_THE_AGENT_LOOKS)
+    launch("--", "sh", "-c", "until [ -s codes ]; do sleep .05; done", env=env)
+    assert Path("codes").read_text() == "1\n"
+
+
 BESIDE_A_TRAINER = f"""
     {sys.executable} trainer.py &
     until [ -e training ]; do sleep .05; done

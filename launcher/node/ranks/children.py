@@ -79,6 +79,10 @@ class Children:
             return True  # all that `spawn` starts is in other sessions, and cannot come back
         if session != pid:
             return False  # its session comes from a parent other than us
+        # A thread that is still starting it has not given its Popen the id, and may end at any
+        # moment, which would make the child ours to collect.
+        if pid not in _children_of_the_main_thread():
+            return True
         # A rank's daemon and a plugin's `start_new_session` look alike to the kernel. But only
         # the plugin has a Popen that still awaits the status.
         if pid not in self.of_plugins:
