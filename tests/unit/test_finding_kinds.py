@@ -65,9 +65,10 @@ def test_a_rank_whose_workers_are_as_slow_is_named_too(peers_worker, ranks):
     assert is_excused == (len(ranks) == 2)
 
 
-def test_a_rank_is_no_straggler_if_its_peer_waits_for_data_too():
-    first = rank(0, lambda _: {"data": 0.7}, worker_count=1, workers=s.Workers(19, 1.0))
-    peer = rank(1, lambda _: {"data": 0.4}, worker_count=1, workers=s.Workers(19, 0.75))
+@pytest.mark.parametrize("count", [1, 0], ids=["in_an_epoch", "after_it"])
+def test_a_rank_is_no_straggler_if_its_peer_waits_for_data_too(count):
+    first = rank(0, lambda _: {"data": 0.7}, worker_count=count, workers=s.Workers(19, 1.0))
+    peer = rank(1, lambda _: {"data": 0.4}, worker_count=count, workers=s.Workers(19, 0.75))
     assert waits_for_data.may_only_be_first_to_wait(seen(first, peer), 0, 0.26, 15)
 
 

@@ -83,12 +83,17 @@ def may_only_be_first_to_wait(seen: Seen, rank: int, excess: float, since: float
     """For a rank that seems to be a straggler, by that share of the job's time: whether it waits
     for its loader's workers, with no proof that its peers' workers are any faster."""
     own = seen.samples.get(rank)
-    if not (own and own.worker_count) or seen.since(rank, since).share(_DATA) < excess / 2:
+    if not (own and _uses_workers(own)) or seen.since(rank, since).share(_DATA) < excess / 2:
         return False
-    peers = [each for each in seen.samples.values() if each.rank != rank and each.worker_count]
+    peers = [each for each in seen.samples.values() if each.rank != rank and _uses_workers(each)]
     shares = (_workers_busy(seen, each, since) for each in peers)
     busy = [share for share in shares if share is not None]
     return bool(peers) and not (busy and statistics.median_high(busy) < _FLAT_OUT)
+
+
+def _uses_workers(own: Samples) -> bool:
+    """It has none between epochs and after the last."""
+    return bool(own.worker_count or own.workers)
 
 
 def _workers_busy(seen: Seen, own: Samples, since: float) -> float | None:
