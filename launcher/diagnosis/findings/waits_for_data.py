@@ -31,7 +31,7 @@ def find(seen: Seen) -> JobFinding | None:
         rank
         for rank, own in sorted(seen.samples.items())
         if rank in proved
-        or seen.since(rank, start).share(_DATA) >= _LEAST_SHARE / 2
+        or _waits_too(seen, rank, start)
         or (_was_looked_at(own, start) and _is_flat_out(own))
     ]
     worst = max(proved, key=lambda rank: proved[rank].share(_DATA))
@@ -51,6 +51,10 @@ def _long_wait(seen: Seen, rank: int) -> Window | None:
         if window.lasts(_DATA, least) and waited >= _LEAST_A_STEP * window.steps:
             return window
     return None
+
+
+def _waits_too(seen: Seen, rank: int, since: float) -> bool:
+    return seen.since(rank, since).share(_DATA) >= _LEAST_SHARE / 2
 
 
 def _was_looked_at(own: Samples, since: float) -> bool:
@@ -98,6 +102,6 @@ def _uses_workers(own: Samples) -> bool:
 
 def _workers_busy(seen: Seen, own: Samples, since: float) -> float | None:
     """Workers that their rank waits for have no time to spare, whatever a brief look has shown."""
-    if seen.since(own.rank, since).share(_DATA) >= _LEAST_SHARE / 2:
+    if _waits_too(seen, own.rank, since):
         return 1
-    return own.workers.busy if own.workers and own.workers.time >= since else None
+    return own.workers.busy if own.workers and _was_looked_at(own, since) else None
