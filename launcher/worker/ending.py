@@ -52,12 +52,15 @@ class Ending:
             return False
         if not _escaped(error, sys._current_frames().get(self.main_thread)):
             return False
+        self._note(error)
+        return True
+
+    def _note(self, error: BaseException) -> None:
         self.seen = True
         try:
             self.raised(error)
         except Exception:  # from a signal handler, as when a loader's worker has just died
             self.raised(error)
-        return True
 
     def _on_exception(self, kind: Any, exception: BaseException, traceback: Any) -> None:
         fatal = False
@@ -77,8 +80,7 @@ class Ending:
             failed = status % 256 != 0 if isinstance(status, int) else status is not None
             self.exited(failed, stack)
             if failed and isinstance(handled, Exception) and not self.seen:
-                self.seen = True
-                self.raised(handled)  # as Hydra does: print the error, then exit 1
+                self._note(handled)  # as Hydra does: print the error, then exit 1
 
         if _is_multiprocessing_child():  # whose SystemExit is always caught, to end it with
             uncaught()

@@ -208,16 +208,18 @@ def test_the_line_is_found_however_python_ends(launch, command, source, kind, li
     assert (run.cause["kind"], run.cause["location"]["line"]) == (kind, line)
 
 
-def test_an_error_is_reported_though_a_signal_handler_raises_meanwhile(launch):
-    source = """
-        import signal
+@pytest.mark.parametrize("then", ["raise", "sys.exit(1)"])
+def test_an_error_is_reported_though_a_signal_handler_raises_meanwhile(launch, then):
+    source = f"""
+        import signal, sys
         signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
         signals = [signal.SIGALRM]
         class Lost(Exception):
             @property
             def __cause__(self):
                 if signals: signal.raise_signal(signals.pop())
-        raise Lost("the link")
+        try: raise Lost("the link")
+        except Lost: {then}
         """
     run = launch("--", launch.write("t.py", source), code=1)
     assert (run.cause["error"], run.cause["location"]["line"]) == ("Lost: the link", 8)
