@@ -73,6 +73,7 @@ class Samples:
     data_line: Location | None = None
     """The line of the user's at which most of its time for data goes."""
     worker_count: int = 0
+    had_workers_at: float = 0
     workers: Workers | None = None
     is_on_a_device: bool = False
     device_busy: float | None = None

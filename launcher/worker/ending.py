@@ -59,8 +59,10 @@ class Ending:
         self.seen = True
         try:
             self.raised(error)
-        except Exception:  # from a signal handler, as when a loader's worker has just died
+        except BaseException as interruption:  # from a signal handler, as when a worker has died
             self.raised(error)
+            if not isinstance(interruption, Exception):
+                raise
 
     def _on_exception(self, kind: Any, exception: BaseException, traceback: Any) -> None:
         fatal = False

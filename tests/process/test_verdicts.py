@@ -208,11 +208,13 @@ def test_the_line_is_found_however_python_ends(launch, command, source, kind, li
     assert (run.cause["kind"], run.cause["location"]["line"]) == (kind, line)
 
 
-@pytest.mark.parametrize("then", ["raise", "sys.exit(1)"])
-def test_an_error_is_reported_though_a_signal_handler_raises_meanwhile(launch, then):
+@pytest.mark.parametrize(
+    ("handler", "then"), [("1 / 0", "raise"), ("1 / 0", "sys.exit(1)"), ("sys.exit(1)", "raise")]
+)
+def test_an_error_is_reported_though_a_signal_handler_raises_meanwhile(launch, handler, then):
     source = f"""
         import signal, sys
-        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        signal.signal(signal.SIGALRM, lambda *_: {handler})
         signals = [signal.SIGALRM]
         class Lost(Exception):
             @property

@@ -66,17 +66,29 @@ def test_a_rank_whose_workers_are_as_slow_is_named_too(peers_worker, ranks):
 
 
 @pytest.mark.parametrize("count", [1, 0], ids=["in_an_epoch", "after_it"])
-def test_a_rank_is_no_straggler_if_its_peer_waits_for_data_too(count):
-    first = rank(0, lambda _: {"data": 0.7}, worker_count=count, workers=s.Workers(19, 1.0))
-    peer = rank(1, lambda _: {"data": 0.4}, worker_count=count, workers=s.Workers(19, 0.75))
-    assert waits_for_data.may_only_be_first_to_wait(seen(first, peer), 0, 0.26, 15)
+@pytest.mark.parametrize(("peers_wait", "is_excused"), [(0.4, True), (0.16, False)])
+def test_a_rank_is_no_straggler_if_its_peer_waits_for_data_too(count, peers_wait, is_excused):
+    facts = {"worker_count": count, "had_workers_at": 19}
+    first = rank(0, lambda _: {"data": 0.7}, workers=s.Workers(19, 1.0), **facts)
+    peer = rank(1, lambda _: {"data": peers_wait}, workers=s.Workers(19, 0.75), **facts)
+    assert waits_for_data.may_only_be_first_to_wait(seen(first, peer), 0, 0.26, 15) == is_excused
+
+
+def test_workers_that_ended_long_ago_excuse_no_straggler():
+    facts = {"had_workers_at": 3, "workers": s.Workers(2, 1.0)}
+    ranks = rank(0, lambda _: {"data": 0.7}, **facts), rank(1, **facts)
+    assert not waits_for_data.may_only_be_first_to_wait(seen(*ranks), 0, 0.6, 15)
+
+
+LOADER, SHARER = "/v/torch/utils/data/dataloader.py", "/lib/multiprocessing/resource_sharer.py"
 
 
 @pytest.mark.parametrize(
-    ("file", "is_for_memory"), [("/lib/multiprocessing/resource_sharer.py", True), ("db.py", False)]
+    ("files", "is_for_memory"),
+    [([LOADER, SHARER], True), ([SHARER], False), ([LOADER, "db.py"], False), (["db.py"], False)],
 )
-def test_a_worker_that_is_killed_for_memory_while_it_hands_over_a_batch(file, is_for_memory):
-    frames = (Frame("train.py", 9, "<module>"), Frame(file, 57, "detach"))
+def test_a_worker_that_is_killed_for_memory_while_it_hands_over_a_batch(files, is_for_memory):
+    frames = tuple(Frame(file, 9, "load") for file in ("train.py", *files))
     error = Error("ConnectionResetError", "[Errno 104] Connection reset by peer", frames)
     noted = exhaustion.noted(RankEvidence(1, "host", error=error), None, None)
     assert noted.out_of_memory == is_for_memory

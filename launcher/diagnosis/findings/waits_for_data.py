@@ -31,7 +31,7 @@ def find(seen: Seen) -> JobFinding | None:
         rank
         for rank, own in sorted(seen.samples.items())
         if rank in proved
-        or _waits_too(seen, rank, start)
+        or seen.since(rank, start).share(_DATA) >= _LEAST_SHARE / 2
         or (_was_looked_at(own, start) and _is_flat_out(own))
     ]
     worst = max(proved, key=lambda rank: proved[rank].share(_DATA))
@@ -51,10 +51,6 @@ def _long_wait(seen: Seen, rank: int) -> Window | None:
         if window.lasts(_DATA, least) and waited >= _LEAST_A_STEP * window.steps:
             return window
     return None
-
-
-def _waits_too(seen: Seen, rank: int, since: float) -> bool:
-    return seen.since(rank, since).share(_DATA) >= _LEAST_SHARE / 2
 
 
 def _was_looked_at(own: Samples, since: float) -> bool:
@@ -86,22 +82,22 @@ def _describe(ranks: list[int], own: Samples, window: Window) -> JobFinding:
 def may_only_be_first_to_wait(seen: Seen, rank: int, excess: float, since: float) -> bool:
     """For a rank that seems to be a straggler, by that share of the job's time: whether it waits
     for its loader's workers, with no proof that its peers' workers are any faster."""
-    own = seen.samples.get(rank)
-    if not (own and _uses_workers(own)) or seen.since(rank, since).share(_DATA) < excess / 2:
+    users = [each for each in seen.samples.values() if _has_had_workers(each, since)]
+    waits = {each.rank: seen.since(each.rank, since).share(_DATA) for each in users}
+    if rank not in waits or waits[rank] < excess / 2:
         return False
-    peers = [each for each in seen.samples.values() if each.rank != rank and _uses_workers(each)]
-    shares = (_workers_busy(seen, each, since) for each in peers)
+    peers = [each for each in users if each.rank != rank]
+    # Workers whose rank waits about as long have no time to spare, whatever a brief look has shown.
+    least = max(waits[rank], _LEAST_SHARE) / 2
+    shares = (1 if waits[each.rank] >= least else _busy_since(each, since) for each in peers)
     busy = [share for share in shares if share is not None]
     return bool(peers) and not (busy and statistics.median_high(busy) < _FLAT_OUT)
 
 
-def _uses_workers(own: Samples) -> bool:
+def _has_had_workers(own: Samples, since: float) -> bool:
     """It has none between epochs and after the last."""
-    return bool(own.worker_count or own.workers)
+    return bool(own.worker_count) or own.had_workers_at > since
 
 
-def _workers_busy(seen: Seen, own: Samples, since: float) -> float | None:
-    """Workers that their rank waits for have no time to spare, whatever a brief look has shown."""
-    if _waits_too(seen, own.rank, since):
-        return 1
+def _busy_since(own: Samples, since: float) -> float | None:
     return own.workers.busy if own.workers and _was_looked_at(own, since) else None

@@ -9,7 +9,7 @@ from launcher.model.evidence import Error, Exhaustion, Frame, Location, RankEvid
 from launcher.node.inspect.samples import WatchedRank
 
 _NAMES_A_PROCESS = re.compile(r"\bpid(?:\(s\))?\W{1,2}(\d{1,9})\b", re.IGNORECASE)
-_HANDS_OVER = "/multiprocessing/resource_sharer.py"
+_IN_A_HANDOVER = ("/torch/utils/data/dataloader.py", "/multiprocessing/resource_sharer.py")
 _HUNG_UP = ("BrokenPipeError", "ConnectionRefusedError", "ConnectionResetError", "EOFError")
 _PERIODS = 8
 
@@ -38,7 +38,7 @@ def _as_a_stack(line: Location | None) -> tuple[Frame, ...]:
 
 def _tells_of_a_dead_worker(error: Error) -> bool:
     """One that dies while it hands over a batch is noticed by its connection, before its signal."""
-    in_a_handover = any(frame.file.endswith(_HANDS_OVER) for frame in error.frames)
+    in_a_handover = all(any(f.file.endswith(end) for f in error.frames) for end in _IN_A_HANDOVER)
     return (in_a_handover and error.type in _HUNG_UP) or _tells_of_a_killed_process(error.message)
 
 

@@ -76,6 +76,8 @@ class SampleReporter:
         own.note(**{key: message[key] for key in ("steps", "steps_are_calls", "is_alone")})
         own.note(worker_count=len(loaders), cores=self.machine.cores, room=self.machine.room)
         own.note(is_on_a_device=self.device_busy is not None)
+        if loaders:
+            own.note(had_workers_at=period.end)
         if message["data_line"]:
             own.note(data_line=Location(*message["data_line"]))
         self._look_closer(own, period, loaders, message["workers"])
