@@ -194,8 +194,10 @@ class Sampler:
     def send_period(self) -> None:
         if (pacer := self.pacer) is None or self.due_at is None:
             return
-        count = pacer.training_steps()
-        if (found := self.periods.take(self.sampled_at, count)) is None:
+        count, end = pacer.training_steps(), self.sampled_at
+        if end <= self.periods.began and count > self.periods.count:
+            end = time.monotonic()  # for steps that have come after the last sample
+        if (found := self.periods.take(end, count)) is None:
             return
         period = found["period"]
         if not period["waiting"] and (share := self._waiting_on_its_device()):

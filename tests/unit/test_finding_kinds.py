@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from unittest.mock import Mock
 
 import pytest
 
@@ -14,6 +15,8 @@ from launcher.model.findings import FindingKind
 from launcher.model.live import Pace, Step
 from launcher.node.inspect import exhaustion
 from launcher.node.inspect.workers import summed_up
+from launcher.worker.periods import COMPUTING
+from launcher.worker.sampler import Sampler
 
 MB = 10**6
 
@@ -92,6 +95,18 @@ def test_a_worker_that_is_killed_for_memory_while_it_hands_over_a_batch(files, i
     error = Error("ConnectionResetError", "[Errno 104] Connection reset by peer", frames)
     noted = exhaustion.noted(RankEvidence(1, "host", error=error), None, None)
     assert noted.out_of_memory == is_for_memory
+
+
+def test_steps_after_a_sample_that_has_ended_a_period_are_counted():
+    sent, pacer = [], Mock(**{"training_steps.return_value": 99})
+    sampler = Sampler(lambda kind, **facts: sent.append(facts["steps"]), lambda: None)
+    sampler.pacer, sampler.due_at, sampler.sampled_at = pacer, 3, 2
+    sampler.periods.add(1, 1, 1, COMPUTING, None)
+    sampler.send_period()
+    pacer.training_steps.return_value = 100
+    sampler.send_period()
+    sampler.send_period()
+    assert sent == [99, 100]
 
 
 def test_a_workers_line_is_inside_its_fetch_and_not_in_the_stack_that_it_was_forked_with():
