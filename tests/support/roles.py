@@ -7,7 +7,7 @@ FAULT = os.environ.get("SERVER") if os.environ["LAUNCH_ATTEMPT"] == "0" else Non
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/work":
-            print("working")
+            os.write(1, b"working\\n")  # In one piece: two threads' prints can mix.
             if FAULT == "is killed": os.kill(os.getpid(), 9)
             if FAULT == "exits": os._exit(0)
             if FAULT == "eats memory": b"x" * 2**30
