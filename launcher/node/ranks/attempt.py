@@ -21,9 +21,10 @@ from launcher.model.job import Job
 from launcher.model.plan import Layout, Plan, RankPlan, attempt_folder
 from launcher.node.files.disk import Disk
 from launcher.node.files.findings import Findings
-from launcher.node.inspect import cgroup, exhaustion
+from launcher.node.inspect import exhaustion
 from launcher.node.inspect.annotate import Annotator
 from launcher.node.inspect.blocked import Blockage
+from launcher.node.inspect.kills import Kills
 from launcher.node.inspect.links import Link, LinkListener
 from launcher.node.inspect.pace import PaceReporter
 from launcher.node.inspect.prompts import Prompts
@@ -111,7 +112,7 @@ class LocalAttempt:
             lambda samples, tensors: self.tell(m.RanksSampled(self.number, samples, tensors)),
         )
         self.unready = set(self.ranks)
-        self.oom_kills = cgroup.oom_kills()
+        self.kills = Kills(self.ranks)
         grace = self.config.timeouts.shutdown
         self.stopper = Stopper(
             self.ranks,
@@ -300,7 +301,7 @@ class LocalAttempt:
         self.listener.accept()  # it may have said everything that it had to say in one go
         rank.ended(code)
         if code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not self.stopping:
-            rank.out_of_memory = cgroup.oom_kills() > self.oom_kills
+            rank.out_of_memory = self.kills.may_have_hit(rank)
         if code and (abort := self.annotate.abort(code, rank.pumps[1].last_words())):
             self.findings.log_abort(rank.plan, self.plan.world_size, abort)
         self.stopper.changed.set()
@@ -334,6 +335,7 @@ class LocalAttempt:
         for line in self.unobserved.tick(seconds if self._has_started() else 0):
             self._caution(line)
         self._look_for_term_handlers()
+        self.kills.tick(seconds)
         for rank, blockage in self.blockages.items():
             blockage.tick(rank.python_process, 0 if paused else seconds)
         if not (self.is_released.is_set() and (limits.stall or limits.hang or limits.silence)):
@@ -386,7 +388,7 @@ class LocalAttempt:
         return [self._annotated(*pair, offset) for pair in zip(self.ranks, found, strict=True)]
 
     def _annotated(self, rank: Rank, found: RankEvidence, offset: float) -> RankEvidence:
-        if found.out_of_memory or (found.error and cgroup.oom_kills() > self.oom_kills):
+        if found.out_of_memory or (found.error and self.kills.may_have_hit(rank)):
             found = exhaustion.noted(found, self.samples.ranks.get(found.rank), rank.grew_at)
         found = self.annotate(found, offset)
         if not self.plan.gang:

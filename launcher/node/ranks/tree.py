@@ -120,6 +120,11 @@ def blocks(process: psutil.Process, number: int) -> bool:
     return _in_signal_set(process, "SigBlk:", number)
 
 
+def has_been_sent(process: psutil.Process, number: int) -> bool:
+    """And has not handled it. KILL stays so until the process has been collected."""
+    return _in_signal_set(process, "ShdPnd:", number)
+
+
 def _in_signal_set(process: psutil.Process, name: str, number: int) -> bool:
     with contextlib.suppress(OSError):
         for line in Path(f"/proc/{process.pid}/status").read_text(errors="replace").splitlines():
