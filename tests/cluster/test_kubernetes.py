@@ -53,7 +53,7 @@ def suspend(kube, is_suspended):
 def test_the_plan_is_what_is_applied_and_pod_0_is_replaced(launch, kube):
     words = [*kube.two, "backend.volumes=[shared:/data]", "run.id=x"]
     script = "df -m /dev/shm | tail -1; touch /data/$RANK; " + HOLD[-1]
-    run = launch.start(*words, *HOLD[:-1], script).until("up", 2)
+    run = launch.start(*words, *HOLD[:-1], script).until("] up", 2)
     planned = launch.plan(f"run.dir={run.dir}", *words, *HOLD[:-1], script)["request"]
     job = the_job(kube)
     *_, wanted = yaml.safe_load_all(planned)
@@ -67,7 +67,7 @@ def test_the_plan_is_what_is_applied_and_pod_0_is_replaced(launch, kube):
     assert int(run.log(0).split()[1]) > 64 and (kube.folder / "shared/1").exists()
     wait_until(lambda: "[rank 1] up 1" in kube.kubectl("logs", kube.pods()[1]))
     kube.kubectl("delete", "pod", kube.pods()[0], "--wait=false")
-    run.until("up", 4)
+    run.until("] up", 4)
     kube.touch("go")
     assert (
         "was deleted" in run.wait(0).err

@@ -33,6 +33,16 @@ FLAKY = """
     ((RANDOM % 5)) || {{ echo "error: connection reset by peer" >&2; exit 255; }}
     exec {program} "$@"
 """
+ENDS = """
+import os, sys, time
+from launcher.store import connect
+rank, store = os.environ["RANK"], connect()
+print("\\n".join(map(str, range(1, 501))), flush=True)
+store.set(rank, "has printed")
+time.sleep(1)
+store.wait(["0", "1"])
+sys.exit(0 if rank == "0" else int(sys.argv[1]))
+"""
 ALL = "".join(f"{n}\n" for n in range(20_000))
 
 
@@ -110,6 +120,7 @@ def test_a_client_can_go_away_and_misses_nothing(launch, cluster):
     cluster.touch(f"more-{launch.mark}")
     assert ": running" in launch.cli("status", run.dir).out
     follower = launch.spawn([launch.command, "logs", "-f", "--rank=1", run.dir]).until("19999\n")
+    wait_until(lambda: run.log(0) == ALL)
     assert "t.py:3" in launch.cli("dump", run.dir).out
     ranks = json.loads(launch.cli("top", "--json", run.dir).out)["ranks"]
     assert [rank["location"]["line"] for rank in ranks] == [3, 3]
@@ -197,8 +208,8 @@ def test_jobs_end_right_though_one_call_in_five_fails(launch, cluster):
     flaky = f"backend.{cluster.command}={launch.folder}/flaky"
     for number in range(int(os.environ.get("FLAKY_ROUNDS", 4))):
         code, is_detached = number % 2 * 3, number // 2 % 2 == 1
-        script = f"seq 500; sleep 1; [ $RANK = 0 ] || exit {code}"
-        words = [*cluster.two, flaky, f"backend.detach={is_detached}", "--", "sh", "-c", script]
+        command = [sys.executable, "-c", ENDS, code]
+        words = [*cluster.two, flaky, f"backend.detach={is_detached}", "--", *command]
         run = launch(*words, code=0 if is_detached else code)
         if is_detached:
             assert launch.cli("logs", "-f", run.dir).out.count("] 500\n") == 2

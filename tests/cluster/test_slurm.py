@@ -85,9 +85,8 @@ def test_ddp_and_jax_across_nodes(launch):
 
 @pytest.mark.parametrize(("fault", "kind"), [("raises", "exception"), ("spins", "hang")])
 def test_a_fault_on_the_second_node(launch, fault, kind):
-    run = launch(
-        "backend=slurm", "topology.nodes=3", "timeouts.hang=4", "--", FAULTS, fault, code=1
-    )
+    limit = ["timeouts.hang=4"] if kind == "hang" else []
+    run = launch("backend=slurm", "topology.nodes=3", *limit, "--", FAULTS, fault, code=1)
     assert run.blame == (kind, [1]) and run.cause["hosts"] == ["node2"]
     assert run.cause["location"]["line"] == line_of(FAULTS, f"# {fault}")
 
@@ -208,7 +207,8 @@ def test_a_dropped_terminal_and_a_controller_restart_leave_the_job_alone(launch,
     pid_file = cluster / "pid/slurmctld"
     old = psutil.Process(int(pid_file.read_text().split()[0]))
     old.terminate()
-    wait_until(lambda: not old.is_running() or old.status() == "zombie")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        wait_until(lambda: old.status() == "zombie")
     new = subprocess.Popen(
         ["on-host", "login", "/usr/sbin/slurmctld", "-D"],
         env={"PATH": os.environ["PATH"]},
@@ -260,9 +260,11 @@ def test_near_the_time_limit_it_requeues_a_bounded_number_of_times(launch):
 
 def test_a_killed_node(launch):
     run = launch.start(*TWO, "restart.max=1", *HOLD).until("up", 2)
-    rank = psutil.Process(run.pids()[0] and wait_until(lambda: run.pids().get(1)))
-    for process in (rank.parent().parent(), rank.parent()):
-        process.kill()
+    agent = psutil.Process(wait_until(lambda: run.pids().get(1))).parent()
+    guard = agent.parent()
+    guard.suspend()  # so that neither gets to act on the other's death
+    agent.kill()
+    guard.kill()
     assert run.wait(1).blame == ("node_lost", [1]) and run.cause["hosts"] == ["node2"]
 
 
@@ -277,9 +279,9 @@ def test_inside_an_allocation(launch):
         .wait(0)
         .out
     )
-    lines = sorted(line.split()[2:] for line in out.splitlines())
+    lines = [line.split()[2:] for line in out.splitlines()]
     job = int(lines[0][0])
-    assert lines[:2] == [[str(job), "node1", "leaked"], [str(job), "node2", "leaked"]]
+    assert sorted(lines[:2]) == [[str(job), "node1", "leaked"], [str(job), "node2", "leaked"]]
     assert lines[2][::2] == [str(job + 1), "clean"]
 
 
@@ -527,7 +529,7 @@ def test_without_a_spare_slurm_is_told_to_avoid_the_node(launch):
 
 
 def test_a_run_is_resumed_as_a_new_job(launch):
-    script = 'echo $LAUNCH_RUN_ID; test "$LAUNCH_ATTEMPT" = 1'
+    script = 'echo $LAUNCH_RUN_ID; test "$RANK" = 0 || test "$LAUNCH_ATTEMPT" = 1'
     run = launch(*TWO, "--", "sh", "-c", script, code=1)
     launch.cli("resume", run.dir)
     assert run.report["attempts"] == 2 and run.log(1, attempt=1) == run.log(1)

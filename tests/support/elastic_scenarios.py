@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def echo(word):
-    print(word, "out", flush=True)
+    print(f"{word} out\n", end="", flush=True)  # torch's tee puts its prefix before every piece
     print(word, "err", file=sys.stderr, flush=True)
     return word, os.environ.get("WHO"), os.environ.get("RANK")
 

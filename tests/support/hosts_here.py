@@ -3,8 +3,10 @@ for ssh. They are quick, and the cluster tests have the real thing."""
 
 import contextlib
 import shutil
+import signal
 
 import psutil
+from harness import wait_until
 
 SSH = """#!/bin/bash
 while [[ $1 == -* ]]; do shift; done
@@ -42,16 +44,20 @@ class HostsHere:
     def power_off(self, host):
         """Its processes and its disk are gone at once."""
         self.unplug(host)
-        own = []
+        self._signal_all(host, signal.SIGSTOP)
+        # One may have started another just before it was stopped.
+        wait_until(lambda: not self._signal_all(host, signal.SIGKILL), f"{host} to be off")
+        shutil.rmtree(self.folder / host)
+
+    def _signal_all(self, host, number):
+        """Returns how many processes it has."""
+        count = 0
         for process in self.launch.processes():
             with contextlib.suppress(psutil.Error):
                 if process.environ().get("TEST_HOST") == host:
-                    process.suspend()
-                    own.append(process)
-        for process in own:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        shutil.rmtree(self.folder / host)
+                    process.send_signal(number)
+                    count += 1
+        return count
 
     def pass_output_through(self, host, command):
         path = self.folder / f"{host}.through"

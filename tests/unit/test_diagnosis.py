@@ -6,7 +6,9 @@ import pickle
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
+from harness import wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -218,19 +220,17 @@ def test_a_watchdogs_abort_is_not_blamed_and_its_dumps_are_read(launch):
     Path("dump").write_bytes(pickle.dumps(dump(9, True, "hccl")))
     launch.write("bin/npu-smi", '#!/bin/sh\nfor n in 0 1 2 3; do echo " $n 0 $n Ascend"; done')
     script = (
-        "[ $RANK = 3 ] && exec sleep 600; cp dump $TORCH_HCCL_DEBUG_INFO_TEMP_FILE$RANK; until [ -e ${TORCH_HCCL_DEBUG_INFO_TEMP_FILE}0 -a "
-        "-e ${TORCH_HCCL_DEBUG_INFO_TEMP_FILE}1 -a -e ${TORCH_HCCL_DEBUG_INFO_TEMP_FILE}2 ]; do :; done; echo Watchdog caught collective operation timeout >&2; kill -ABRT $$"
+        "[ $RANK = 3 ] && exec sleep 600; until [ -e go ]; do sleep .05; done; "
+        "cp dump $TORCH_HCCL_DEBUG_INFO_TEMP_FILE$RANK; echo Watchdog caught collective operation timeout >&2; kill -ABRT $$"
     )
-    run = launch(
-        "--",
-        "sh",
-        "-c",
-        script,
-        ranks=4,
-        code=1,
-        env={"PATH": f"{launch.folder}/bin:{os.environ['PATH']}"},
-    )
-    assert run.blame == ("hang", [3]) and "#9 of group 0" in run.cause["waiting"][0]["text"]
+    env = {"PATH": f"{launch.folder}/bin:{os.environ['PATH']}"}
+    run = launch.start("--", "sh", "-c", script, ranks=4, env=env)
+    aborting, agent = [psutil.Process(run.pids()[rank]) for rank in range(3)], run.agent()
+    agent.suspend()  # it reads only dead ranks' dumps, so it must find all three dead
+    Path("go").touch()
+    wait_until(lambda: all(rank.status() == "zombie" for rank in aborting))
+    agent.resume()
+    assert run.wait(1).blame == ("hang", [3]) and "#9 of group 0" in run.cause["waiting"][0]["text"]
     assert "Watchdog caught" in run.cause["summary"]
 
 
