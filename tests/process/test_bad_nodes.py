@@ -121,7 +121,7 @@ def test_gpus_are_checked(launch):
         *words[:2],
         "sh",
         "-c",
-        """echo '{"lost": {"1": true}}' >nvml.json; false""",
+        """echo '{"lost": {"1": true}}' >new$RANK; mv new$RANK nvml.json; false""",
     ]
     assert (
         "1 of its 4 GPUs can no longer be found"

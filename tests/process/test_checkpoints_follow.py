@@ -41,12 +41,22 @@ def found_by(run, ranks, attempt=1):
     return found[0]
 
 
+def copies_of(launch, run):
+    return json.loads(launch.cli("status", "--json", run.dir).out)["copies"] or {}
+
+
 def wait_for_copies(launch, run, files):
     def are_there():
-        copies = json.loads(launch.cli("status", "--json", run.dir).out)["copies"]
+        copies = copies_of(launch, run)
         return copies and copies["files"] == files and not copies["seconds"]
 
     wait_until(are_there, "the copies")
+
+
+def go_on_once_seen(launch, run, why):
+    """Ends a rank's `wait("go-on")` when the copies are held up for that reason."""
+    wait_until(lambda: copies_of(launch, run).get("why") == why, repr(why))
+    launch.write("go-on", "")
 
 
 def test_after_a_restart_every_node_has_what_any_had_saved(launch, here):
@@ -102,7 +112,7 @@ TORN = {
     "a pickle": "f = open('ckpt', 'wb'); f.write(pickle.dumps([0] * 99)[:50]); f.flush(); die()",
     "emptied": "f = open('ckpt', 'w'); die()",
     "shorter": "f = open('ckpt', 'w'); f.write('n'); f.flush(); die()",
-    "between two files": "def save_all(): Path('ckpt').write_text('new'); time.sleep(1.5); die()\nsave_all()",
+    "between two files": "def save_all(): Path('ckpt').write_text('new'); wait('go-on'); die()\nsave_all()",
     "an error": "def save_all(): Path('ckpt').write_text('new'); 1 / 0\nsave_all()",
 }  # fmt: skip
 
@@ -116,6 +126,8 @@ def test_a_save_that_is_cut_short_is_moved_aside(launch, here, how):
     run = launch.start(*here("a", "b"), "restart.max=1", *program(launch, source)).until("attempt")
     wait_for_copies(launch, run, 1)
     launch.write("go", "")
+    if how == "between two files":
+        go_on_once_seen(launch, run, "rank 0 is saving")
     assert found_by(run.wait(0), 2) == {"ckpt": "old"}
     assert "a save was cut short" in run.err and "has moved 2 newer or unfinished files" in run.err
     aside = {path.name for path in run.dir.glob("set-aside/before_attempt_1/*/*")}
@@ -125,10 +137,12 @@ def test_a_save_that_is_cut_short_is_moved_aside(launch, here, how):
 def test_a_file_that_is_kept_open_does_not_keep_later_saves_from_being_copied(launch, here):
     source = """
         database = open("cache.bin", "wb"); database.write(b"\\0"); database.flush()
-        time.sleep(4), Path("ckpt").write_text("whole"), wait(), die()
+        Path("ckpt").write_text("early"), wait("go-on")
+        time.sleep(3), Path("ckpt").write_text("whole"), wait(), die()
     """
     run = launch.start(*here("a"), "restart.max=1", *program(launch, source))
     wait_until(lambda: run.events("ranks_started"))
+    go_on_once_seen(launch, run, "cache.bin is open for writing")
     wait_for_copies(launch, run, 1)
     launch.write("go", "")
     assert found_by(run.wait(0), 1) == {"cache.bin": "\0", "ckpt": "whole"}

@@ -191,6 +191,7 @@ def test_a_watchdogs_message_is_the_verdict_and_a_line_in_the_error_log(launch):
         launch,
         f"if rank == 2: print({ENDED!r} + 'CUDA error: uncorrectable ECC error', file=sys.stderr); os.abort()\n"
         "recorder.collective('0'); time.sleep(600)",
+        "timeouts.hang=null",
     )
     assert run.blame == ("signal", [2]) and "uncorrectable ECC" in run.cause["summary"]
     line = json.loads(run.log(2, "c10d.jsonl"))

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from harness import wait_until
 
 TALKS = "n=0; until [ -e go ]; do n=$((n + 1)); echo line $n.; sleep .02; done; echo last"
 
@@ -30,11 +31,11 @@ def freezer(launch):
 
 
 def test_a_frozen_disk_is_no_dead_node_and_the_console_goes_on(node, freezer):
-    words = 2, "timeouts.heartbeat=1.5", "timeouts.silence=1"
+    words = 2, "timeouts.heartbeat=4", "timeouts.silence=1"
     runs = [node(*words, script=TALKS, run_dir="disk/run") for _ in range(2)]
     for run in runs:
         run.until("line 5.")
-    freezer(True)
+    freezer(True)  # for 6 s or more: 2 until it is named, and 2 for each node's hundred lines
     for run in runs:
         run.until("is slow or frozen")
         run.until(f"line {numbers(run.out)[-2] + 100}.")
@@ -75,9 +76,13 @@ def test_a_directory_that_is_moved_is_followed_even_into_a_restart(launch):
 )
 def test_what_is_deleted_is_named_and_the_console_has_every_line(launch, removal, notice):
     run = launch.start("--", "sh", "-c", TALKS).until("line 5.")
-    run.agent().suspend()  # or it could write there while `rm` is at work
+    # The console does not wait for the disk, and `launch` writes source.json in the background.
+    wait_until(lambda: run.log() and (run.dir / "source.json").exists(), "the files")
+    agent = run.agent()
+    agent.suspend()  # or it could write there while `rm` is at work
+    wait_until(lambda: agent.status() == "stopped", "the agent to stop")
     subprocess.run(removal, shell=True, check=True)
-    run.agent().resume()
+    agent.resume()
     run.until(notice)
     Path("go").touch()
     shown = numbers(run.wait(0).out)

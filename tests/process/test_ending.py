@@ -140,7 +140,9 @@ def test_a_process_that_kill_cannot_end_holds_up_no_restart(launch):
 
 
 def test_strays_are_removed_after_a_success_too(launch):
-    script = "exec > >(tee copy); setsid -f sleep 600; echo done"
+    script = (
+        "exec > >(tee copy); setsid -f sleep 600; echo done; until [ -s copy ]; do sleep .01; done"
+    )
     run = launch("timeouts.shutdown=1", "--", "bash", "-c", script)
     assert not launch.processes() and run.log() == "done\n"
     assert "timeouts.shutdown (1 s) cut short" in run.report["notes"][0]
@@ -267,6 +269,8 @@ with open(f"{os.environ['LAUNCH_RUN_DIR']}/written-{attempt}-{rank}", "wb", buff
         time.sleep(0.005)
 if (rank, attempt) == ("1", "0"):
     os._exit(3)
+while not os.path.exists("go"):
+    time.sleep(0.01)
 """
 
 
@@ -274,10 +278,12 @@ if (rank, attempt) == ("1", "0"):
 def test_a_rank_that_exits_with_0_on_everyones_term_has_not_succeeded(launch, number, state):
     """A scheduler's TERM may come to the agent last. Ctrl-C never comes to a rank by itself."""
     script = "trap 'exit 0' TERM; sleep 600 & echo up; wait"
-    run = launch.start("--", "sh", "-c", script, ranks=1).until("up")
+    run = launch.start("timeouts.hang=1h", "--", "sh", "-c", script, ranks=1).until("up")
+    agent = run.agent()
     os.kill(run.pids()[0], signal.SIGTERM)
-    run.until("left by a finished rank")
-    run.agent().send_signal(signal.Signals[f"SIG{number}"])
+    # TERM counts for 3 s after a rank's exit. This is said as soon as the attempt has succeeded.
+    run.until("no Python with our start-up hook ran there")
+    agent.send_signal(signal.Signals[f"SIG{number}"])
     assert run.wait().report["state"] == state
 
 
@@ -290,6 +296,7 @@ def test_chaos(launch, seed):
     )
     wait_until((run.dir / "run.json").exists)
     hit, agent = set(), run.agent()
+    Path("go").touch()
     target = dice.choice(["launch", "agent", "below", "below", "below"])
     for _ in range(dice.randint(1, 2)):
         time.sleep(dice.uniform(0, 0.7))  # the random moment, not a wait
@@ -323,8 +330,9 @@ def test_chaos(launch, seed):
 
 
 def test_ctrl_z_suspends_the_ranks_too(launch):
+    # Not dash: while its vforked child is stopped, it shows as "disk-sleep", and never "stopped".
     run = launch.start(
-        "--", "sh", "-c", "until [ -e go ]; do sleep .05; done", stdin=subprocess.DEVNULL
+        "--", "bash", "-c", "until [ -e go ]; do sleep .05; done", stdin=subprocess.DEVNULL
     )
     rank = psutil.Process(run.pids()[0])
     run.send(signal.SIGTSTP)

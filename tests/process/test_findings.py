@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from harness import LAUNCH, SUPPORT, line_of, wait_until
+from harness import LAUNCH, SUPPORT, line_of
 
 FLAWED, HEALTHY = SUPPORT / "flawed.py", SUPPORT / "healthy.py"
 CHECKED = "job.check_training=true"
@@ -138,10 +138,9 @@ def test_a_signal_during_a_collection_still_reaches_the_program(launch):
 def test_what_the_kernel_kills_for_memory_is_named_with_its_growth(
     launch, memory_limit, flaw, whose
 ):
-    run = launch.start("job.warm_start=true", "--", FLAWED, flaw, ranks=2, before=memory_limit)
-    wait_until(lambda: run.events("attempt_started"))
     (group,) = Path("/sys/fs/cgroup/memory").rglob(f"launch-{launch.mark}")
     (group / "memory.limit_in_bytes").write_text("1500M")
+    run = launch.start("job.warm_start=true", "--", FLAWED, flaw, ranks=2, before=memory_limit)
     assert run.wait().code in (1, 128 + signal.SIGKILL) and run.cause["kind"] == "out_of_memory"
     assert run.cause["summary"].startswith(f"{whose}rank") and "growing by" in run.cause["summary"]
     assert run.cause["location"]["file"] == str(FLAWED)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import wait_until
+from harness import command_line, wait_until
 
 import launcher
 
@@ -182,7 +182,7 @@ def test_a_map_whose_runner_is_killed_has_failed_and_was_not_cancelled(launch):
     futures = launcher.map(holder(), [1, 2])
     wait_until(futures[0].run_dir.exists)
     (runner,) = [
-        each for each in psutil.Process().children() if "sweep_runner" in each.cmdline()[-1]
+        each for each in psutil.Process().children() if "sweep_runner" in str(command_line(each))
     ]
     runner.kill()
     with pytest.raises(launcher.JobFailed) as caught:
