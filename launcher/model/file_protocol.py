@@ -111,7 +111,7 @@ class Survey:
     """Answered with `Activity`."""
 
     turn: Turn
-    quiet_for: float
+    finished_ago: float
     """Seconds since a file was last finished on any node."""
     lag: Lag
 

@@ -13,6 +13,8 @@ RUN, CODE, ELSEWHERE, ASIDE = "run", "code", "elsewhere", "aside"
 and what a restore has moved out of the way."""
 FOLDER = "folder"
 """The id of every folder."""
+LONG_AGO = 1e9
+"""Seconds. It stands for never, since JSON has no infinity."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,8 @@ class Activity:
     have_logs_grown: bool = False
     quiet_for: float = 0
     """Seconds since the last such change."""
+    finished_ago: float = LONG_AGO
+    """Seconds since a file was last finished here."""
     busy: str = ""
     """Why a save seems to be under way."""
     took: float = 0

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from launcher.files import kinds
 from launcher.files.listing import Found
 from launcher.model.evidence import RankEvidence
-from launcher.model.files import Activity, Move
+from launcher.model.files import LONG_AGO, Activity, Move
 from launcher.node.files import writers
 from launcher.node.files.moves import Moves
 from launcher.node.files.stash import Ending
@@ -78,6 +78,7 @@ class Watcher:
         self.stopped_at = math.inf
         self.state = self.logs_state = ""
         self.changed_at = self.finished_at = self.looked_at = -math.inf
+        self.finished_elsewhere_at = self.last_listing_began_at = -math.inf
         self.moves: Moves | None = None
         if has_peers:
             with contextlib.suppress(OSError):
@@ -91,12 +92,15 @@ class Watcher:
     def moves_so_far(self) -> list[Move]:
         return self.moves.so_far() if self.moves else []
 
-    def look(self, quiet_elsewhere: float = math.inf) -> Activity:
+    def hear_of_others(self, finished_ago: float) -> None:
+        """That many seconds ago, a file was finished on some node."""
+        self.finished_elsewhere_at = time.monotonic() - finished_ago
+
+    def look(self) -> Activity:
         with self.lock:
             began = time.thread_time()
             state, logs_state = self._list()
             now = self.looked_at = time.monotonic()
-            self.finished_at = max(self.finished_at, now - quiet_elsewhere)
             self.bystanders = {name for name in self.files if self._is_a_bystander(name, now)}
             has_changed, busy = state != self.copied[0], self._file_being_saved(now)
             if has_changed or busy or self.saving:
@@ -107,12 +111,19 @@ class Watcher:
                     busy = busy or f"rank {still[0]} is saving"
             if self.stopped_at < now or self.ranks.have_failed():
                 return Activity()
-            quiet_for = min(now - self.changed_at, 1e9)
-            took = time.thread_time() - began
-            return Activity(state, has_changed, logs_state != self.copied[1], quiet_for, busy, took)
+            return Activity(
+                state,
+                has_changed,
+                have_logs_grown=logs_state != self.copied[1],
+                quiet_for=min(now - self.changed_at, LONG_AGO),
+                finished_ago=min(now - self.finished_at, LONG_AGO),
+                busy=busy,
+                took=time.thread_time() - began,
+            )
 
     def _list(self) -> tuple[str, str]:
         folders: list[str] = []
+        began_at = time.monotonic()
         self.moves_so_far()  # so that each has a time before the listing's
         self.listed_at, self.found = time.time_ns(), self.workspace.listing(folders)
         if self.moves:
@@ -135,6 +146,7 @@ class Watcher:
         if state != self.state:
             self.changed_at = now
         self.state, self.logs_state = state, _digest(logs)
+        self.last_listing_began_at = began_at
         return self.state, self.logs_state
 
     def _follow(
@@ -163,7 +175,9 @@ class Watcher:
         if is_log or kinds.has_a_logs_name(name):
             self.logs.add(name)
         elif not writer and name not in self.logs and file.abandoned_at is None:
-            self.finished_at = now
+            # Not `now`: looks can be far apart, and it may belong with a file that is still open.
+            written_at = now - max(0, time.time() - status.st_mtime)
+            self.finished_at = max(self.finished_at, self.last_listing_began_at, written_at)
             if not self.ranks.have_failed() and self.stopped_at > now:
                 file.finished_size, file.growths = status.st_size, file.growths * was_closed
 
@@ -183,7 +197,11 @@ class Watcher:
         file = self.files[name]
         if not file.writer or name in self.logs or now - file.grew_fast_at < _TO_BE_A_BYSTANDER:
             return False
-        return self.finished_at - file.opened_at >= _TO_BE_A_BYSTANDER
+        return self._was_open_long_before_others(file)
+
+    def _was_open_long_before_others(self, file: _File) -> bool:
+        finished_at = max(self.finished_at, self.finished_elsewhere_at)
+        return finished_at - file.opened_at >= _TO_BE_A_BYSTANDER
 
     def _file_being_saved(self, now: float) -> str:
         for name, file in self.files.items():
@@ -253,9 +271,8 @@ class Watcher:
             return False
         if file.finished_size is not None:
             return True
-        was_a_bystander = self.finished_at - file.opened_at >= _TO_BE_A_BYSTANDER
         is_text = kinds.is_lines_of_text(file.end) and file.end.endswith(b"\n")
-        return not (was_a_bystander or is_text)
+        return not (self._was_open_long_before_others(file) or is_text)
 
 
 def _died_at_once(rank: RankEvidence) -> bool:

@@ -73,7 +73,8 @@ class Member(Holder):
         if not (watcher := self.watcher):
             return Activity()
         self._make_room_for_the_job()
-        return watcher.look(request.quiet_for)
+        watcher.hear_of_others(request.finished_ago)
+        return watcher.look()
 
     def _make_room_for_the_job(self) -> None:
         """The job's next save matters more than our copies of its last."""

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from launcher.files import merge
 from launcher.files.choice import new_holders
 from launcher.model import file_protocol as f
-from launcher.model.files import Activity, Lag, Part, Round, Version
+from launcher.model.files import LONG_AGO, Activity, Lag, Part, Round, Version
 from launcher.node.files.party import Contact, Party, Trouble
 
 _BETWEEN_SURVEYS = 0.2
@@ -38,7 +38,8 @@ class Rounds:
         self.stillness = _MOST_STILLNESS
         """How long the files must have been still. For a job that never pauses for so long, it
         sinks until it fits the job's longest pause, which is the one between two saves."""
-        self.quiet_for = 1e9
+        self.finished_at = -LONG_AGO
+        """When a file was last finished on any node. If it is wrong, it is too early."""
         self.behind_since: float | None = None
         self.logs_due_at = time.monotonic() + _BETWEEN_ROUNDS_FOR_LOGS
         self.why = ""
@@ -72,12 +73,14 @@ class Rounds:
         """Returns how long to wait before the next."""
         party = self.party
         self._find_more_disks()
-        survey = f.Survey(party.turn, self.quiet_for, self._lag())
+        asked_at = time.monotonic()
+        survey = f.Survey(party.turn, asked_at - self.finished_at, self._lag())
         seen = party.each(party.active, lambda contact: party.ask(contact, survey, Activity))
+        self.finished_at = max(self.finished_at, *(asked_at - each.finished_ago for each in seen))
         idle = max(_BETWEEN_SURVEYS, max(each.took for each in seen) / _SHARE_OF_A_CORE)
         if not all(each.state for each in seen):
             return idle
-        now, self.quiet_for = time.monotonic(), min(each.quiet_for for each in seen)
+        now, quiet_for = time.monotonic(), min(each.quiet_for for each in seen)
         are_logs_due = now > self.logs_due_at and any(each.have_logs_grown for each in seen)
         if not (are_logs_due or any(each.has_changed for each in seen)):
             self.behind_since = None
@@ -88,8 +91,8 @@ class Rounds:
         if busy := next((each.busy for each in seen if each.busy), ""):
             self.why = busy
             return min(idle, max(self.stillness, idle / 5))
-        if self.quiet_for < self.stillness:
-            return self._wait_for_stillness(idle)
+        if quiet_for < self.stillness:
+            return self._wait_for_stillness(quiet_for, idle)
         self._make_a_round(dict(zip(party.active, seen, strict=True)))
         took = time.monotonic() - now
         self.logs_due_at = time.monotonic() + max(_BETWEEN_ROUNDS_FOR_LOGS, 50 * took)
@@ -97,9 +100,9 @@ class Rounds:
         self.behind_since = None
         return idle
 
-    def _wait_for_stillness(self, idle: float) -> float:
+    def _wait_for_stillness(self, quiet_for: float, idle: float) -> float:
         self.why, waited = "files keep changing", time.monotonic() - (self.behind_since or 0)
-        pause = max(self.stillness - self.quiet_for, _LEAST_STILLNESS)
+        pause = max(self.stillness - quiet_for, _LEAST_STILLNESS)
         if waited > 1.5 * self.stillness:
             shrunk = self.stillness * 0.5 ** (pause / _STILLNESS_HALVES_IN)
             self.stillness = max(shrunk, _LEAST_STILLNESS)
