@@ -54,6 +54,7 @@ _PATIENCE_BEFORE_A_SIGNAL = 0.3
 _MOST_NATIVE_STACKS = 4  # each takes py-spy about a second
 _FOR_OUR_OWN_TERM = 0.5  # at a shutdown, TERM reaches a rank up to about 0.1 s before its agent
 _BETWEEN_LOOKS_FOR_HANDLERS = 0.5
+_MOST_LOOKS_TO_SUSPEND = 5  # a process that we may not signal can go on starting others
 _RECENTLY = 3
 
 
@@ -438,8 +439,15 @@ class LocalAttempt:
             tree.send(rank.targets(), signal.SIGWINCH)
 
     def suspend(self) -> None:
-        self.suspended = [each for each in self._processes() if not tree.is_stopped(each)]
-        tree.send(self.suspended, signal.SIGSTOP)
+        """A process may start another before it stops, so we look again."""
+        stopped: set[psutil.Process] = set()
+        for _ in range(_MOST_LOOKS_TO_SUSPEND):
+            running = {each for each in self._processes() if not tree.is_stopped(each)} - stopped
+            if not running:
+                break
+            tree.send(running, signal.SIGSTOP)
+            stopped |= running
+        self.suspended += stopped
 
     def resume(self) -> None:
         tree.send(self.suspended, signal.SIGCONT)
