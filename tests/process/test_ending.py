@@ -206,9 +206,9 @@ def test_too_few_descriptors_are_explained(launch):
 
 
 def test_a_module_that_is_not_there_fails_to_start(launch):
-    run = launch("--", "-m", "nope", ranks=2, code=1)
-    assert run.cause["summary"] == "ranks 0-1 could not be started: No module named nope"
-    assert run.blame == ("start_failed", [0, 1]) and "runpy" not in run.err
+    run = launch("--", "-m", "nope", code=1)
+    assert run.cause["summary"] == "rank 0 could not be started: No module named nope"
+    assert run.blame == ("start_failed", [0]) and "runpy" not in run.err
 
 
 def test_a_loopback_that_is_down_is_named(launch, network):

@@ -290,3 +290,8 @@ def test_a_call_inside_one_ranks_forward_pass_is_not_taken_for_uneven_data():
     ]
     found = classics.recognise(ranks, calls)
     assert found.ranks == (0,) and "inside a forward pass" in found.advice
+
+
+def test_ranks_that_could_not_be_started_for_one_reason_are_named_together():
+    ranks = [RankEvidence(n, exit_code=1, start_error="No module named nope") for n in range(2)]
+    assert diagnose(ranks).summary == "ranks 0-1 could not be started: No module named nope"
