@@ -36,7 +36,7 @@ def test_the_bars_of_several_ranks_share_a_line_in_a_notebook(launch, capsys):
         for step in range(5):
             print(f"\r{step * 25}%", end="", file=sys.stderr, flush=True)
             time.sleep(0.15)
-        print("\r100%", file=sys.stderr)
+        sys.stderr.write("\r100%\n")  # in one piece, or another bar could be drawn over it
 
     launcher.run(work, overrides=["topology.processes_per_node=2"])
     lines = [line for line in capsys.readouterr().err.split("\n") if "%" in line]

@@ -41,8 +41,8 @@ class Torch:
             raise store.StoreTimeout(str(error)) from None
 
 
-def torch_client(port, timeout=30):
-    return dist.TCPStore(LOCAL, port, None, False, timedelta(seconds=timeout))
+def torch_client(port):
+    return dist.TCPStore(LOCAL, port, None, False, timedelta(seconds=30))
 
 
 def torch_server():
@@ -53,7 +53,7 @@ def torch_server():
 def our_server(launch):
     """In another process, because torch's client keeps the GIL during some calls."""
     run = launch.start("--", "sh", "-c", "echo port $MASTER_PORT .; exec sleep 600").until(" .")
-    yield int(run.log().split()[1])
+    yield int(run.out.split()[-2])
     run.process.terminate()
 
 
@@ -102,10 +102,20 @@ def test_our_file_store_and_torchs_share_a_file():
     assert ours.delete_key("a") and not theirs.check(["a"])
 
 
+def waits_in_vain(client, name, args):
+    if name == "barrier":
+        return args[1] > 1 and not client.check(args[:1])
+    if name == "queue_pop":
+        return args[1] and not client.queue_len(args[0])
+    if name == "get":
+        return not client.check(args)
+    return name in ("wait", "multi_get") and not client.check(args[0])
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_every_query_gets_the_answer_that_torchs_server_gives(our_server, seed):
     dice, oracle = random.Random(seed), torch_server()
-    clients, used = [torch_client(port, 0.25) for port in (oracle.port, our_server)], set()
+    clients, used = [torch_client(port) for port in (oracle.port, our_server)], set()
     for _ in range(600):
         key, keys, value = dice.choice("abcd"), dice.sample("abcd", 2), str(dice.randrange(3))
         patient = dice.random() < 0.03  # now and then, wait in vain and cancel
@@ -126,8 +136,9 @@ def test_every_query_gets_the_answer_that_torchs_server_gives(our_server, seed):
             and not clients[0].check([key, *keys])
         ):
             continue
-        answers = []
+        answers, timeout = [], 0.25 if waits_in_vain(clients[0], name, args) else 30
         for client in clients:
+            client.set_timeout(timedelta(seconds=timeout))
             try:
                 answer = getattr(client, name)(*args)
                 answers.append(sorted(answer) if name == "list_keys" else answer)
@@ -137,6 +148,14 @@ def test_every_query_gets_the_answer_that_torchs_server_gives(our_server, seed):
         used.add(name)
     assert len(used) >= (16 if TORCH_RELEASE >= (2, 13) else 11)
     assert len(Query) == 19  # with VALIDATE, PING and CANCEL_WAIT
+
+
+class Impatient(store.TCPStore):
+    """Only once it has connected, for which its server's thread has to get a turn."""
+
+    def _wait_for_workers(self, count):
+        self.timeout = 0.05
+        super()._wait_for_workers(count)
 
 
 @pytest.mark.skipif(not hasattr(dist.TCPStore, "barrier"), reason="this torch has no such query")
@@ -150,7 +169,7 @@ def test_a_host_waits_for_its_world_as_torchs_does():
             subprocess.run([sys.executable, "-c", join], check=True)
             host.result().close()
     with pytest.raises(store.StoreTimeout, match="1 of 2 clients"):
-        store.TCPStore(LOCAL, 0, 0.05, serve=True, world_size=2)
+        Impatient(LOCAL, 0, serve=True, world_size=2)
 
 
 def test_tenants_share_a_server_until_the_last_leaves():

@@ -38,8 +38,8 @@ def test_the_writer_of_a_half_written_file_is_shown(launch):
         import json, os, time
         if os.environ["RANK"] == "0":
             with open("index.json", "w") as file:
-                while True: time.sleep(0.05)  # writes
-        while not os.path.exists("index.json"):
+                while True: os.makedirs("begun", exist_ok=True); time.sleep(0.05)  # writes
+        while not os.path.exists("begun"):
             time.sleep(0.05)
         json.load(open("index.json"))
     """

@@ -76,7 +76,9 @@ def terminal(launch, monkeypatch):
 
 def test_ranks_have_a_terminal_as_wide_as_the_prefix_leaves(terminal):
     terminal.start(
-        "import signal\nsize = lambda *_: print(sys.stdout.isatty(), sys.stderr.isatty(), *os.get_terminal_size())\n"
+        "import signal\ndef size(*_):  # one write, since the signal could come between those of print\n"
+        "    words = sys.stdout.isatty(), sys.stderr.isatty(), *os.get_terminal_size()\n"
+        "    os.write(1, b'%a %a %d %d\\n' % words)\n"
         "signal.signal(signal.SIGWINCH, size)\nsize()\nwait('go')",
         ranks=2,
     )
@@ -136,6 +138,7 @@ print("done")
 
 def test_each_ranks_bar_is_live_on_a_row_of_its_own(terminal):
     run = terminal.start(TQDM, ranks=4)
+    terminal.until("a quarter", 4)
     bars = terminal.until(r"100/200 .*\]$", 4)
     assert [bar[:8] for bar in bars] == [f"[rank {rank}]" for rank in range(4)]
     assert all(98 <= len(bar) <= 100 for bar in bars) and len(terminal.lines()) == 8
@@ -149,8 +152,8 @@ def test_each_ranks_bar_is_live_on_a_row_of_its_own(terminal):
 
 def test_more_bars_than_rows_do_not_flood_the_screen(terminal):
     terminal.start(TQDM.replace('tqdm.write("a quarter")', "pass"), ranks=30)
-    terminal.until("100/200", 12)
     terminal.until(r"^\.\.\. and 18 more ranks")
+    terminal.until("100/200", 12)
     assert len(terminal.lines()) == 13
     Path("go").touch()
     assert len(terminal.finish()) == 61

@@ -76,14 +76,16 @@ def test_a_rank_that_debugpy_holds_is_not_taken_to_hang(launch, warm):
     launch.write(
         "t.py",
         f"""
-        import torch, torch.distributed as dist
+        import os, time, torch, torch.distributed as dist
         dist.init_process_group("gloo")
         total = torch.ones(1)
         if dist.get_rank() == 1:
             import debugpy
             debugpy.listen(("127.0.0.1", {port}))
+            os.mkdir("begun")
             print("listening")
             debugpy.wait_for_client()
+        while not os.path.exists("begun"): time.sleep(0.01)  # debugpy takes seconds to start
         dist.all_reduce(total)
         dist.all_reduce(total)  # here
         print(int(total))
@@ -153,6 +155,7 @@ print(sorted(name for name in sys.modules if "launch" in name and "torch" not in
 print(sys.excepthook.__module__, type(sys.exit), faulthandler.is_enabled(), len(sys.meta_path))
 print(dist.all_reduce.__code__.co_filename, type(vars(dist.Work)["wait"]))
 print(sorted(number for number in signal.valid_signals() - {2} if callable(signal.getsignal(number))))
+dist.barrier()  # gloo fails a rank that is still connecting when its peer leaves
 dist.destroy_process_group()
 """
 

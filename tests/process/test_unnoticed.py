@@ -149,9 +149,12 @@ def test_a_colon_in_the_path_that_we_are_installed_at(launch):
 
 def test_a_wrapper_that_replaces_pythonpath(launch):
     launch.write("go.sh", f"#!/bin/sh\nPYTHONPATH=src exec {sys.executable} t.py")
-    launch.write("t.py", WAIT + "import sys\nprint(sys.path)\nwait()")
+    waits = (
+        "while not os.path.exists('go'): os.makedirs('waiting', exist_ok=True); time.sleep(0.01)"
+    )
+    launch.write("t.py", f"import os, sys, time\nprint(sys.path)\n{waits}")
     run = launch.start("--", "./go.sh")
-    wait_until(run.log)
+    wait_until(Path("waiting").exists)
     assert "t.py:3" in launch.cli("dump", run.dir).out
     Path("go").touch()
     assert run.wait(0).log() == launch.spawn(["./go.sh"]).wait(0).out

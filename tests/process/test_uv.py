@@ -190,7 +190,7 @@ def test_a_signal_reaches_the_program(launch):
         while True: time.sleep(0.1)
         """,
     )
-    run = launch.start("--", UV, "run", "t.py").until("ready")
+    run = launch.start("--", UV, "run", "t.py").until("ready\n")
     run.process.terminate()
     run.process.wait()
     assert run.log() == "ready\nsaved\n" and run.events("ranks_started")[0]["warm"]

@@ -113,18 +113,18 @@ def test_a_stall_is_told_and_dumped_and_the_job_goes_on(launch):
         TORCH
         + "while rank and not os.path.exists('go'): time.sleep(0.01)\ndist.barrier()\nwhile not os.path.exists('end'): time.sleep(0.01)",
     )
-    run = launch.start("timeouts.stall=1", "--", "t.py", ranks=2).until("stalled for")
-    assert (
-        "rank 1 is stuck" in run.err
-        and "rank 0 in barrier #1 of group 0 (ranks 0-1), for rank 1" in run.err
-    )
+    run = launch.start("timeouts.stall=1", "--", "t.py", ranks=2)
+    run.until("rank 0 in barrier #1 of group 0 (ranks 0-1), for rank 1")
+    assert "stalled for" in run.err and "rank 1 is stuck" in run.err
     assert "t.py:4" in launch.cli("dump", run.dir).out
     assert (run.dir / "attempt_0/dumps/rank_0.json").exists() == RECORDS_GLOO
     assert "stalled" in launch.cli("status", run.dir).out
+    earlier = run.err.count("the stall is over")  # a rank that joins a second late makes one too
     Path("go").touch()
-    run.until("the stall is over")
+    run.until("the stall is over", earlier + 1)
     Path("end").touch()
-    assert len(run.wait(0).events("stall")) == 1
+    places = [stall["cause"].get("location") or {} for stall in run.wait(0).events("stall")]
+    assert [place.get("line") for place in places].count(4) == 1
 
 
 def test_silence_ends_a_frozen_job_with_its_stacks(launch):

@@ -21,6 +21,12 @@ def press(run, key):
     run.process.stdin.flush()
 
 
+def save_in_place(name, text):
+    """In one write. A look between truncating and writing would find an empty file, and run it."""
+    with open(name, "r+") as file:
+        file.write(text.ljust(os.path.getsize(name), "\n"))
+
+
 def save_by_renaming(name, text):
     Path(f"{name}.swp").write_text(text)
     os.rename(f"{name}.swp", name)
@@ -31,8 +37,8 @@ def test_a_save_runs_it_again_and_the_last_run_is_how_it_ends(launch):
     launch.write("unused.py", "")
     run = watch(launch, "--", launch.write("t.py", "import helper; print(helper.VALUE)"), ranks=2)
     assert "helper.py:1" in run.err and not (run.dir / "report.json").exists()
-    launch.write("unused.py", "1"), launch.write("t.py", Path("t.py").read_text())
-    launch.write("helper.py", "VALUE = (")
+    launch.write("unused.py", "1"), save_in_place("t.py", Path("t.py").read_text())
+    save_in_place("helper.py", "VALUE = (")
     run.until("helper.py:1: SyntaxError")
     save_by_renaming("helper.py", "VALUE = 'mended'")
     run.until(RESTS, 2)
@@ -84,7 +90,7 @@ def test_a_job_file_that_is_refused_is_not_run_as_it_was_before(launch):
     launch.write("t.py", "")
     job = launch.write("job.yaml", "job: {command: [t.py]}")
     run = launch.spawn([launch.command, "--watch", job], stdin=subprocess.PIPE).until(RESTS)
-    launch.write("job.yaml", "job: {command: [t.py], nonsense: 1}")
+    save_in_place("job.yaml", "job: {command: [t.py], nonsense: 1}")
     run.until("not running it again yet")
     press(run, b"\n")
     run.until("not running it again yet", 2)
@@ -95,7 +101,7 @@ def test_a_job_file_that_is_refused_is_not_run_as_it_was_before(launch):
 def test_a_script_in_a_shell_wrapper_and_a_module_that_was_missing_are_watched(launch):
     launch.write("t.py", "print('first')")
     run = watch(launch, "--", "sh", launch.write("run.sh", f"{sys.executable} t.py"))
-    launch.write("t.py", "print('second')")
+    save_in_place("t.py", "print('second')")
     assert run.until(RESTS, 2).log(attempt=1) == "second\n"
     press(run, b"q")
     run.wait(0)
@@ -139,12 +145,12 @@ def test_the_template_is_kept_unless_a_fresh_start_would_differ(launch):
     script = "import one\nprint(one.PID, one.VERSION)"
     words = "job.preload=[one,two]", "--", launch.write("t.py", script)
     run = watch(launch, *words, env={"PYTHONPATH": str(launch.folder / LIBRARY)})
-    launch.write("t.py", f"# A new first line.\n{script}")
+    save_in_place("t.py", f"# A new first line.\n{script}")
     assert run.until(RESTS, 2).log(attempt=1) == run.log(attempt=0)
     launch.write(f"{LIBRARY}/one/__init__.py", "import os; PID, VERSION = os.getpid(), 22")
     press(run, b"\n")
     assert run.until(RESTS, 3).log(attempt=2).endswith(" 22\n")
-    launch.write("t.py", "import sys, two\nprint('one' in sys.modules)")
+    save_in_place("t.py", "import sys, two\nprint('one' in sys.modules)")
     assert run.until(RESTS, 4).log(attempt=3) == "False\n"
     run.send(signal.SIGINT)
     run.wait(0)
@@ -155,7 +161,8 @@ def test_hosts_keep_the_job_and_get_only_what_has_changed(launch, here):
     script = "import os; open('result', 'a').write('.'); print(sorted(os.listdir()))"
     run = watch(launch, *here("a", "b"), "--", launch.write("t.py", script))
     os.remove("old.py"), launch.write("new/part.py", "WORD = 'sent'")
-    launch.write("t.py", f"{script}; import new.part; raise SystemExit(new.part.WORD)")
+    ending = "if os.environ['RANK'] == '1': raise SystemExit(new.part.WORD)"
+    save_in_place("t.py", f"{script}; import new.part\n{ending}")
     run.until(RESTS, 2)
     press(run, b"q")
     assert run.wait(1).log(1, "stderr.log", attempt=1) == "sent\n"
@@ -188,7 +195,7 @@ def test_what_cannot_be_watched_is_refused(launch):
 
 
 def test_a_rank_on_a_host_gets_the_terminal_at_a_breakpoint(here, terminal):  # noqa: F811
-    source = "answer = 6\nif os.environ['RANK'] == '1': breakpoint()\nprint('went on', answer)"
+    source = "answer = 6\nif os.environ['RANK'] == '1': breakpoint()\nprint(f'went on {answer}')"
     terminal.start(source, *here("a", "b"), ranks=1)
     terminal.until(r"\(Pdb\)")
     os.write(terminal.ours, b"answer *= 7\n")
