@@ -39,20 +39,29 @@ def ranks_of(launch, run):
     return json.loads(launch.cli("top", "--json", run.dir).out)["ranks"]
 
 
+def place_of(rank):
+    return rank["state"], rank["location"] and rank["location"]["line"]
+
+
 @pytest.mark.thorough
 def test_top_status_and_profile_of_a_job_that_waits_for_one_rank(launch, terminal):  # noqa: F811
     env = launch.fake_gpus(busy={"2": 97})
     run = launch.start("accelerator=cuda", "--", launch.write("t.py", HELD), ranks=3, env=env)
     run.until("loss", 3)
-    ranks = wait_until(lambda: (now := ranks_of(launch, run))[0]["waiting"] and now)
-    assert [rank["state"] for rank in ranks] == ["waiting", "waiting", "running"]
-    assert [rank["location"]["line"] for rank in ranks] == [9, 9, line_of("t.py", "# here")]
+    places = [("waiting", 9), ("waiting", 9), ("running", line_of("t.py", "# here"))]
+
+    def in_their_places():
+        now = ranks_of(launch, run)
+        is_measured = now[0]["waiting"] and now[2]["device_busy"]
+        return is_measured and [*map(place_of, now)] == places and now
+
+    ranks = wait_until(in_their_places, places)
     assert ranks[2]["device_busy"] == 0.97 and ranks[2]["memory"] > 1e7 and ranks[2]["cpu"] >= 0
     assert ranks[1]["last_line"] == "loss <b> 1"
-    status = launch.cli("status", run.dir).out
-    assert (
-        "s elapsed" in status and "1 optimizer steps" in status and "printed: loss <b> 0" in status
+    status = wait_until(
+        lambda: "printed: loss <b> 0" in (out := launch.cli("status", run.dir).out) and out
     )
+    assert "s elapsed" in status and "1 optimizer steps" in status
     launch.cli("profile", run.dir, "--seconds", "1")
     left, right = (run.dir / "profile.html").read_text().split("<section>")[1:]
     assert "rank 2" in left and "prepare t.py:6" in left and "&lt;module&gt;" in left
@@ -62,7 +71,7 @@ def test_top_status_and_profile_of_a_job_that_waits_for_one_rank(launch, termina
         ["setsid", "--ctty", launch.command, "top", run.dir], env={"TERM": "xterm"}, **streams
     )
     terminal.until(r"^2 .* running +t\.py:6 .* 97% .*loss <b> 2")
-    assert [line[0] for line in terminal.until(r"^\d .* t\.py", 3)] == ["2", "0", "1"]
+    wait_until(lambda: [line[0] for line in terminal.until(r"^\d .* t\.py", 3)] == ["2", "0", "1"])
     launch.write("go", "")
     terminal.until("run0: succeeded")
     shown.wait(0)
@@ -83,10 +92,7 @@ def test_top_shows_the_ranks_of_nodes_that_share_no_disk(launch, node):
 def test_top_finds_the_line_of_a_rank_that_holds_the_gil(launch):
     source = "import ctypes\nprint('up')\nctypes.PyDLL(None).sleep(600)"
     run = launch.start("--", launch.write("t.py", source)).until("up")
-    (rank,) = wait_until(
-        lambda: (now := ranks_of(launch, run))[0]["state"] == "unresponsive" and now
-    )
-    assert rank["location"]["line"] == 3
+    wait_until(lambda: [*map(place_of, ranks_of(launch, run))] == [("unresponsive", 3)])
     run.send(signal.SIGTERM)
     run.wait(143)
 
@@ -132,11 +138,10 @@ def test_the_webhook_gets_a_stall_a_restart_and_the_ending_and_the_time_is_accou
     run = launch.start(*words, ranks=3).until("stalled for")
     launch.write("go", "")
     run.wait(1)
-    assert [post["event"] for post in posts if post["event"] != "stall_ended"] == [
-        "stall",
-        "attempt_ended",
-        "finished",
-    ]
+    # A rank that is a second slower to start than the others is a further stall.
+    news = [post["event"] for post in posts]
+    assert news[0] == "stall" and news.count("stall") == len(run.events("stall"))
+    assert [each for each in news if "stall" not in each] == ["attempt_ended", "finished"]
     assert posts[-1]["cause"]["ranks"] == [1] and posts[-1]["run_dir"] == str(run.dir)
     assert "&lt;!channel&gt;" in posts[-1]["text"]
     assert not [

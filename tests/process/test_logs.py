@@ -137,7 +137,7 @@ def test_status_logs_and_cancel(launch):
     assert ": running" in launch.cli("status").out
     follower = launch.spawn([launch.command, "logs", "--follow", "--rank", "1"]).until("one 1")
     Path("go").touch()
-    follower.until("two 1")
+    follower.until("two 1\n")
     assert "cancelled" in launch.cli("cancel").out
     run.wait(143)
     assert follower.wait(0).out == "one 1\ntwo 1\n"

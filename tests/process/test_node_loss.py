@@ -8,6 +8,7 @@ import pytest
 from harness import ROOT, wait_until
 
 RESTARTS = "restart.max=3"
+TOGETHER = "timeouts.settle=60"  # or an elastic job starts without a node that is slow to come
 
 
 def in_order(node, count, *words, **options):
@@ -37,7 +38,7 @@ def test_the_coordinators_node_is_replaced_like_any_other(node, size, how, endpo
     first.agent().kill() if how == "KILL" else first.send(signal.SIGTERM)
     first.wait(137 if how == "KILL" else 143)
     others[-1].until("now coordinates the job").until("waiting for nodes")
-    (ended,) = others[-1].events("attempt_ended")
+    (ended,) = wait_until(lambda: others[-1].events("attempt_ended"))
     assert (ended["cause"]["kind"], ended["cause"]["ranks"]) == ("node_lost", [0])
     replacement = node(size, RESTARTS, **endpoint).until("size")
     report = finish(*others, replacement)
@@ -55,7 +56,7 @@ def test_restarts_are_counted_across_coordinators(node):
 
 
 def test_a_node_that_has_left_can_return_to_its_directory(node):
-    first, second = in_order(node, 2, "1:2")
+    first, second = in_order(node, 2, "1:2", TOGETHER)
     second.until("size 2").send(signal.SIGTERM)
     assert second.wait(143).report["state"] == "cancelled"
     first.until("size 1")
@@ -87,7 +88,7 @@ def test_without_restarts_term_to_one_does_and_names_it(node):
 
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM", "SIGINT"])
 def test_a_signal_to_a_spare_removes_the_spare(node, name):
-    active = [run.until("size 2") for run in in_order(node, 2, "1:2")]
+    active = [run.until("size 2") for run in in_order(node, 2, "1:2", TOGETHER)]
     spare = node("1:2")
     spare.until("this node is a spare").send(signal.Signals[name])
     assert "was a spare, and the job goes on" in spare.wait(128 + signal.Signals[name]).err
@@ -98,7 +99,7 @@ def test_a_signal_to_a_spare_removes_the_spare(node, name):
 def test_a_replacement_that_comes_early_waits_for_its_turn(node):
     words = 2, RESTARTS, "timeouts.heartbeat=3", "timeouts.init=20"
     first = node(*words, "topology.node_rank=0")
-    lost = node(*words, "topology.node_rank=1").until("size")
+    lost = node(*words, "topology.node_rank=1", "store.serve=false").until("size")
     replacement = node(*words, "topology.node_rank=1").until("this node is a spare")
     lost.agent().suspend()
     assert replacement.until("size").out == "[rank 1] size 2\n"
@@ -117,7 +118,7 @@ def test_an_unfit_newcomer_is_refused_by_name(node):
 def test_a_node_that_leaves_a_shared_directory_writes_no_report_there(node, launch):
     launch.write("site/sitecustomize.py", "import fcntl; fcntl.flock = lambda *arguments: 1 / 0")
     options = {"run_dir": "shared", "env": {"PYTHONPATH": "site"}}
-    first, second = (run.until("size 2") for run in in_order(node, 2, "1:2", **options))
+    first, second = (run.until("size 2") for run in in_order(node, 2, "1:2", TOGETHER, **options))
     first.send(signal.SIGTERM)
     first.wait(143)
     second.until("size 1")

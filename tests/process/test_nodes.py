@@ -149,6 +149,7 @@ def test_no_clock_starts_on_a_clean_exit(node):
 def test_an_elastic_job_grows_shrinks_and_outlives_its_first_node(node):
     host = node("1:3", "timeouts.settle=0").until("size 1")
     second = node("1:3").until("size 2")
+    host.until("size 2")
     third = node("1:3").until("size 3")
     second.agent().kill()
     second.wait(137)

@@ -27,7 +27,7 @@ def test_the_ranks_of_a_frozen_agent_end_before_the_next_attempt(node, frozen):
     agent.suspend()
     wait_until(lambda: Path("trace").read_text().count("1") > 40)
     assert "0" not in Path("trace").read_text().partition("1")[2]
-    assert "is frozen or cut off" in runs[frozen].err
+    runs[frozen].until("is frozen or cut off")
     Path("go").touch()
     assert runs[1].wait(0).report["attempts"] == 2
     agent.resume()
@@ -37,14 +37,18 @@ def test_the_ranks_of_a_frozen_agent_end_before_the_next_attempt(node, frozen):
 
 @pytest.mark.parametrize("told", [0, 1], ids=["the coordinator", "another node"])
 def test_a_rank_that_saves_and_exits_on_term_has_not_succeeded(node, told):
-    runs = started(node, 2, 2, "restart.max=1", "timeouts.init=2", script=SAVES)
+    runs = started(node, 2, 2, "restart.max=1", script=SAVES)
     agent, rank = runs[told].agent(), psutil.Process(runs[told].pids()[told])
     rank.terminate()
     wait_until(lambda: not rank.is_running())
     agent.terminate()
     runs[told].wait()
     Path("go").touch()
-    assert runs[1 - told].wait().report["state"] != "succeeded"
+    survivor = runs[1 - told]
+    (ended,) = wait_until(lambda: survivor.events("attempt_ended"))
+    assert ended["cause"] and ended["cause"]["kind"] == "node_lost"
+    node(2, "restart.max=1", script=SAVES).wait(0)
+    assert survivor.wait(0).report["attempts"] == 2
 
 
 def test_a_node_of_another_job_on_the_same_endpoint_is_refused(node):

@@ -144,7 +144,10 @@ def test_a_run_that_is_given_up_can_be_resumed_elsewhere(launch, far):
 
 def test_a_suspended_client_holds_up_no_other(launch, far):
     run = far.start().until("up", 2)
-    run.send(signal.SIGSTOP)
+    with (run.dir / ".launch-run/lock").open("a") as lock:  # so it is not stopped while it writes
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        run.send(signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(run.process.pid).status() == psutil.STATUS_STOPPED)
     assert "cancelled" in launch.cli("cancel", run.dir).out
     wait_until(lambda: not far.agents())
     run.send(signal.SIGCONT)

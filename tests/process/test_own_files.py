@@ -37,7 +37,9 @@ def clean(launch, *words, **options):
 @pytest.mark.parametrize("when", ["before the run", "by the script"])
 def test_files_with_the_names_of_ours_are_kept_and_break_no_command(launch, when):
     launch.write("theirs", THEIRS)
-    copy = "; ".join(f'cp theirs "$LAUNCH_RUN_DIR/{name}"' for name in NAMES)
+    # Not while an event is being added: no file can be checked and appended to in one step.
+    copy = 'until grep -qs ranks_started "$LAUNCH_RUN_DIR/events.jsonl"; do sleep .05; done; '
+    copy += "; ".join(f'cp theirs "$LAUNCH_RUN_DIR/{name}"' for name in NAMES)
     if when == "before the run":
         copy = ":"
         for name in NAMES:

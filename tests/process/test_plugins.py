@@ -170,8 +170,9 @@ def test_what_is_never_loaded(code, absent):
 
 
 def test_a_wheel_runs_its_recipes_with_neither_torch_nor_jax(launch):
+    caches = shutil.ignore_patterns("__pycache__")  # where other tests' files come and go
     for name in ("launcher", "conf", "plugins", "recipes", "examples"):
-        shutil.copytree(ROOT / name, f"source/{name}", symlinks=True)
+        shutil.copytree(ROOT / name, f"source/{name}", symlinks=True, ignore=caches)
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, "source")
     subprocess.run([*PIP, "--target", "site", "./source"], check=True, capture_output=True)

@@ -128,9 +128,11 @@ def test_the_innermost_cause_gives_the_line(launch, source, shown):
 
 
 LINGERS = """
-import ctypes, os; pipe, byte, read = os.open("go", os.O_RDWR), ctypes.create_string_buffer(1), ctypes.PyDLL(None).read
+import ctypes, os, time; pipe, byte, read = os.open("go", os.O_RDWR), ctypes.create_string_buffer(1), ctypes.PyDLL(None).read
 if os.environ["RANK"] == "1":
+    os.mkdir("lingers")
     while read(pipe, byte, 1) != 1: pass
+while not os.path.exists("lingers"): time.sleep(0.01)
 """
 
 
@@ -140,7 +142,7 @@ def test_a_rank_that_lingers_is_shown_with_its_native_frames_and_is_not_ended(la
     run = launch.start(*words, ranks=2).until("stalled for")
     Path("go").write_text(".")
     (stall,) = run.wait(0).events("stall")
-    assert stall["cause"]["ranks"] == [1] and "t.py:3" in run.err and "Native libc.so" in run.err
+    assert stall["cause"]["ranks"] == [1] and "t.py:4" in run.err and "Native libc.so" in run.err
 
 
 @pytest.mark.skipif(not shutil.which("setpriv"), reason="needs setpriv")

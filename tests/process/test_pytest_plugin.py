@@ -26,6 +26,7 @@ def test_plain():
 @distributed
 def test_one_rank_fails(rank):
     print(f"output of {rank}")
+    dist.barrier()  # or rank 0 may be stopped before it has printed
     assert [rank, 2] == [0, 2]
     dist.barrier()
 

@@ -95,12 +95,14 @@ def test_by_default_all_roles_restart_together_on_the_same_ports(launch):
 
 def test_an_idle_service_is_not_hung_and_every_command_knows_the_roles(launch):
     words = [two_roles(launch), "job.env.CLIENT=waits", "timeouts.hang=1", "timeouts.stall=1"]
-    run = launch.start(*words).until("answer", 2)
-    ranks = json.loads(launch.cli("top", "--json", run.dir).out)["ranks"]
-    assert [(each["gang"], each["state"]) for each in ranks] == [
-        ("server", "running"), ("trainer", "running"), ("trainer", "running"),
-    ]  # fmt: skip
-    assert re.search(r"trainer +1 .*client\.py:6", launch.cli("top", run.dir).out)
+    run = launch.start(*words).until("] answer", 2)
+
+    def states():
+        ranks = json.loads(launch.cli("top", "--json", run.dir).out)["ranks"]
+        return [(each["gang"], each["state"]) for each in ranks]
+
+    wait_until(lambda: states() == [("server", "running"), *[("trainer", "running")] * 2])
+    wait_until(lambda: re.search(r"trainer +1 .*client\.py:6", launch.cli("top", run.dir).out))
     assert re.findall(r"role +(\w+)", launch.cli("dump", run.dir).out) == ["trainer", "server"]
     assert "trainer: attempt 0, 2 ranks" in launch.cli("status", run.dir).out
     launch.write("go", "")
