@@ -135,9 +135,12 @@ class Transcript:
             self.column = max(0, self.column - 1)
 
     def _move_down(self, count: int) -> None:
-        self.row += count
+        """The lines that it passes are touched, since it may be on its way to an inner bar."""
+        start, self.row = self.row, self.row + count
         while len(self.lines) <= self.row:
-            self.lines.append(_Line(touched_at=self.clock()))
+            self.lines.append(_Line())
+        for line in self.lines[start : self.row + 1]:
+            line.touched_at = self.clock()
 
     def _command(self, command: str, parameters: str, now: float) -> None:
         count = min(int(parameters[:4]), _MOST_HELD_LINES) if parameters.isdecimal() else 0

@@ -51,3 +51,14 @@ def test_a_line_that_was_redrawn_is_written_once_it_has_rested():
     assert transcript.settle() == "plain\n" and transcript.is_holding
     now[0] += HOLD
     assert transcript.settle() == "99%\n" and not transcript.is_holding
+
+
+def test_an_outer_bar_stays_live_however_slow_the_inner_ones_steps_are():
+    now = [0.0]
+    transcript = Transcript(lambda: now[0])
+    transcript.feed(b"\repoch 2/5\n\rstep 10/20\x1b[A")
+    now[0] += 10 * HOLD
+    for write in (b"\n", b"\rstep 11/20", b"\x1b[A"):  # as tqdm makes them
+        transcript.feed(write)
+        assert transcript.settle() == ""
+    assert transcript.live() == ["epoch 2/5", "step 11/20"]
