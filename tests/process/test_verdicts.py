@@ -129,7 +129,7 @@ def test_a_stall_is_told_and_dumped_and_the_job_goes_on(launch):
 
 def test_silence_ends_a_frozen_job_with_its_stacks(launch):
     run = launch(
-        "timeouts.silence=1",
+        "timeouts.silence=3",
         "--",
         launch.write("t.py", "import time\ntime.sleep(600)"),
         ranks=2,

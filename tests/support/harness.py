@@ -1,6 +1,7 @@
 """Run the real `launch` command, and look at what it leaves."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -40,12 +41,23 @@ def wait_until(condition, what="a condition", timeout=90):
     return found
 
 
+def _our_ports():
+    """Below the range that the kernel hands out, and apart from those of pytest's other workers."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = list(range(10000 + worker, 15000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
+    secrets.SystemRandom().shuffle(ports)
+    return itertools.cycle(ports)
+
+
+_PORTS = _our_ports()
+
+
 def free_port():
-    """Below the range that the kernel hands out, so that no other job is given it meanwhile."""
-    while True:
+    """No other job is given it meanwhile."""
+    for port in _PORTS:
         with contextlib.suppress(OSError), socket.socket() as sock:
-            sock.bind(("127.0.0.1", 10000 + secrets.randbelow(5000)))
-            return sock.getsockname()[1]
+            sock.bind(("127.0.0.1", port))
+            return port
 
 
 def line_of(script, marker):
