@@ -8,6 +8,7 @@ import psutil
 from launcher.model.evidence import Error, Exhaustion, Frame, Location, RankEvidence
 from launcher.node.inspect.samples import WatchedRank
 
+NAMES_KILL = re.compile(r"\bKilled\b|SIGKILL")
 _NAMES_A_PROCESS = re.compile(r"\bpid(?:\(s\))?\W{1,2}(\d{1,9})\b", re.IGNORECASE)
 _IN_A_HANDOVER = ("/torch/utils/data/dataloader.py", "/multiprocessing/resource_sharer.py")
 _HUNG_UP = ("BrokenPipeError", "ConnectionRefusedError", "ConnectionResetError", "EOFError")
@@ -44,7 +45,8 @@ def _tells_of_a_dead_worker(error: Error) -> bool:
 
 def _tells_of_a_killed_process(message: str) -> bool:
     named = _NAMES_A_PROCESS.search(message)
-    if not named or not re.search(r"\bKilled\b|SIGKILL|exited unexpectedly\s*$", message):
+    has_died = NAMES_KILL.search(message) or message.rstrip().endswith("exited unexpectedly")
+    if not (named and has_died):
         return False
     try:
         return psutil.Process(int(named[1])).status() == psutil.STATUS_ZOMBIE

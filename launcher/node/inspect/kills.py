@@ -8,7 +8,8 @@ from collections.abc import Iterable
 
 import psutil
 
-from launcher.node.inspect import cgroup
+from launcher.model.evidence import Error
+from launcher.node.inspect import cgroup, exhaustion
 from launcher.node.ranks import tree
 from launcher.node.ranks.rank import Rank
 
@@ -18,9 +19,9 @@ _BETWEEN_LOOKS = 5
 
 class Kills:
     def __init__(self, ranks: Iterable[Rank]) -> None:
-        self.at_the_last_look = cgroup.oom_kills()
+        self.at_the_start = self.at_the_last_look = cgroup.oom_kills()
         self.since_the_last_look = 0.0
-        self.outlived = dict.fromkeys(ranks, self.at_the_last_look)
+        self.outlived = dict.fromkeys(ranks, self.at_the_start)
 
     def tick(self, seconds: float) -> None:
         self.since_the_last_look += seconds
@@ -31,14 +32,22 @@ class Kills:
                 self.outlived[rank] = self.at_the_last_look
         self.at_the_last_look, self.since_the_last_look = cgroup.oom_kills(), 0
 
-    def may_have_hit(self, rank: Rank) -> bool:
-        return cgroup.oom_kills() > self.outlived[rank]
+    def explain_the_exit_of(self, rank: Rank) -> bool:
+        """A wrapper may report a KILL long after it came."""
+        if rank.exit_code == -signal.SIGKILL:
+            return cgroup.oom_kills() > self.outlived[rank]
+        return rank.exit_code == 128 + signal.SIGKILL and cgroup.oom_kills() > self.at_the_start
+
+    def may_explain(self, error: Error, rank: Rank) -> bool:
+        """So may an error that names the signal, if the rank has saved its work in between."""
+        is_of_a_kill = exhaustion.NAMES_KILL.search(error.message)
+        return cgroup.oom_kills() > (self.at_the_start if is_of_a_kill else self.outlived[rank])
 
 
 def _is_unharmed(rank: Rank) -> bool:
-    """A large process takes long to die, and a wrapper may go on for a while without its Python."""
-    has_lost_its_python = rank.link is not None and not rank.link.open
-    if not (rank.running and rank.process) or rank.has_raised or has_lost_its_python:
+    """A large process takes long to die."""
+    has_raised = rank.has_raised or (rank.link and rank.link.snapshot.get("error"))
+    if has_raised or not (rank.running and rank.process):
         return False
     try:
         processes = [rank.process, *rank.process.children(recursive=True)]

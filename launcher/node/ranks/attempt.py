@@ -301,8 +301,7 @@ class LocalAttempt:
     def _ended(self, rank: Rank, code: int) -> None:
         self.listener.accept()  # it may have said everything that it had to say in one go
         rank.ended(code)
-        if code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not self.stopping:
-            rank.out_of_memory = self.kills.may_have_hit(rank)
+        rank.out_of_memory = not self.stopping and self.kills.explain_the_exit_of(rank)
         if code and (abort := self.annotate.abort(code, rank.pumps[1].last_words())):
             self.findings.log_abort(rank.plan, self.plan.world_size, abort)
         self.stopper.changed.set()
@@ -389,7 +388,7 @@ class LocalAttempt:
         return [self._annotated(*pair, offset) for pair in zip(self.ranks, found, strict=True)]
 
     def _annotated(self, rank: Rank, found: RankEvidence, offset: float) -> RankEvidence:
-        if found.out_of_memory or (found.error and self.kills.may_have_hit(rank)):
+        if found.out_of_memory or (found.error and self.kills.may_explain(found.error, rank)):
             found = exhaustion.noted(found, self.samples.ranks.get(found.rank), rank.grew_at)
         found = self.annotate(found, offset)
         if not self.plan.gang:
