@@ -1,6 +1,7 @@
 """An open file is no part of a save only if others were finished long after it was opened."""
 
 import os
+import subprocess
 import time
 
 import pytest
@@ -55,5 +56,27 @@ def test_it_counts_when_a_file_was_finished_and_not_when_that_was_noticed(
 @pytest.mark.parametrize(("finished_after", "is_being_saved"), [(1, True), (9, False)])
 def test_files_on_other_nodes_count_too(watcher, clock, finished_after, is_being_saved):
     clock.now += 10
-    watcher.hear_of_others(finished_ago=10 - finished_after)
+    for _ in range(2):
+        watcher.hear_of_others(finished_ago=10 - finished_after)
     assert bool(watcher.look().busy) == is_being_saved
+
+
+def test_news_that_comes_late_does_not_make_a_file_newer(watcher, clock):
+    watcher.hear_of_others(finished_ago=0)
+    clock.now += 10
+    watcher.hear_of_others(finished_ago=0.2)
+    assert watcher.look().busy
+
+
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_file_whose_writer_has_exited_is_finished_if_the_job_goes_on(watcher, clock, has_failed):
+    clock.now += 10
+    with (watcher.workspace.files / "ckpt").open("wb") as file:
+        helper = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file)
+    watcher.ranks = Ranks(lambda: [os.getpid(), helper.pid], dict, lambda: has_failed)
+    watcher.look()
+    helper.communicate(b"\0")
+    watcher.look()
+    clock.now += 3
+    watcher.look()
+    assert watcher.bystanders == (set() if has_failed else {"run/shard"})

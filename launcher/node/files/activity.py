@@ -59,6 +59,7 @@ class _File:
     grew_fast_at: float = -math.inf
     writer: Writer | None = None
     opened_at: float = 0
+    closed_after: float = -math.inf
     abandoned_at: float | None = None
     """Its writer has died without being seen to close it."""
 
@@ -78,7 +79,7 @@ class Watcher:
         self.stopped_at = math.inf
         self.state = self.logs_state = ""
         self.changed_at = self.finished_at = self.looked_at = -math.inf
-        self.finished_elsewhere_at = self.last_listing_began_at = -math.inf
+        self.finished_elsewhere_at = self.heard_at = self.last_listing_began_at = -math.inf
         self.moves: Moves | None = None
         if has_peers:
             with contextlib.suppress(OSError):
@@ -93,14 +94,18 @@ class Watcher:
         return self.moves.so_far() if self.moves else []
 
     def hear_of_others(self, finished_ago: float) -> None:
-        """That many seconds ago, a file was finished on some node."""
-        self.finished_elsewhere_at = time.monotonic() - finished_ago
+        """That many seconds before this was said, a file was finished on some node. It may have
+        been long on its way, so we count from the last time that we heard."""
+        finished_at, self.heard_at = self.heard_at - finished_ago, time.monotonic()
+        self.finished_elsewhere_at = max(self.finished_elsewhere_at, finished_at)
 
     def look(self) -> Activity:
         with self.lock:
             began = time.thread_time()
             state, logs_state = self._list()
             now = self.looked_at = time.monotonic()
+            if self.stopped_at > now and not self.ranks.have_failed():
+                self._count_abandoned_files_as_finished(now)
             self.bystanders = {name for name in self.files if self._is_a_bystander(name, now)}
             has_changed, busy = state != self.copied[0], self._file_being_saved(now)
             if has_changed or busy or self.saving:
@@ -171,13 +176,14 @@ class Watcher:
             has_lines = file.growths >= _GROWTHS_OF_A_LOG and kinds.is_lines_of_text(file.end)
             is_log = writer.appends or (is_old and has_lines)
         else:
+            # Not `now`: looks can be far apart, and it may belong with a file that is still open.
+            written_at = now - max(0, time.time() - status.st_mtime)
+            file.closed_after = max(self.last_listing_began_at, written_at)
             is_log = was_closed and file.growths >= (1 if ended_a_line else _GROWTHS_OF_A_LOG)
         if is_log or kinds.has_a_logs_name(name):
             self.logs.add(name)
         elif not writer and name not in self.logs and file.abandoned_at is None:
-            # Not `now`: looks can be far apart, and it may belong with a file that is still open.
-            written_at = now - max(0, time.time() - status.st_mtime)
-            self.finished_at = max(self.finished_at, self.last_listing_began_at, written_at)
+            self.finished_at = max(self.finished_at, file.closed_after)
             if not self.ranks.have_failed() and self.stopped_at > now:
                 file.finished_size, file.growths = status.st_size, file.growths * was_closed
 
@@ -192,6 +198,13 @@ class Watcher:
         file.changed_at = now
         if stamp[1] - size > _FAST_GROWTH:
             file.grew_fast_at = now
+
+    def _count_abandoned_files_as_finished(self, now: float) -> None:
+        """If the job goes on, their writers were helpers that had done their work, such as `cp`."""
+        for name, file in self.files.items():
+            if file.abandoned_at and now - file.abandoned_at >= _FOR_A_DEATH_TO_SHOW:
+                if name not in self.logs:
+                    self.finished_at = max(self.finished_at, file.closed_after)
 
     def _is_a_bystander(self, name: str, now: float) -> bool:
         file = self.files[name]
