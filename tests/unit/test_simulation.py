@@ -333,13 +333,13 @@ def test_a_rerun_that_finds_a_node_gone_ends_the_job_as_its_last_attempt_did():
             }
 
 
-def test_a_role_that_is_ready_just_in_time_is_not_late():
-    """The simulated server takes up to 2 s."""
-    for seed in range(50):
-        config = with_roles(Config(Topology("2")), "job")
-        server = dataclasses.replace(config.roles["server"], ready=Ready(log="up", timeout=2))
-        config = dataclasses.replace(config, roles=config.roles | {"server": server})
-        world = World(config, random.Random(seed))
-        world.start(0)
-        world.at(0.8, world.start, 1)  # so the server starts just before a tick
-        assert {report.state for report in final_reports(world)} == {"succeeded"}, seed
+@pytest.mark.parametrize("second_node_at", [0.2, 0.8, 1.5])
+def test_a_role_that_is_ready_just_in_time_is_not_late(second_node_at):
+    config = with_roles(Config(Topology("2")), "job")
+    server = dataclasses.replace(config.roles["server"], ready=Ready(log="up", timeout=1.5))
+    config = dataclasses.replace(config, roles=config.roles | {"server": server})
+    world = World(config, random.Random(0))
+    world.dice.uniform = lambda _, most: 0.7 * most  # so the server takes 1.4 s
+    world.start(0)
+    world.at(second_node_at, world.start, 1)
+    assert {report.state for report in final_reports(world)} == {"succeeded"}

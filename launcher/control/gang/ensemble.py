@@ -197,8 +197,8 @@ class Ensemble:
         limit = gang.role.ready.timeout or self.rules.config.timeouts.init
         if not (isinstance(gang.state, Started) and gang.role.ready.has_a_probe):
             return None
-        # The clock moves in ticks, so the start was up to one later than it says.
-        waited = clock - gang.state.at - self.rules.tick
+        # The clock moves in ticks, so the start was up to two later than it says.
+        waited = clock - gang.state.at - 2 * self.rules.tick
         if waited < limit or gang.attempt.is_ready or gang.attempt.outcome:
             return None
         if (ranks := gang.attempt.closer_look()) is None:
