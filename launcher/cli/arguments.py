@@ -20,6 +20,8 @@ from launcher.planning.survey import Shortage
 from launcher.registry import installed
 from launcher.runs import catalog
 
+SWITCHES_OF_A_RUN = ("--multirun", "--watch")
+
 
 @dataclass
 class Invocation:
@@ -136,6 +138,8 @@ def parse(
             found.translated, found.command = flags.translate(rest)
     elif flags.inherited:  # an operator's variables hold, whatever else is asked for
         found.translated = flags.translate([])[0]
+    if "--watch" in found.switches:
+        found.words.append("job.watch=true")
     return found
 
 
@@ -163,7 +167,7 @@ def _refuse_a_run(word: str) -> None:
 
 def with_ways_out(shortage: Shortage, arguments: list[str]) -> LaunchError:
     """The exact commands that work without the hardware."""
-    end = len(arguments) - parse(arguments, ("--multirun", "--json")).program_words
+    end = len(arguments) - parse(arguments, (*SWITCHES_OF_A_RUN, "--json")).program_words
     if arguments[end - 1 : end] == ["--"]:
         end -= 1
     head = [word for word in arguments[:end] if word != "--json"]

@@ -30,7 +30,8 @@ _PLUMBING = {
 
 
 def main(arguments: list[str]) -> int:
-    invocation = command_line.parse(arguments, ("--multirun", "--json", "--help", "-h"))
+    switches = (*command_line.SWITCHES_OF_A_RUN, "--json", "--help", "-h")
+    invocation = command_line.parse(arguments, switches)
     if invocation.switches & {"--help", "-h"}:
         print("usage: launch plan [--json] ARGUMENTS\n\nShows what `launch ARGUMENTS` would run.")
         return 0

@@ -10,9 +10,8 @@ from launcher.planning.survey import Shortage
 
 
 def main(arguments: list[str]) -> int:
-    invocation = command_line.parse(
-        arguments, ("--multirun", "--watch", "--help", "-h", "--version")
-    )
+    switches = (*command_line.SWITCHES_OF_A_RUN, "--help", "-h", "--version")
+    invocation = command_line.parse(arguments, switches)
     if "--version" in invocation.switches:
         print(f"launch {importlib.metadata.version('rank-launcher')}")
         return 0
@@ -28,8 +27,6 @@ def main(arguments: list[str]) -> int:
     if invocation.hydra.shows_config:
         print(invocation.config_text(), end="")
         return 0
-    if "--watch" in invocation.switches:
-        invocation.words.append("job.watch=true")
     jobs = [job for _, job in invocation.jobs()]
     if any(job.config.job.watch for job in jobs) and "--multirun" in invocation.switches:
         raise LaunchError("--watch follows one job. Leave out --multirun.")
@@ -37,7 +34,7 @@ def main(arguments: list[str]) -> int:
         for job in jobs:
             starting.check(job)
     except Shortage as shortage:
-        raise command_line.with_ways_out(shortage, _without_watch(arguments)) from None
+        raise command_line.with_ways_out(shortage, arguments) from None
     if jobs[0].config.job.watch:
         from launcher.cli.watch import watch
 
@@ -50,9 +47,3 @@ def main(arguments: list[str]) -> int:
     check_folders(jobs)
     folder = sweep.new(jobs)
     return sweep.run(folder, Claim(folder), dict(enumerate(jobs)))
-
-
-def _without_watch(arguments: list[str]) -> list[str]:
-    """Only the first is ours."""
-    at = arguments.index("--watch") if "--watch" in arguments else len(arguments)
-    return [*arguments[:at], *arguments[at + 1 :]]
