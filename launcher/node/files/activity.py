@@ -60,6 +60,7 @@ class _File:
     writer: Writer | None = None
     opened_at: float = 0
     closed_after: float = -math.inf
+    """The earliest that it can last have been closed."""
     abandoned_at: float | None = None
     """Its writer has died without being seen to close it."""
 
@@ -104,7 +105,7 @@ class Watcher:
             began = time.thread_time()
             state, logs_state = self._list()
             now = self.looked_at = time.monotonic()
-            if self.stopped_at > now and not self.ranks.have_failed():
+            if self._job_goes_on(now):
                 self._count_abandoned_files_as_finished(now)
             self.bystanders = {name for name in self.files if self._is_a_bystander(name, now)}
             has_changed, busy = state != self.copied[0], self._file_being_saved(now)
@@ -114,7 +115,7 @@ class Watcher:
                 still = sorted(self.saving & answers.keys())
                 if still and now - self.changed_at < _LONGEST_PAUSE_IN_A_SAVE:
                     busy = busy or f"rank {still[0]} is saving"
-            if self.stopped_at < now or self.ranks.have_failed():
+            if not self._job_goes_on(now):
                 return Activity()
             return Activity(
                 state,
@@ -125,6 +126,9 @@ class Watcher:
                 busy=busy,
                 took=time.thread_time() - began,
             )
+
+    def _job_goes_on(self, now: float) -> bool:
+        return self.stopped_at > now and not self.ranks.have_failed()
 
     def _list(self) -> tuple[str, str]:
         folders: list[str] = []
@@ -184,7 +188,7 @@ class Watcher:
             self.logs.add(name)
         elif not writer and name not in self.logs and file.abandoned_at is None:
             self.finished_at = max(self.finished_at, file.closed_after)
-            if not self.ranks.have_failed() and self.stopped_at > now:
+            if self._job_goes_on(now):
                 file.finished_size, file.growths = status.st_size, file.growths * was_closed
 
     def _measure_growth(

@@ -39,7 +39,7 @@ class Kills:
         return rank.exit_code == 128 + signal.SIGKILL and cgroup.oom_kills() > self.at_the_start
 
     def may_explain(self, error: Error, rank: Rank) -> bool:
-        """So may an error that names the signal, if the rank has saved its work in between."""
+        """An error that names KILL may come long after it, if the rank first saves its work."""
         is_of_a_kill = exhaustion.NAMES_KILL.search(error.message)
         return cgroup.oom_kills() > (self.at_the_start if is_of_a_kill else self.outlived[rank])
 
