@@ -1,5 +1,6 @@
 """Whom a kill for memory may have hit. The processes are real, and the kernel's count is not."""
 
+import dataclasses
 import os
 import subprocess
 from types import SimpleNamespace
@@ -64,6 +65,7 @@ def test_a_kill_may_be_reported_late(kernel, rank):
     for _ in range(10):
         kills.tick(5)
     assert explain(kills, rank, 137) and kills.may_explain(WAS_KILLED, rank)
+    assert kills.may_explain(dataclasses.replace(DIED, causes=(WAS_KILLED.message,)), rank)
 
 
 @pytest.mark.parametrize("victim", ["rank", "worker"])

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from launcher.model.evidence import RankEvidence
 from launcher.node.files import activity
 from launcher.node.files.activity import Ranks, Watcher
 from launcher.node.files.workspace import Workspace
@@ -80,3 +81,17 @@ def test_a_file_whose_writer_has_exited_is_finished_if_the_job_goes_on(watcher, 
     clock.now += 3
     watcher.look()
     assert watcher.bystanders == (set() if has_failed else {"run/shard"})
+
+
+def test_a_file_is_torn_though_its_writers_death_is_reported_late(watcher, clock):
+    with (watcher.workspace.files / "ckpt").open("wb") as file:
+        writer = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file)
+    watcher.ranks = Ranks(lambda: [writer.pid], dict, lambda: False)
+    watcher.look()
+    clock.now += 10
+    watcher.look()
+    writer.kill(), writer.communicate()
+    for _ in range(3):
+        watcher.hear_of_others(watcher.look().finished_ago)
+        clock.now += 3
+    assert "run/ckpt" in watcher.ending([RankEvidence(0, exit_code=137)], 0, "host").torn

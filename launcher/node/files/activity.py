@@ -59,6 +59,8 @@ class _File:
     grew_fast_at: float = -math.inf
     writer: Writer | None = None
     opened_at: float = 0
+    outlasted_at: float = -math.inf
+    """When a file was last finished, by anyone and on any node, while this one was seen open."""
     closed_after: float = -math.inf
     """The earliest that it can last have been closed."""
     abandoned_at: float | None = None
@@ -105,8 +107,12 @@ class Watcher:
             began = time.thread_time()
             state, logs_state = self._list()
             now = self.looked_at = time.monotonic()
-            if self._job_goes_on(now):
-                self._count_abandoned_files_as_finished(now)
+            finished_at = max(self.finished_at, self._finished_by_helpers_at(now))
+            for file in self.files.values():
+                if file.writer:
+                    file.outlasted_at = max(
+                        file.outlasted_at, finished_at, self.finished_elsewhere_at
+                    )
             self.bystanders = {name for name in self.files if self._is_a_bystander(name, now)}
             has_changed, busy = state != self.copied[0], self._file_being_saved(now)
             if has_changed or busy or self.saving:
@@ -122,7 +128,7 @@ class Watcher:
                 has_changed,
                 have_logs_grown=logs_state != self.copied[1],
                 quiet_for=min(now - self.changed_at, LONG_AGO),
-                finished_ago=min(now - self.finished_at, LONG_AGO),
+                finished_ago=min(now - finished_at, LONG_AGO),
                 busy=busy,
                 took=time.thread_time() - began,
             )
@@ -203,12 +209,16 @@ class Watcher:
         if stamp[1] - size > _FAST_GROWTH:
             file.grew_fast_at = now
 
-    def _count_abandoned_files_as_finished(self, now: float) -> None:
-        """If the job goes on, their writers were helpers that had done their work, such as `cp`."""
-        for name, file in self.files.items():
-            if file.abandoned_at and now - file.abandoned_at >= _FOR_A_DEATH_TO_SHOW:
-                if name not in self.logs:
-                    self.finished_at = max(self.finished_at, file.closed_after)
+    def _finished_by_helpers_at(self, now: float) -> float:
+        """If the job goes on, a writer that has gone is taken for a helper, such as `cp`. It may
+        have been killed instead, so that is no proof for a file which is no longer open."""
+        times = (
+            file.closed_after
+            for name, file in self.files.items()
+            if file.abandoned_at and now - file.abandoned_at >= _FOR_A_DEATH_TO_SHOW
+            if name not in self.logs
+        )
+        return max(times, default=-math.inf) if self._job_goes_on(now) else -math.inf
 
     def _is_a_bystander(self, name: str, now: float) -> bool:
         file = self.files[name]
@@ -217,7 +227,7 @@ class Watcher:
         return self._was_open_long_before_others(file)
 
     def _was_open_long_before_others(self, file: _File) -> bool:
-        finished_at = max(self.finished_at, self.finished_elsewhere_at)
+        finished_at = max(self.finished_at, file.outlasted_at)
         return finished_at - file.opened_at >= _TO_BE_A_BYSTANDER
 
     def _file_being_saved(self, now: float) -> str:

@@ -40,7 +40,7 @@ class Kills:
 
     def may_explain(self, error: Error, rank: Rank) -> bool:
         """An error that names KILL may come long after it, if the rank first saves its work."""
-        is_of_a_kill = exhaustion.NAMES_KILL.search(error.message)
+        is_of_a_kill = any(map(exhaustion.NAMES_KILL.search, (error.message, *error.causes)))
         return cgroup.oom_kills() > (self.at_the_start if is_of_a_kill else self.outlived[rank])
 
 
