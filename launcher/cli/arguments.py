@@ -60,6 +60,8 @@ class Invocation:
     def jobs(self) -> list[tuple[list[Override], Job]]:
         jobs = []
         for overrides, config in self.configs():
+            if config.job.watch and "--multirun" in self.switches:
+                raise LaunchError("--watch follows one job. Leave out --multirun.")
             job = prepare(config, installed())
             typed = (*self._typed_flags(), *overrides)
             jobs.append((overrides, replace(job, overrides=tuple(map(str, typed)))))

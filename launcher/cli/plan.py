@@ -41,6 +41,10 @@ def main(arguments: list[str]) -> int:
     explainer = Explainer(installed())
     try:
         jobs = invocation.jobs()
+        if (first := jobs[0][1]).config.job.watch:
+            from launcher.cli.watch import refuse_what_cannot_be_watched
+
+            refuse_what_cannot_be_watched(first)
         plans = [(o, Redactor(job.config), explainer.plan(job)) for o, job in jobs]
     except Shortage as shortage:
         raise command_line.with_ways_out(shortage, arguments) from None

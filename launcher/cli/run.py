@@ -5,7 +5,6 @@ import importlib.metadata
 from launcher.cli import arguments as command_line
 from launcher.cli.session import Session
 from launcher.client import starting
-from launcher.errors import LaunchError
 from launcher.planning.survey import Shortage
 
 
@@ -28,8 +27,6 @@ def main(arguments: list[str]) -> int:
         print(invocation.config_text(), end="")
         return 0
     jobs = [job for _, job in invocation.jobs()]
-    if any(job.config.job.watch for job in jobs) and "--multirun" in invocation.switches:
-        raise LaunchError("--watch follows one job. Leave out --multirun.")
     try:
         for job in jobs:
             starting.check(job)

@@ -38,7 +38,7 @@ def watch(job: Job, job_file: Path | None, make_anew: Callable[[], Job]) -> int:
     """`make_anew` reads the command line again, for a change that the nodes cannot follow."""
     session = Session()
     while True:
-        _refuse_what_cannot_be_watched(job)
+        refuse_what_cannot_be_watched(job)
         watcher = Watcher(session, job, job_file, make_anew)
         exit_code = watcher.follow()
         if watcher.next_job is None or session.stopped_by:
@@ -46,7 +46,7 @@ def watch(job: Job, job_file: Path | None, make_anew: Callable[[], Job]) -> int:
         job = watcher.next_job
 
 
-def _refuse_what_cannot_be_watched(job: Job) -> None:
+def refuse_what_cannot_be_watched(job: Job) -> None:
     config = job.config
     if config.backend.extra.get("detach"):
         raise LaunchError("--watch stays with the job. Add backend.detach=false.")
@@ -210,7 +210,7 @@ class Watcher:
     def _start_anew(self, run: StartedRun, why: str) -> None:
         code.look_afresh()
         job = self.make_anew()
-        _refuse_what_cannot_be_watched(job)
+        refuse_what_cannot_be_watched(job)
         if job.config.run.dir:
             raise LaunchError(f"{why}, which takes a new run, and run.dir is in use. Press q.")
         starting.check(job)

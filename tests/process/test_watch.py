@@ -192,6 +192,8 @@ def test_a_time_limit_ends_one_run_and_a_changed_job_file_begins_a_new_job(launc
 def test_a_watched_job_can_be_planned(launch):
     assert launch.plan("--watch", "--nproc-per-node=2", launch.write("t.py", ""))["world_size"] == 2
     assert "launch plan --watch +recipe" in launch.refuses("--watch", "+recipe=tpu_4chip")
+    assert "Leave out --multirun" in launch.refuses("plan", "--watch", "--multirun", "--", "true")
+    assert "detach=false" in launch.refuses("plan", "--watch", "backend.detach=true", "--", "true")
 
 
 def test_what_cannot_be_watched_is_refused(launch):
